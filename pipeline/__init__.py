@@ -1,0 +1,1 @@
+"""A compiler for PyTorch programs: MLIR from the graph down to Triton IR."""

@@ -1,0 +1,1 @@
+"""The MLIR dialects: `graph` and `host` around kernels, `kern` and `tt` inside them."""

@@ -1,0 +1,70 @@
+"""What the dialects share: element types, memory effects and the verifier's plumbing."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from pipeline import ir
+from pipeline.ir import ext, mlir
+
+# Element types that kernels can hold, with their sizes in bytes.
+ELEMENT_BYTES = {
+    "i1": 1,
+    **{f"{sign}{bits}": bits // 8 for sign in ("i", "ui") for bits in (8, 16, 32, 64)},
+    "f8E4M3FN": 1,
+    "f8E5M2": 1,
+    "f16": 2,
+    "bf16": 2,
+    "f32": 4,
+    "f64": 8,
+}
+
+Operand = ext.Operand[Any]
+Operands = Sequence[ext.Operand[Any]]
+Result = ext.Result[Any]
+Results = Sequence[ext.Result[Any]]
+Region = ext.Region
+String = mlir.StringAttr
+Integer = mlir.IntegerAttr
+Array = mlir.ArrayAttr
+Pure = ext.Pure
+
+
+def is_float(dtype: str) -> bool:
+    return dtype[0] in "fb"
+
+
+def _effect(kind: Any) -> type:
+    class Effect(mlir.MemoryEffectsOpInterface):
+        @staticmethod
+        def get_effects(op: ir.Op, effects: Any) -> None:
+            effects.append(kind)
+
+    return Effect
+
+
+# `cse` merges reads up to the next write. An op that declares no effect may do anything.
+Reads = _effect(mlir.MemoryEffect.Read)
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise ValueError(message)
+
+
+def checked(cls: Any) -> Any:
+    """Makes an op class's `check(op)`, which raises ValueError, a part of its verifier."""
+
+    # This hook runs after operands are counted and attributes found; `verify_invariants` before.
+    def verify_region_invariants(view: Any) -> bool:
+        try:
+            cls.check(view.operation)
+        except ValueError as failure:
+            view.location.emit_error(f"'{cls.OPERATION_NAME}' op {failure}")
+            return False
+        except (TypeError, KeyError, IndexError, AttributeError):
+            view.location.emit_error(f"'{cls.OPERATION_NAME}' op has malformed attributes")
+            return False
+        return True
+
+    cls.verify_region_invariants = verify_region_invariants
+    return cls

@@ -1,0 +1,384 @@
+"""The `graph` dialect: tensors as values with symbolic sizes, and no place in memory.
+
+`read`, `write` and `scatter` connect them to `host` buffers, in program order. An index map is a
+list of expressions over `d0, d1, ...`, the position in the result, and `i0, i1, ...`, the elements
+of the index operands there. Operands broadcast as in NumPy, where a size is the constant 1.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from pipeline import ir, symbolic
+from pipeline.dialects import host
+from pipeline.dialects.base import (
+    ELEMENT_BYTES,
+    Array,
+    Integer,
+    Operand,
+    Operands,
+    Pure,
+    Reads,
+    Result,
+    Results,
+    String,
+    checked,
+    is_float,
+    require,
+)
+from pipeline.ir import ext
+from pipeline.symbolic import Expr
+
+# Pointwise functions and their operand counts. Float operands are never float8, and those of
+# `MATH` are f32 or f64. Integers wrap, and `div` and `rem` truncate and give 0 for a divisor of 0.
+# `min` and `max` propagate NaN. Shifting by the width or more is undefined. `fast_div` is within
+# two units in the last place. `mulhi` is the upper half of an unsigned product.
+COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+MATH = {
+    **dict.fromkeys(
+        "exp exp2 expm1 log log2 log10 log1p sqrt rsqrt cbrt sin cos tan asin acos atan sinh cosh "
+        "tanh asinh acosh atanh erf erfc erfcx erfinv erfcinv lgamma normcdf normcdfinv "
+        "cyl_bessel_i0 cyl_bessel_i1 j0 j1 y0 y1 floor ceil trunc rint".split(),
+        1,
+    ),
+    **dict.fromkeys(("pow", "atan2", "hypot", "copysign", "nextafter"), 2),
+}
+POINTWISE = {
+    **dict.fromkeys(("cast", "bitcast", "neg", "abs", "not"), 1),
+    **dict.fromkeys(("add", "sub", "mul", "div", "fast_div", "rem", "min", "max"), 2),
+    **dict.fromkeys(("and", "or", "xor", "shl", "shr", "mulhi", *COMPARISONS), 2),
+    "fma": 3,
+    "select": 3,
+    **MATH,
+}
+
+# Each reduction combines tuples of this length into one, so it can also combine its own results.
+#   argmax, argmin: (value, position); the first NaN wins, then the lowest position.
+#   moments: (mean, sum of squared deviations, count).
+#   softmax: (m, s), standing for s * exp(m); m is the largest one, NaN aside.
+REDUCTIONS = {
+    **dict.fromkeys(("sum", "prod", "max", "min"), 1),
+    **dict.fromkeys(("argmax", "argmin", "softmax"), 2),
+    "moments": 3,
+}
+# argmax and argmin scans take the last of equal values, as `cummax` does.
+SCANS = {kind: REDUCTIONS[kind] for kind in ("sum", "prod", "max", "min", "argmax", "argmin")}
+SCANS["logaddexp"] = 1
+SCATTERS = ("set", "sum", "prod", "max", "min")
+
+
+class Dialect(ext.Dialect, name="graph"):
+    pass
+
+
+class TensorType(Dialect.Type, name="tensor"):
+    """`!graph.tensor<"4, s0", f32>`. Integers are signed unless spelt `ui8`; `i1` is a boolean."""
+
+    sizes: String
+    dtype: Any
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """The contents of a `!graph.tensor` type."""
+
+    shape: tuple[Expr, ...]
+    dtype: str
+
+    def __str__(self) -> str:
+        return f'!graph.tensor<"{symbolic.join(self.shape)}", {self.dtype}>'
+
+
+@lru_cache(maxsize=16384)
+def _contents(type: ir.Type) -> Tensor:
+    if not isinstance(type, TensorType):
+        raise ValueError(f"expects a tensor, found {type}")
+    require(str(type.dtype) in ELEMENT_BYTES, f"cannot hold elements of type {type.dtype}")
+    return Tensor(symbolic.parse_list(type.sizes.value), str(type.dtype))
+
+
+def tensor_of(value: ir.Value) -> Tensor:
+    return _contents(value.type)
+
+
+def position(rank: int) -> list[Expr]:
+    """`d0, d1, ...`: the identity map."""
+    return [symbolic.symbol(f"d{dim}") for dim in range(rank)]
+
+
+def _check_broadcast(values: Sequence[ir.Value], shape: tuple[Expr, ...]) -> None:
+    for value in values:
+        sizes = tensor_of(value).shape
+        fits = all(size in (1, full) for size, full in zip(reversed(sizes), reversed(shape)))
+        if not fits or len(sizes) > len(shape):
+            raise ValueError(f"cannot broadcast {list(sizes)} to {list(shape)}")
+
+
+def _check_map(op: ir.Op, entries: int, rank: int, indices: int = 0) -> None:
+    index = symbolic.parse_list(ir.get(op, "map"))
+    require(len(index) == entries, f"expects a map with {entries} entries, found {len(index)}")
+    limits = {"d": rank, "i": indices}
+    for name in frozenset().union(*(entry.symbols for entry in index)):
+        if name[0] in limits and name[1:].isdigit():
+            require(int(name[1:]) < limits[name[0]], f"has a map that names '{name}'")
+
+
+def _check_same_dtype(*values: ir.Value) -> None:
+    dtypes = sorted({tensor_of(value).dtype for value in values})
+    require(len(dtypes) == 1, f"expects one element type, found {dtypes}")
+
+
+def _check_indices(op: ir.Op, indices: Sequence[ir.Value], shape: tuple[Expr, ...]) -> None:
+    _check_broadcast(indices, shape)
+    require(all(tensor_of(i).dtype == "i64" for i in indices), "expects indices of type i64")
+    limits = symbolic.parse_list(ir.get(op, "limits"))
+    require(len(limits) == len(indices), "expects a limit for each index")
+    policy = ir.get(op, "policy")
+    require(policy in ("wrap", "check", "clamp"), f"has the unknown policy '{policy}'")
+
+
+def _check_states(op: ir.Op, kinds: dict[str, int]) -> tuple[Expr, ...]:
+    kind = ir.get(op, "kind")
+    require(kind in kinds, f"has the unknown kind '{kind}'")
+    count = kinds[kind]
+    require(len(op.operands) == len(op.results) == count, f"expects {count} operands and results")
+    shape = tensor_of(op.operands[0]).shape
+    _check_broadcast(list(op.operands), shape)
+    for operand, result in zip(op.operands, op.results):
+        _check_same_dtype(operand, result)
+    return shape
+
+
+@checked
+class ConstantOp(Dialect.Operation, name="constant", traits=[Pure]):
+    """A tensor filled with `value`, an i64 or f64 attribute rounded to the element type."""
+
+    value: Any
+    tensor: Result
+
+    @staticmethod
+    def check(op: ir.Op) -> None:
+        wanted = float if is_float(tensor_of(op.result).dtype) else int
+        require(isinstance(ir.get(op, "value"), wanted), f"expects a value of kind {wanted.__name__}")
+
+
+@checked
+class IotaOp(Dialect.Operation, name="iota", traits=[Pure]):
+    """A tensor of i64 whose elements are the one expression of `map`."""
+
+    map: String
+    tensor: Result
+
+    @staticmethod
+    def check(op: ir.Op) -> None:
+        result = tensor_of(op.result)
+        require(result.dtype == "i64", "expects a result of type i64")
+        _check_map(op, 1, len(result.shape))
+
+
+@checked
+class ScalarOp(Dialect.Operation, name="scalar", traits=[Pure]):
+    """The value of the host's `symbol` as a 0-d tensor, which becomes a kernel's argument."""
+
+    symbol: String
+    tensor: Result
+
+    @staticmethod
+    def check(op: ir.Op) -> None:
+        result = tensor_of(op.result)
+        require(ir.get(op, "symbol").isidentifier(), "expects the name of a symbol")
+        require(not result.shape, "expects a 0-d result")
+        require(result.dtype in ("i64", "f32", "f64"), "expects a result of type i64, f32 or f64")
+
+
+@checked
+class PointwiseOp(Dialect.Operation, name="pointwise", traits=[Pure]):
+    """Applies `fn`, one of `POINTWISE`, to each element, and rounds to the result's type."""
+
+    inputs: Operands
+    fn: String
+    tensor: Result
+
+    @staticmethod
+    def check(op: ir.Op) -> None:
+        fn, inputs, result = ir.get(op, "fn"), list(op.operands), tensor_of(op.result)
+        require(fn in POINTWISE, f"has the unknown function '{fn}'")
+        require(len(inputs) == POINTWISE[fn], f"expects {POINTWISE[fn]} operands for '{fn}'")
+        _check_broadcast(inputs, result.shape)
+        first = tensor_of(inputs[0]).dtype
+        if fn == "bitcast":
+            require(ELEMENT_BYTES[first] == ELEMENT_BYTES[result.dtype], "cannot change the width")
+        elif fn in COMPARISONS:
+            _check_same_dtype(*inputs)
+            require(result.dtype == "i1", "expects a result of type i1")
+        elif fn == "select":
+            require(first == "i1", "expects a condition of type i1")
+            _check_same_dtype(*inputs[1:], op.result)
+        elif fn != "cast":
+            _check_same_dtype(*inputs, op.result)
+            require(fn not in MATH or first in ("f32", "f64"), f"expects f32 or f64 for '{fn}'")
+
+
+@checked
+class ViewOp(Dialect.Operation, name="view", traits=[Pure]):
+    """`result[d] = source[map(d)]`, which must be in bounds."""
+
+    source: Operand
+    map: String
+    tensor: Result
+
+    @staticmethod
+    def check(op: ir.Op) -> None:
+        _check_same_dtype(op.operands[0], op.result)
+        _check_map(op, len(tensor_of(op.operands[0]).shape), len(tensor_of(op.result).shape))
+
+
+@checked
+class PadOp(Dialect.Operation, name="pad", traits=[Pure]):
+    """`result[d] = source[map(d)]` where that is in bounds, and `fill[d]` elsewhere."""
+
+    source: Operand
+    fill: Operand
+    map: String
+    tensor: Result
+
+    @staticmethod
+    def check(op: ir.Op) -> None:
+        ViewOp.check(op)
+        _check_same_dtype(op.operands[1], op.result)
+        _check_broadcast([op.operands[1]], tensor_of(op.result).shape)
+
+
+@checked
+class CatOp(Dialect.Operation, name="cat", traits=[Pure]):
+    """Joins the pieces along `dim`."""
+
+    pieces: Operands
+    dim: Integer
+    tensor: Result
+
+    @staticmethod
+    def check(op: ir.Op) -> None:
+        dim, shape = ir.get(op, "dim"), tensor_of(op.result).shape
+        require(0 <= dim < len(shape), f"cannot join along dimension {dim}")
+        require(len(op.operands), "expects at least one piece")
+        _check_same_dtype(*op.operands, op.result)
+        shapes = [tensor_of(piece).shape for piece in op.operands]
+        others = {(len(s), s[:dim] + s[dim + 1 :]) for s in (*shapes, shape)}
+        require(len(others) == 1, "expects pieces that agree in every other dimension")
+        require(sum(s[dim] for s in shapes) == shape[dim], "expects pieces that fill the result")
+
+
+@checked
+class GatherOp(Dialect.Operation, name="gather", traits=[Pure]):
+    """`result[d] = source[map(d, i)]`. The source comes first, then the indices.
+
+    Each index is brought into `[0, limit)` by the `policy`: "check" asserts that it lies there,
+    "wrap" first counts a negative one from the end, and "clamp" takes the nearest valid one.
+    """
+
+    inputs: Operands
+    map: String
+    limits: String
+    policy: String
+    tensor: Result
+
+    @staticmethod
+    def check(op: ir.Op) -> None:
+        require(len(op.operands) > 1, "expects a source and at least one index")
+        source, *indices = op.operands
+        shape = tensor_of(op.result).shape
+        _check_same_dtype(source, op.result)
+        _check_map(op, len(tensor_of(source).shape), len(shape), len(indices))
+        _check_indices(op, indices, shape)
+
+
+@checked
+class ReduceOp(Dialect.Operation, name="reduce", traits=[Pure]):
+    """Combines along `dims` by `kind`, one of `REDUCTIONS`. Those dimensions stay, with size 1."""
+
+    states: Operands
+    kind: String
+    dims: Array
+    reduced: Results
+
+    @staticmethod
+    def check(op: ir.Op) -> None:
+        shape, dims = _check_states(op, REDUCTIONS), ir.get(op, "dims")
+        valid = [dim for dim in range(len(shape)) if dim in dims]
+        require(dims and list(dims) == valid, "expects distinct dimensions in rising order")
+        kept = [1 if dim in dims else size for dim, size in enumerate(shape)]
+        fits = all(list(tensor_of(result).shape) == kept for result in op.results)
+        require(fits, f"expects results of shape {kept}")
+
+
+@checked
+class ScanOp(Dialect.Operation, name="scan", traits=[Pure]):
+    """The inclusive running combination along `dim` by `kind`, one of `SCANS`."""
+
+    states: Operands
+    kind: String
+    dim: Integer
+    scanned: Results
+
+    @staticmethod
+    def check(op: ir.Op) -> None:
+        shape, dim = _check_states(op, SCANS), ir.get(op, "dim")
+        require(0 <= dim < len(shape), f"cannot scan along dimension {dim}")
+        require(all(tensor_of(r).shape == shape for r in op.results), "cannot change the shape")
+
+
+@checked
+class ReadOp(Dialect.Operation, name="read", traits=[Reads]):
+    """What a buffer holds at this point of the program."""
+
+    buffer: Operand
+    tensor: Result
+
+    @staticmethod
+    def check(op: ir.Op) -> None:
+        buffer = host.buffer_of(op.operands[0])
+        wanted = Tensor(buffer.shape, buffer.dtype)
+        require(tensor_of(op.result) == wanted, f"expects a result of type {wanted}")
+
+
+@checked
+class WriteOp(Dialect.Operation, name="write"):
+    """Overwrites a buffer with a tensor."""
+
+    buffer: Operand
+    tensor: Operand
+
+    @staticmethod
+    def check(op: ir.Op) -> None:
+        buffer = host.buffer_of(op.operands[0])
+        _check_broadcast([op.operands[1]], buffer.shape)
+        require(tensor_of(op.operands[1]).dtype == buffer.dtype, f"expects {buffer.dtype} elements")
+
+
+@checked
+class ScatterOp(Dialect.Operation, name="scatter"):
+    """Combines `values[d]` into `buffer[map(d, i)]` by `kind`, one of `SCATTERS`, where `mask[d]`.
+
+    The operands are the buffer, the values, the mask and the indices, which are treated as in
+    `graph.gather`. Where "set" meets an element twice, either value stays.
+    """
+
+    inputs: Operands
+    kind: String
+    map: String
+    limits: String
+    policy: String
+
+    @staticmethod
+    def check(op: ir.Op) -> None:
+        require(len(op.operands) >= 3, "expects a buffer, values and a mask")
+        target, values, mask, *indices = op.operands
+        buffer, source, kind = host.buffer_of(target), tensor_of(values), ir.get(op, "kind")
+        require(kind in SCATTERS, f"has the unknown kind '{kind}'")
+        require(source.dtype == buffer.dtype, f"expects {buffer.dtype} elements")
+        require(tensor_of(mask).dtype == "i1", "expects a mask of type i1")
+        _check_broadcast([mask], source.shape)
+        _check_map(op, len(buffer.shape), len(source.shape), len(indices))
+        _check_indices(op, indices, source.shape)

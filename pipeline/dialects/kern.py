@@ -1,0 +1,366 @@
+"""The `kern` dialect: a kernel as the scalar code of one lane, with `arith`, `math` and `scf`.
+
+Untiled, the body runs once for each point of its `kern.axis` values. Tiled, it runs in a grid of
+programs, each a tile of lanes. Ops that act across lanes name their `axes`: numbers of `kern.axis`
+ops before tiling, and dimensions of the tile after. Control flow is the same in all lanes of a
+program. Values of type `index` never overflow. Booleans and float8 are stored as i8.
+"""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from pipeline import ir, symbolic
+from pipeline.dialects import graph
+from pipeline.dialects.base import (
+    Array,
+    Integer,
+    Operand,
+    Operands,
+    Pure,
+    Reads,
+    Region,
+    Result,
+    Results,
+    String,
+    checked,
+    require,
+)
+from pipeline.ir import ext, mlir
+from pipeline.symbolic import Expr
+
+ALIGNMENT = 16  # bytes in the widest access
+SIZE_MULTIPLE = 8  # elements in the widest access to a 16-bit type
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What a variant of a kernel may assume of one argument. A pointer's multiple is in bytes."""
+
+    multiple: int = 1
+    min: int | None = None
+    max: int | None = None
+
+    @staticmethod
+    def of_address(address: int) -> "Facts":
+        return Facts(1 if address % ALIGNMENT else ALIGNMENT)
+
+    @staticmethod
+    def of_size(size: int) -> "Facts":
+        """The class of a size: there are two for each power of two."""
+        if size < 0:
+            return Facts(1, -(1 << (-size - 1).bit_length()), -1)
+        if size <= 1:
+            return Facts(1, size, size)
+        high = 1 << (size - 1).bit_length()
+        multiple = 1 if size % SIZE_MULTIPLE else SIZE_MULTIPLE
+        return Facts(multiple, high // 2 + 1, min(high, 2**63 - 1))
+
+
+def facts_of(kernel: ir.Op) -> tuple[Facts, ...]:
+    return tuple(Facts(**known) for known in ir.get(kernel, "facts"))
+
+
+def set_facts(kernel: ir.Op, facts: "list[Facts] | tuple[Facts, ...]") -> None:
+    ir.put(kernel, facts=[{k: v for k, v in asdict(f).items() if v is not None} for f in facts])
+
+
+def argument(number: int) -> Expr:
+    """The symbol for a kernel's argument in its `grid`."""
+    return symbolic.symbol(f"a{number}")
+
+
+def is_tiled(kernel: ir.Op) -> bool:
+    return "tile" in kernel.attributes
+
+
+def pointer_type(element: str) -> str:
+    return f"!kern.ptr<{element}>"
+
+
+def pointee(value: ir.Value) -> str | None:
+    """The type that a pointer points to; None for any other value."""
+    name = ir.type_of(value)
+    return name[len("!kern.ptr<") : -1] if name.startswith("!kern.ptr<") else None
+
+
+def _is_integer(value: ir.Value) -> bool:
+    return ir.type_of(value) in ("index", "i32", "i64")
+
+
+def _kernel_around(op: ir.Op) -> ir.Op:
+    parent = op.parent
+    while parent is not None and parent.name != "kern.func":
+        parent = parent.parent
+    require(parent is not None, "expects to be inside a 'kern.func'")
+    return parent
+
+
+def _check_axes(op: ir.Op) -> None:
+    kernel, axes = _kernel_around(op), ir.get(op, "axes")
+    require(list(axes) == sorted(set(axes)), "expects distinct axes in rising order")
+    if is_tiled(kernel):
+        known = list(range(len(ir.get(kernel, "tile"))))
+    else:
+        known = [ir.get(a, "number") for a in ir.body(kernel) if a.name == "kern.axis"]
+    require(set(axes) <= set(known), f"names axes {list(axes)}, but the kernel has {known}")
+
+
+def _check_access(op: ir.Op, element: ir.Value) -> None:
+    pointer, offset, mask = list(op.operands)[:3]
+    require(pointee(pointer), f"expects a pointer, found {pointer.type}")
+    require(_is_integer(offset), f"expects an integer offset, found {offset.type}")
+    require(ir.type_of(mask) == "i1", f"expects a mask of type i1, found {mask.type}")
+    require(pointee(pointer) == ir.type_of(element), f"expects a value of type {pointee(pointer)}")
+
+
+def _check_states(op: ir.Op, kinds: dict[str, int]) -> None:
+    kind = ir.get(op, "kind")
+    require(kind in kinds, f"has the unknown kind '{kind}'")
+    require(len(op.operands) == kinds[kind], f"expects {kinds[kind]} operands for '{kind}'")
+    same = list(op.operands.types) == list(op.results.types)
+    require(same, "expects results of its operands' types")
+    require(ir.get(op, "axes"), "expects at least one axis")
+    _check_axes(op)
+
+
+class Dialect(ext.Dialect, name="kern"):
+    pass
+
+
+class PointerType(Dialect.Type, name="ptr"):
+    """An address in global memory: `!kern.ptr<f32>`."""
+
+    element: Any
+
+
+@checked
+class FuncOp(
+    Dialect.Operation, name="func", traits=[mlir.IsIsolatedFromAboveTrait, mlir.NoTerminatorTrait]
+):
+    """A kernel. It takes pointers, then scalars, and has `facts` for each (see `Facts`).
+
+    A tiled one also has `tile`, the lanes in each dimension; `warps`; and `grid`, the programs in
+    up to three dimensions, as expressions over the arguments `a0, a1, ...`.
+    """
+
+    sym_name: String
+    facts: Array
+    body: Region
+
+    @staticmethod
+    def check(op: ir.Op) -> None:
+        name = ir.get(op, "sym_name")
+        require(name.isascii() and name.isidentifier(), "expects an ASCII identifier as its name")
+        require(len(op.regions[0].blocks) == 1, "expects one block")
+        facts, count = facts_of(op), len(ir.body(op).arguments)
+        require(len(facts) == count, "expects facts for each argument")
+        require(all(f.multiple > 0 for f in facts), "expects positive multiples")
+        if not is_tiled(op):
+            return
+        require("grid" in op.attributes and "warps" in op.attributes, "expects a grid and warps")
+        for width in (*ir.get(op, "tile"), ir.get(op, "warps")):
+            require(width > 0 and width & (width - 1) == 0, f"expects a power of two, found {width}")
+        grid = symbolic.parse_list(ir.get(op, "grid"))
+        require(1 <= len(grid) <= 3, "expects a grid of one to three dimensions")
+        known = {str(argument(number)) for number in range(count)}
+        require(all(size.symbols <= known for size in grid), "expects a grid over its arguments")
+
+
+@checked
+class AxisOp(Dialect.Operation, name="axis"):
+    """A position in `[0, size)` along an axis of an untiled kernel. Higher numbers are inner."""
+
+    size: ext.Operand[mlir.IndexType]
+    number: Integer
+    position: ext.Result[mlir.IndexType]
+
+    @staticmethod
+    def check(op: ir.Op) -> None:
+        require(not is_tiled(_kernel_around(op)), "expects an untiled kernel")
+
+
+@checked
+class PartOp(Dialect.Operation, name="part"):
+    """Splits the `axes` of an untiled kernel into `count` parts, and tells which one this is.
+
+    A reduction over those axes then covers this part alone. Each point is in exactly one part.
+    """
+
+    axes: Array
+    count: Integer
+    part: ext.Result[mlir.IndexType]
+
+    @staticmethod
+    def check(op: ir.Op) -> None:
+        require(not is_tiled(_kernel_around(op)), "expects an untiled kernel")
+        require(ir.get(op, "count") > 0, "expects a positive count")
+        _check_axes(op)
+
+
+@checked
+class ProgramIdOp(Dialect.Operation, name="program_id", traits=[Pure]):
+    """This program's position along dimension `dim` of the grid."""
+
+    dim: Integer
+    position: Result
+
+    @staticmethod
+    def check(op: ir.Op) -> None:
+        grid = symbolic.parse_list(ir.get(_kernel_around(op), "grid", ""))
+        require(0 <= ir.get(op, "dim") < len(grid), "names a dimension that the grid lacks")
+        require(_is_integer(op.result), "expects an integer result")
+
+
+@checked
+class LaneOp(Dialect.Operation, name="lane", traits=[Pure]):
+    """This lane's position along dimension `axis` of the tile."""
+
+    axis: Integer
+    position: Result
+
+    @staticmethod
+    def check(op: ir.Op) -> None:
+        tile = ir.get(_kernel_around(op), "tile", ())
+        require(0 <= ir.get(op, "axis") < len(tile), "names a dimension that the tile lacks")
+        require(_is_integer(op.result), "expects an integer result")
+
+
+@checked
+class IndexOp(Dialect.Operation, name="index", traits=[Pure]):
+    """An integer expression over its operands, `v0, v1, ...`. Division floors."""
+
+    inputs: Operands
+    expr: String
+    index: ext.Result[mlir.IndexType]
+
+    @staticmethod
+    def check(op: ir.Op) -> None:
+        require(all(ir.type_of(v) == "index" for v in op.operands), "expects index operands")
+        known = {f"v{number}" for number in range(len(op.operands))}
+        unknown = sorted(symbolic.parse(ir.get(op, "expr")).symbols - known)
+        require(not unknown, f"has no operand for {unknown}")
+
+
+@checked
+class ClampOp(Dialect.Operation, name="clamp", traits=[Pure]):
+    """Makes an index of an i64 from memory: the nearest in `[0, limit)`, for a positive limit."""
+
+    value: ext.Operand[mlir.IntegerType[64]]
+    limit: ext.Operand[mlir.IndexType]
+    index: ext.Result[mlir.IndexType]
+
+    @staticmethod
+    def check(op: ir.Op) -> None:
+        limit = ir.constant_of(op.operands[1])
+        require(limit is None or limit > 0, "expects a positive limit")
+
+
+@checked
+class MathOp(Dialect.Operation, name="math", traits=[Pure]):
+    """A scalar function that `arith` and `math` lack, or that they would fold inexactly.
+
+    `fn` is one of `graph.MATH`, "fast_div", "mulhi", or "int_to_float" or "uint_to_float", which
+    round once to f32.
+    """
+
+    inputs: Operands
+    fn: String
+    output: Result
+
+    @staticmethod
+    def check(op: ir.Op) -> None:
+        fn = ir.get(op, "fn")
+        known = {**graph.MATH, "fast_div": 2, "mulhi": 2, "int_to_float": 1, "uint_to_float": 1}
+        require(fn in known, f"has the unknown function '{fn}'")
+        require(len(op.operands) == known[fn], f"expects {known[fn]} operands for '{fn}'")
+
+
+@checked
+class LoadOp(Dialect.Operation, name="load", traits=[Reads]):
+    """`pointer[offset]` where `mask` holds. Elsewhere it touches no memory, and gives zero."""
+
+    pointer: Operand
+    offset: Operand
+    mask: Operand
+    value: Result
+
+    @staticmethod
+    def check(op: ir.Op) -> None:
+        _check_access(op, op.result)
+
+
+@checked
+class StoreOp(Dialect.Operation, name="store"):
+    """Combines `value` into `pointer[offset]`, once for each point of `axes` where `mask` holds.
+
+    With the `kind` "unique" no two points share an offset; with "set" they may, and either value
+    stays. The other `graph.SCATTERS` are atomic.
+    """
+
+    pointer: Operand
+    offset: Operand
+    mask: Operand
+    value: Operand
+    kind: String
+    axes: Array
+
+    @staticmethod
+    def check(op: ir.Op) -> None:
+        kind = ir.get(op, "kind")
+        require(kind in ("unique", *graph.SCATTERS), f"has the unknown kind '{kind}'")
+        _check_access(op, op.operands[3])
+        _check_axes(op)
+
+
+@checked
+class AssertOp(Dialect.Operation, name="assert"):
+    """Stops the kernel with `message` if `mask` holds and `condition` does not."""
+
+    condition: ext.Operand[mlir.IntegerType[1]]
+    mask: ext.Operand[mlir.IntegerType[1]]
+    message: String
+
+    @staticmethod
+    def check(op: ir.Op) -> None:
+        _kernel_around(op)
+
+
+@checked
+class BarrierOp(Dialect.Operation, name="barrier"):
+    """Completes this program's earlier accesses, in all its threads, before any later one."""
+
+    @staticmethod
+    def check(op: ir.Op) -> None:
+        require(is_tiled(_kernel_around(op)), "expects a tiled kernel")
+
+
+@checked
+class ReduceOp(Dialect.Operation, name="reduce", traits=[Pure]):
+    """Combines all points of `axes`, live or not, by `kind`, one of `graph.REDUCTIONS`.
+
+    Integers count as signed. `tile` rewrites "moments" and "softmax" in terms of the others.
+    """
+
+    states: Operands
+    kind: String
+    axes: Array
+    reduced: Results
+
+    @staticmethod
+    def check(op: ir.Op) -> None:
+        _check_states(op, graph.REDUCTIONS)
+
+
+@checked
+class ScanOp(Dialect.Operation, name="scan", traits=[Pure]):
+    """The inclusive running combination along its one axis by `kind`, one of `graph.SCANS`."""
+
+    states: Operands
+    kind: String
+    axes: Array
+    scanned: Results
+
+    @staticmethod
+    def check(op: ir.Op) -> None:
+        _check_states(op, graph.SCANS)
+        require(len(ir.get(op, "axes")) == 1, "expects one axis")

@@ -1,0 +1,1 @@
+"""Runs compiled programs: on a GPU, or in the TTIR interpreter."""

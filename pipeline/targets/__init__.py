@@ -1,0 +1,1 @@
+"""GPU descriptions, Triton's compile step and the cache."""
