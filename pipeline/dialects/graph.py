@@ -95,7 +95,7 @@ def _contents(type: ir.Type) -> Tensor:
     if not isinstance(type, TensorType):
         raise ValueError(f"expects a tensor, found {type}")
     require(str(type.dtype) in ELEMENT_BYTES, f"cannot hold elements of type {type.dtype}")
-    return Tensor(symbolic.parse_list(type.sizes.value), str(type.dtype))
+    return Tensor(symbolic.parse_list(String(type.sizes).value), str(type.dtype))
 
 
 def tensor_of(value: ir.Value) -> Tensor:

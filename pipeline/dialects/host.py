@@ -69,12 +69,12 @@ class Buffer:
 @lru_cache(maxsize=16384)
 def _contents(type: ir.Type) -> Buffer | Expr | None:
     if isinstance(type, ScalarType):
-        return symbolic.parse(type.expression.value)
+        return symbolic.parse(String(type.expression).value)
     if not isinstance(type, BufferType):
         return None
-    shape, strides = (symbolic.parse_list(p.value) for p in (type.sizes, type.strides))
+    shape, strides = (symbolic.parse_list(String(p).value) for p in (type.sizes, type.strides))
     require(len(shape) == len(strides), "expects as many strides as sizes")
-    return Buffer(shape, strides, str(type.dtype), type.device.value)
+    return Buffer(shape, strides, str(type.dtype), String(type.device).value)
 
 
 def contents(value: ir.Value) -> Buffer | Expr | None:
