@@ -1,0 +1,76 @@
+"""Builds `host.call`: the ops that PyTorch runs, and which of them count as library calls."""
+
+import json
+import math
+from typing import Any
+
+import torch
+
+from pipeline import ir
+from pipeline.frontend.memory import Placed
+from pipeline.frontend.symbols import Symbols, is_symbolic
+
+_LIBRARY = {
+    *("mm", "bmm", "addmm", "baddbmm", "addbmm", "mv", "addmv", "dot", "_addmm_activation"),
+    *("_int_mm", "_scaled_mm", "_scaled_mm_v2", "_grouped_mm", "_scaled_grouped_mm"),
+    *("convolution", "_convolution", "convolution_backward", "sort", "topk"),
+}
+# Namespaces of PyTorch's own tensor ops. The others hold collectives and users' ops.
+_BUILT_IN = ("aten", "prims", "quantized", "quantized_decomposed", "higher_order")
+
+
+def is_library(target: Any) -> bool:
+    namespace = getattr(target, "namespace", "aten")
+    name = getattr(getattr(target, "overloadpacket", None), "__name__", "")
+    return namespace not in _BUILT_IN or name in _LIBRARY or "attention" in name
+
+
+class Constants:
+    """The table of objects that accompanies a module."""
+
+    def __init__(self) -> None:
+        self.table: dict[str, Any] = {}
+
+    def add(self, value: Any, name: str = "constant") -> str:
+        for key, known in self.table.items():
+            if known is value:
+                return key
+        key = f"{name}_{len(self.table)}" if name in self.table or name == "constant" else name
+        self.table[key] = value
+        return key
+
+
+class Arguments:
+    """A call's arguments, as the `arguments` attribute and the operands that it refers to."""
+
+    def __init__(self, symbols: Symbols, constants: Constants, args: Any, kwargs: Any) -> None:
+        self._symbols, self._constants = symbols, constants
+        self.sources: list[Placed | ir.Value] = []
+        named = {key: self._encode(value) for key, value in kwargs.items()}
+        self.json = json.dumps([self._encode(args), named])
+
+    @property
+    def operands(self) -> list[ir.Value]:
+        return [source.buffer if isinstance(source, Placed) else source for source in self.sources]
+
+    def position(self, source: Any) -> int:
+        return next((at for at, known in enumerate(self.sources) if known is source), -1)
+
+    def _encode(self, value: Any) -> Any:
+        if isinstance(value, Placed | ir.Value):
+            if self.position(value) < 0:
+                self.sources.append(value)
+            return {"operand": self.position(value)}
+        if isinstance(value, list | tuple):
+            return [self._encode(item) for item in value]
+        if is_symbolic(value):
+            return {"expr": str(self._symbols.expr(value))}
+        if isinstance(value, float) and not math.isfinite(value):
+            return {"float": str(value)}
+        if value is None or type(value) in (bool, int, float, str):
+            return value
+        if isinstance(value, torch.device):
+            return {"device": str(value)}
+        if isinstance(value, torch.dtype | torch.layout | torch.memory_format):
+            return {"torch": str(value).removeprefix("torch.")}
+        return {"constant": self._constants.add(value)}

@@ -1,0 +1,293 @@
+"""Imports a functional ATen graph as a function of `graph` and `host` ops.
+
+Each node becomes a view, the ops of its rule, or a call to PyTorch. The fake tensors in
+`node.meta["val"]` say what eager would give, and so fix the layout of whatever reaches memory.
+"""
+
+import logging
+import operator
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_aggregate, map_arg
+
+import pipeline.frontend.rules  # noqa: F401 (registers them)
+from pipeline import ir
+from pipeline.dialects import host
+from pipeline.dialects.base import ELEMENT_BYTES
+from pipeline.errors import UnsupportedError
+from pipeline.frontend import dtypes
+from pipeline.frontend.builder import Builder
+from pipeline.frontend.calls import Arguments, Constants, is_library
+from pipeline.frontend.memory import Layout, Placed, Storage
+from pipeline.frontend.registry import aten, rule_for
+from pipeline.frontend.symbols import Symbols, is_symbolic
+from pipeline.frontend.tensor import Tensor
+
+log = logging.getLogger(__name__)
+CompileSubgraph = Callable[[GraphModule], Callable[..., Sequence[Any]]]
+
+
+@dataclass(frozen=True)
+class Imported:
+    module: ir.Module
+    constants: dict[str, Any]
+
+
+def import_graph(
+    gm: GraphModule, device: torch.device | None, compile_subgraph: CompileSubgraph
+) -> Imported:
+    """Ops on `device` become kernels; PyTorch runs the others."""
+    return Importer(gm, device, compile_subgraph).run()
+
+
+def leaves(nested: Any) -> list[Any]:
+    if isinstance(nested, list | tuple):
+        return [leaf for item in nested for leaf in leaves(item)]
+    return [nested]
+
+
+def _is_strided(value: Any) -> bool:
+    if not isinstance(value, torch.Tensor) or value.layout != torch.strided or value.is_nested:
+        return False
+    return value.dtype in dtypes.NAMES and not value.is_conj() and not value.is_neg()
+
+
+def _shares_memory(a: Any, b: Any) -> bool:
+    tensors = all(isinstance(t, torch.Tensor) and t.layout == torch.strided for t in (a, b))
+    return tensors and a.untyped_storage() is b.untyped_storage()
+
+
+def _location(node: Node) -> ir.Location:
+    label = getattr(getattr(node.target, "overloadpacket", node.target), "__name__", node.name)
+    frames = re.findall(r'File "([^"]+)", line (\d+)', node.meta.get("stack_trace") or "")
+    own = [frame for frame in frames if not frame[0].startswith(torch.__path__[0] + "/")] or frames
+    return ir.source_location(label, own[-1][0], int(own[-1][1])) if own else ir.source_location(label)
+
+
+class Importer:
+    """`values` holds, for each node: a `Placed`, a number, an opaque `ir.Value`, or a list."""
+
+    def __init__(
+        self, gm: GraphModule, device: torch.device | None, compile_subgraph: CompileSubgraph
+    ) -> None:
+        self.gm, self.compile_subgraph = gm, compile_subgraph
+        self.module = ir.new_module()
+        top = ir.Builder(self.module.body)
+        self.function = top.op("func.func", attributes={"sym_name": "main"}, regions=1)
+        self.block = top.block(self.function)
+        self.build = ir.Builder(self.block)
+        self.symbols, self.constants = Symbols(self.build), Constants()
+        self.g = Builder(self.build, self.symbols, device)
+        self.values: dict[Node, Any] = {}
+
+    def run(self) -> Imported:
+        for node in self.gm.graph.nodes:
+            self.build.location = _location(node)
+            self.values[node] = getattr(self, f"_{node.op}")(node)
+        ir.put(self.function, symbols=self.symbols.known, device=str(self.g.device))
+        return Imported(self.module, self.constants.table)
+
+    # Types
+
+    def layout(self, fake: torch.Tensor) -> Layout:
+        shape, strides = (tuple(map(self.symbols.expr, n)) for n in (fake.shape, fake.stride()))
+        return Layout(shape, strides, fake.dtype, fake.device)
+
+    def type_of(self, fake: Any) -> str:
+        if _is_strided(fake):
+            return self.layout(fake).type
+        return host.scalar_type(self.symbols.expr(fake)) if is_symbolic(fake) else host.OBJECT
+
+    def wrap(self, value: ir.Value, fake: Any) -> Any:
+        """What `values` holds for an argument or a result of type `type_of(fake)`."""
+        if _is_strided(fake):
+            return Placed(self.g, Storage(self.layout(fake), value))
+        return fake if is_symbolic(fake) or isinstance(fake, int | float) else value
+
+    # Nodes
+
+    def _placeholder(self, node: Node) -> Any:
+        fake = node.meta.get("val")
+        type = ir.type_(self.type_of(fake))
+        return self.wrap(self.block.add_argument(type, self.build.location), fake)
+
+    def _get_attr(self, node: Node) -> Any:
+        constant = operator.attrgetter(str(node.target))(self.gm)
+        if not isinstance(constant, torch.Tensor):
+            return constant
+        key = self.constants.add(constant)
+        return self.wrap(self.build.value("host.constant", [], self.type_of(constant), key=key), constant)
+
+    def _output(self, node: Node) -> None:
+        results = [self._returned(value) for value in leaves(self._lookup(node.args[0]))]
+        self.build.op("func.return", results)
+        types = ir.function_type(self.block.arguments.types, (result.type for result in results))
+        ir.put(self.function, function_type=types)
+
+    def _returned(self, value: Any) -> ir.Value:
+        if isinstance(value, Placed | ir.Value):
+            return value.buffer if isinstance(value, Placed) else value
+        if is_symbolic(value):
+            number = self.symbols.expr(value)
+            return self.build.value("host.eval", [], host.scalar_type(number), code=str(number))
+        key = "" if value is None else self.constants.add(value)
+        return self.build.value("host.constant", [], host.OBJECT, key=key)
+
+    def _call_function(self, node: Node) -> Any:
+        fake = node.meta.get("val")
+        if node.target is operator.getitem:
+            return self._lookup(node.args[0])[node.args[1]]
+        if is_symbolic(fake) or isinstance(fake, int | float):
+            reads_data = node.meta.get("unbacked_bindings") or node.target is _ITEM
+            if not reads_data:
+                return fake
+        for attempt in (self._view, self._apply_rule):
+            try:
+                if (result := attempt(node, fake)) is not None:
+                    return result
+            except UnsupportedError as reason:
+                log.debug("%s is left to PyTorch: %s", node.target, reason)
+        return self.call(node.target, *self._lookup((node.args, node.kwargs)), node)
+
+    def _lookup(self, arguments: Any) -> Any:
+        return map_arg(arguments, self.values.__getitem__)
+
+    # Views
+
+    def _view(self, node: Node, fake: Any) -> Any:
+        base = node.args[0] if node.args else None
+        if not isinstance(base, Node) or not isinstance(source := self.values[base], Placed):
+            return None
+        schema, views = getattr(node.target, "_schema", None), leaves(fake)
+        if schema is None or schema.is_mutable or node.meta.get("unbacked_bindings"):
+            return None
+        if node.target.namespace not in ("aten", "prims") or not views:
+            return None
+        base_fake = base.meta["val"]
+        if not all(_is_strided(view) and _shares_memory(view, base_fake) for view in views):
+            return None
+        computed: list[Any] = [None] * len(views)
+        if source.storage.computed is not None:
+            try:
+                if (result := self._run_rule(node, fake)) is not None:
+                    computed = leaves(result)
+            except UnsupportedError as reason:
+                log.debug("%s reads memory: %s", node.target, reason)
+        start = self.symbols.expr(base_fake.storage_offset()) * base_fake.itemsize
+        results = []
+        for view, tensor in zip(views, computed):
+            offset = self.symbols.expr(view.storage_offset()) - start // view.itemsize
+            placed = source.strided(self.layout(view), offset)
+            if tensor is not None:
+                placed = Placed(self.g, placed.storage, placed.layout, placed.offset, tensor.value)
+            results.append(placed)
+        return results if isinstance(fake, list | tuple) else results[0]
+
+    # Rules
+
+    def _in_kernels(self, value: Any) -> bool:
+        """Whether a kernel can read or compute `value`, a fake tensor or an argument."""
+        if isinstance(value, Placed):
+            device = value.layout.device
+            reachable = device == self.g.device or (device.type == "cpu" and not value.shape)
+        elif isinstance(value, torch.Tensor):
+            reachable = _is_strided(value) and value.device == self.g.device
+        else:
+            return not isinstance(value, ir.Value)
+        return reachable and dtypes.NAMES[value.dtype] in ELEMENT_BYTES
+
+    def _rule_argument(self, value: Any) -> Any:
+        if not is_symbolic(value):
+            return value
+        number = self.symbols.expr(value)
+        if isinstance(value, torch.SymInt):
+            return number if number.constant is None else number.constant
+        dtype = torch.float64 if isinstance(value, torch.SymFloat) else torch.int64
+        return self.g.op("scalar", [], (), dtype, symbol=str(number))
+
+    def _run_rule(self, node: Node, fake: Any) -> Any:
+        function = rule_for(node.target)
+        if function is None or node.meta.get("unbacked_bindings"):
+            return None
+        args, kwargs = self._lookup((node.args, node.kwargs))
+        if not all(map(self._in_kernels, leaves([args, list(kwargs.values()), fake]))):
+            return None
+        g = self.g
+        g.out = map_aggregate(fake, lambda leaf: self.layout(leaf) if _is_strided(leaf) else None)
+        g.in_place, g.destinations = node.meta.get("in_place", False), []
+        outs = leaves(g.out)
+        if all(out is not None and 0 in out.shape for out in outs):
+            return map_aggregate(g.out, lambda out: g.full(out.shape, 0, out.dtype))
+        args, kwargs = map_aggregate((args, kwargs), self._rule_argument)
+        return function(g, *args, **kwargs)
+
+    def _apply_rule(self, node: Node, fake: Any) -> Any:
+        result = self._run_rule(node, fake)
+        if result is None:
+            return None
+        if not isinstance(fake, list | tuple):
+            return self._place(result, self.g.out)
+        return [self._place(*pair) for pair in zip(result, self.g.out, strict=True)]
+
+    def _place(self, result: Tensor | None, out: Layout | None) -> Placed | None:
+        if result is None or out is None:
+            return None
+        if isinstance(result, Placed) and result in self.g.destinations and result.has_layout(out):
+            return Placed(self.g, result.storage, out, result.offset)
+        if 0 in out.shape:
+            result = self.g.full(out.shape, 0, out.dtype)
+        value = result.to(out.dtype).expand(out.shape).value
+        return Placed(self.g, Storage(out, computed=value), value=value)
+
+    # Calls
+
+    def call(self, target: Any, args: Any, kwargs: Any, node: Node) -> Any:
+        """Has PyTorch compute `node`'s value as `target(*args, **kwargs)`."""
+        fake = node.meta.get("val")
+        fakes = [] if fake is None else leaves(fake)
+        arguments = Arguments(self.symbols, self.constants, args, kwargs)
+        written = _written(target, args, kwargs)
+        inputs = [(n.meta.get("val"), self.values[n]) for n in node.all_input_nodes]
+        aliases = [
+            next((arguments.position(v) for f, v in inputs if _shares_memory(f, leaf)), -1)
+            for leaf in fakes
+        ]
+        is_op = hasattr(target, "_schema")
+        attributes = {
+            "target": str(target) if is_op else self.constants.add(target, target.__name__),
+            "kind": self._kind(target, [*fakes, *(f for f, _ in inputs)]),
+            "arguments": arguments.json,
+            "writes": [arguments.position(tensor) for tensor in written],
+            "aliases": aliases,
+        }
+        op = self.build.op("host.call", arguments.operands, map(self.type_of, fakes), attributes)
+        for tensor in written:
+            tensor.storage.mutated()
+        results = iter(op.results)
+        return None if fake is None else map_aggregate(fake, lambda leaf: self._result(next(results), leaf))
+
+    def _result(self, value: ir.Value, fake: Any) -> Any:
+        return None if fake is None else self.wrap(value, fake)
+
+    def _kind(self, target: Any, values: list[Any]) -> str:
+        tensors = [value for value in leaves(values) if isinstance(value, torch.Tensor)]
+        if is_library(target):
+            return "library"
+        on_host = all(t.device.type == "cpu" and t.device != self.g.device and not t.ndim for t in tensors)
+        return "host" if on_host or target is _ITEM else "fallback"
+
+
+_ITEM = aten._local_scalar_dense.default
+
+
+def _written(target: Any, args: Any, kwargs: Any) -> list[Placed]:
+    """The arguments that a call changes."""
+    declared = target._schema.arguments if hasattr(target, "_schema") else []
+    given = {**dict(zip((argument.name for argument in declared), args)), **kwargs}
+    changed = [given.get(a.name) for a in declared if a.alias_info and a.alias_info.is_write]
+    return [leaf for leaf in leaves(changed) if isinstance(leaf, Placed)]
