@@ -1,0 +1,34 @@
+"""The ops that PyTorch's own decompositions break up for us.
+
+Tracing one costs about a millisecond for each op that it makes, and it need not round as eager
+does. So this is for the long tail; what models commonly use has a rule.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import pipeline.frontend.rules  # noqa: F401 (registers them)
+from pipeline.frontend import decomposed_structural
+from pipeline.frontend.registry import aten, rule_for
+from pipeline.torch_private import get_decompositions
+
+OPS = [
+    aten._euclidean_dist,
+    aten._weight_norm_interface,
+    aten.addr,
+    aten.dist,
+    aten.ldexp,
+    aten.mvlgamma,
+    aten.norm,
+    aten.renorm,
+    aten.rrelu_with_noise_backward,
+    aten.vdot,
+]
+
+
+@cache
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    """The table for AOTAutograd and export. A rule wins over a decomposition."""
+    table = get_decompositions([*OPS, *decomposed_structural.OPS])
+    return {op: function for op, function in table.items() if rule_for(op) is None}

@@ -1,0 +1,255 @@
+"""Activation functions and their backward forms."""
+
+import math
+
+from pipeline.frontend.builder import Builder
+from pipeline.frontend.elementwise import (
+    LOG2_E,
+    exp_of_minus,
+    fma,
+    is_half,
+    pointwise,
+    quotient,
+    rounded,
+    widened,
+)
+from pipeline.frontend.registry import aten, rule
+from pipeline.frontend.tensor import Operand, Tensor
+
+# Piecewise linear
+
+
+@pointwise(aten.relu, cast=rounded)
+def relu(x: Tensor) -> Tensor:
+    return x.maximum(0)
+
+
+@pointwise(aten.threshold, cast=rounded)
+def threshold(x: Tensor, limit: Tensor, value: Tensor) -> Tensor:
+    return (x <= limit).where(value, x)
+
+
+@pointwise(aten.threshold_backward, cast=rounded)
+def threshold_backward(grad: Tensor, x: Tensor, limit: Tensor) -> Tensor:
+    return (x <= limit).where(0, grad)
+
+
+@pointwise(aten.leaky_relu, aten._prelu_kernel)
+def leaky_relu(x: Tensor, slope: Operand = 0.01) -> Tensor:
+    return (x > 0).where(x, x * slope)
+
+
+@pointwise(aten.leaky_relu_backward)
+def leaky_relu_backward(grad: Tensor, x: Tensor, slope: Tensor, is_result: Tensor) -> Tensor:
+    return (x > 0).where(grad, grad * slope)
+
+
+@rule(aten._prelu_kernel_backward)
+def prelu_backward(g: Builder, grad: Tensor, x: Tensor, slope: Tensor) -> list[Tensor]:
+    return [(x > 0).where(grad, grad * slope), (x > 0).where(0, grad * x)]
+
+
+@pointwise(aten.hardtanh, cast=rounded)
+def hardtanh(x: Tensor, low: Operand = -1, high: Operand = 1) -> Tensor:
+    return x.maximum(low).minimum(high)
+
+
+@pointwise(aten.hardtanh_backward)
+def hardtanh_backward(grad: Tensor, x: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    return ((x <= low) | (x >= high)).where(0, grad)
+
+
+@pointwise(aten.hardsigmoid)
+def hardsigmoid(x: Tensor) -> Tensor:
+    return hardtanh(x + 3, 0, 6) * (1 / 6)
+
+
+@pointwise(aten.hardsigmoid_backward)
+def hardsigmoid_backward(grad: Tensor, x: Tensor) -> Tensor:
+    return (abs(x) < 3).where(grad * (1 / 6), 0)
+
+
+@pointwise(aten.hardswish)
+def hardswish(x: Tensor) -> Tensor:
+    return x * hardtanh(x + 3, 0, 6) * (1 / 6)
+
+
+@pointwise(aten.hardswish_backward)
+def hardswish_backward(grad: Tensor, x: Tensor) -> Tensor:
+    return (x <= -3).where(0, (x < 3).where(grad * fma(x, 1 / 3, 0.5), grad))
+
+
+@pointwise(aten.hardshrink, cast=rounded)
+def hardshrink(x: Tensor, limit: Operand = 0.5) -> Tensor:
+    return (abs(x) <= limit).where(0, x)
+
+
+@pointwise(aten.softshrink, cast=rounded)
+def softshrink(x: Tensor, limit: Operand = 0.5) -> Tensor:
+    return (abs(x) <= limit).where(0, (x > 0).where(x - limit, x + limit))
+
+
+@pointwise(aten.hardshrink_backward, aten.softshrink_backward, cast=rounded)
+def shrink_backward(grad: Tensor, x: Tensor, limit: Tensor) -> Tensor:
+    return (abs(x) <= limit).where(0, grad)
+
+
+# Built on the exponential
+
+
+@pointwise(aten.sigmoid)
+def sigmoid(x: Tensor) -> Tensor:
+    return quotient(1, 1 + exp_of_minus(x))
+
+
+@pointwise(aten.sigmoid_backward)
+def sigmoid_backward(grad: Tensor, y: Tensor) -> Tensor:
+    return grad * (1 - y) * y
+
+
+@pointwise(aten.tanh_backward)
+def tanh_backward(grad: Tensor, y: Tensor) -> Tensor:
+    return grad * fma(-y, y, 1)
+
+
+@pointwise(aten.silu)
+def silu(x: Tensor) -> Tensor:
+    return quotient(x, 1 + exp_of_minus(x))
+
+
+@pointwise(aten.silu_backward)
+def silu_backward(grad: Tensor, x: Tensor) -> Tensor:
+    s = sigmoid(x)
+    return grad * s * fma(x, 1 - s, 1)
+
+
+def _halves(x: Tensor, dim: int) -> list[Tensor]:
+    half = x.shape[dim] // 2
+    return [x.narrow(dim, start, half).widen() for start in (0, half)]
+
+
+@rule(aten.glu)
+def glu(g: Builder, x: Tensor, dim: int = -1) -> Tensor:
+    value, gate = _halves(x, dim)
+    return value * sigmoid(gate)
+
+
+@rule(aten.glu_backward)
+def glu_backward(g: Builder, grad: Tensor, x: Tensor, dim: int) -> Tensor:
+    (value, gate), grad = _halves(x, dim), grad.widen()
+    s = sigmoid(gate)
+    return g.cat([(s * grad).to(x.dtype), ((1 - s) * s * grad * value).to(x.dtype)], dim)
+
+
+@pointwise(aten.elu)
+def elu(x: Tensor, alpha: Operand = 1, scale: Operand = 1, input_scale: Operand = 1) -> Tensor:
+    return (x > 0).where(x, (x * input_scale).apply("expm1") * alpha) * scale
+
+
+@pointwise(aten.celu)
+def celu(x: Tensor, alpha: Operand = 1) -> Tensor:
+    return elu(x, alpha, 1, 1 / x.g.tensor(alpha, x.dtype))
+
+
+@rule(aten.elu_backward)
+def elu_backward(
+    g: Builder,
+    grad: Tensor,
+    alpha: Operand,
+    scale: Operand,
+    input_scale: Operand,
+    is_result: bool,
+    x: Tensor,
+) -> Tensor:
+    grad, alpha, scale, rate, x = (widened(g, v) for v in (grad, alpha, scale, input_scale, x))
+    negative = x + alpha * scale if is_result else alpha * scale * (x * rate).apply("exp")
+    return grad * (x <= 0).where(rate * negative, scale)
+
+
+@pointwise(aten.softplus)
+def softplus(x: Tensor, beta: Operand = 1, limit: Operand = 20) -> Tensor:
+    smooth = (x * beta).apply("exp").apply("log1p")
+    return (x * beta > limit).where(x, quotient(smooth, x.g.tensor(beta, x.dtype)))
+
+
+@pointwise(aten.softplus_backward)
+def softplus_backward(grad: Tensor, x: Tensor, beta: Tensor, limit: Tensor) -> Tensor:
+    return (x * beta > limit).where(grad, grad * sigmoid(x * beta))
+
+
+def _mish_gate(x: Tensor) -> Tensor:
+    """`tanh(log1p(exp(x)))` with one exponential. From 20 on it rounds to 1."""
+    e = exp_of_minus(-x.minimum(20))
+    n = e * (e + 2)
+    return quotient(n, n + 2)
+
+
+@pointwise(aten.mish)
+def mish(x: Tensor) -> Tensor:
+    return x * _mish_gate(x)
+
+
+@pointwise(aten.mish_backward)
+def mish_backward(grad: Tensor, x: Tensor) -> Tensor:
+    gate = _mish_gate(x)
+    return grad * fma(x * sigmoid(x), fma(-gate, gate, 1), gate)
+
+
+@rule(aten.log_sigmoid_forward)
+def log_sigmoid(g: Builder, x: Tensor) -> list[Tensor]:
+    x = x.widen()
+    e = exp_of_minus(abs(x))
+    return [x.minimum(0) - e.apply("log1p"), e]
+
+
+@rule(aten.log_sigmoid_backward)
+def log_sigmoid_backward(g: Builder, grad: Tensor, x: Tensor, buffer: Tensor) -> Tensor:
+    return grad.widen() * sigmoid(-x.widen())
+
+
+# GELU
+
+_BETA, _KAPPA = math.sqrt(2 / math.pi), 0.044715
+# Abramowitz and Stegun's 7.1.26, which is within 1.5e-7 of erfc.
+_ERFC_RATE = 0.3275911
+_ERFC_TERMS = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
+
+
+def _bell(x: Tensor) -> Tensor:
+    """`exp(-x * x / 2)`."""
+    if is_half(x.g):
+        return (x * x * (-0.5 * LOG2_E)).apply("exp2")
+    return (x * x * -0.5).apply("exp")
+
+
+def _normal_cdf(x: Tensor) -> Tensor:
+    if not is_half(x.g):
+        return fma((x * math.sqrt(0.5)).apply("erf"), 0.5, 0.5)
+    # Half the instructions of `erf`, and the backward form needs the same exponential anyway.
+    t = quotient(1, fma(abs(x), _ERFC_RATE * math.sqrt(0.5), 1))
+    series: Operand = _ERFC_TERMS[0] / 2
+    for term in _ERFC_TERMS[1:]:
+        series = fma(series, t, term / 2)
+    tail = t * series * _bell(x)
+    return (x < 0).where(tail, 1 - tail)
+
+
+def _tanh_gate(x: Tensor) -> Tensor:
+    """`(1 + tanh(u)) / 2`, which is `sigmoid(2 * u)`, for GELU's cubic `u`."""
+    if not is_half(x.g):
+        return fma((fma(x * x * x, _KAPPA, x) * _BETA).apply("tanh"), 0.5, 0.5)
+    rate = -2 * _BETA * LOG2_E
+    return quotient(1, 1 + (x * fma(x * x, rate * _KAPPA, rate)).apply("exp2"))
+
+
+@pointwise(aten.gelu)
+def gelu(x: Tensor, approximate: str = "none") -> Tensor:
+    return x * (_tanh_gate(x) if approximate == "tanh" else _normal_cdf(x))
+
+
+@pointwise(aten.gelu_backward)
+def gelu_backward(grad: Tensor, x: Tensor, approximate: str = "none") -> Tensor:
+    if approximate != "tanh":
+        return grad * fma(x * (_BETA / 2), _bell(x), _normal_cdf(x))
+    gate, slope = _tanh_gate(x), fma(x * x, 6 * _BETA * _KAPPA, 2 * _BETA)
+    return grad * fma(x * gate * (1 - gate), slope, gate)

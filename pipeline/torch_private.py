@@ -1,0 +1,100 @@
+"""Every private name of PyTorch that the compiler uses, so that an upgrade has one file to read."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._decomp import get_decompositions as get_decompositions
+from torch._dynamo.backends.common import aot_autograd as aot_autograd
+from torch._export.utils import _collect_all_valid_cia_ops, _get_decomp_for_cia
+from torch._functorch import config as functorch_config
+from torch._functorch.partitioners import (
+    min_cut_rematerialization_partition as min_cut_rematerialization_partition,
+)
+from torch._guards import TracingContext
+from torch._subclasses.fake_tensor import unset_fake_temporarily as unset_fake_temporarily
+from torch.utils import _pytree
+from torch.utils._sympy.printers import PythonPrinter
+
+pytree = _pytree
+
+# The host path. Each of these takes a fraction of the time of its public counterpart.
+_guards: Any = torch._C._dynamo.guards
+empty_strided_cpu = _guards._empty_strided_cpu
+empty_strided_cuda = _guards._empty_strided_cuda  # on the current device
+reinterpret_tensor = _guards._reinterpret_tensor  # its offset adds to the source's
+set_grad_enabled = torch._C._set_grad_enabled
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+disable_autocast = torch._C._DisableAutocast
+# A build without CUDA lacks these two.
+current_cuda_device: Any = getattr(torch._C, "_cuda_getDevice", None)
+current_raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+
+
+def boxed(function: Any) -> Any:
+    """Tells AOTAutograd that `function` takes its arguments as one list, which it may empty."""
+    function._boxed_call = True
+    return function
+
+
+def needs_runtime_wrapper() -> bool:
+    """Whether AOTAutograd has work to do around each call of the graph now being compiled."""
+    context = TracingContext.try_get()
+    meta = context and context.fw_metadata
+    return not meta or bool(
+        any(i.mutates_data or i.mutates_metadata for i in meta.input_info)
+        or meta.num_mutated_inp_runtime_indices
+        or meta.num_outputs_aliased
+        or meta.num_intermediate_bases
+        or meta.tokens
+        or meta.dynamic_outputs
+        or meta.grad_enabled_mutation is not None
+        or functorch_config.functionalize_rng_ops
+    )
+
+
+def composite_decompositions() -> dict[Any, Callable[..., Any]]:
+    """The ops that are defined by other ops. AOTAutograd expands them, but export must be told."""
+    return {op: _get_decomp_for_cia(op) for op in _collect_all_valid_cia_ops()}
+
+
+def inductor_option_names() -> list[str]:
+    from torch._inductor import list_options
+
+    return list_options()
+
+
+def python_text(expression: Any) -> str:
+    """A SymPy expression as Python, which may use `math` and `torch`."""
+    return PythonPrinter().doprint(expression)
+
+
+def written_arguments(target: Any, args: Any, kwargs: Any) -> list[Any]:
+    """The arguments that an op's schema says it changes."""
+    if not isinstance(target, torch._ops.OpOverload) or not target._schema.is_mutable:
+        return []
+    return [
+        args[number] if number < len(args) else kwargs.get(argument.name)
+        for number, argument in enumerate(target._schema.arguments)
+        if argument.alias_info and argument.alias_info.is_write
+    ]
+
+
+def size_conditions(traced: torch.export.ExportedProgram) -> tuple[tuple[set[str], str], ...]:
+    """What an exported graph assumes of its sizes: for each condition, its symbols and its Python.
+
+    Tracing takes a dynamic size to be at least 2, while export promises that the graph also holds
+    for 0 and 1 where the `Dim` allows them. So this widens the ranges that the import will read.
+    """
+    values = pytree.tree_leaves([node.meta.get("val") for node in traced.graph.nodes])
+    mode = torch._guards.detect_fake_mode(values)
+    env = mode and mode.shape_env
+    if not env:
+        return ()
+    guards = [env.replace(guard.expr) for guard in env.guards]
+    for symbol, allowed in traced.range_constraints.items():
+        if symbol in env.var_to_range:
+            env.var_to_range[symbol] |= allowed
+    return tuple(
+        ({s.name for s in g.free_symbols}, python_text(g)) for g in guards if g.free_symbols
+    )
