@@ -1,1 +1,30 @@
 """A compiler for PyTorch programs: MLIR from the graph down to Triton IR."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from pipeline.errors import InternalError, PipelineError, UnsupportedError
+
+if TYPE_CHECKING:
+    from pipeline.frontend.backend import compile
+    from pipeline.frontend.export import export
+    from pipeline.runtime.program import Program
+
+__all__ = ["InternalError", "PipelineError", "Program", "UnsupportedError", "compile", "export"]
+
+# Imported on first use: the IR tools and the compile workers start faster without torch.
+_HOMES = {
+    "compile": "pipeline.frontend.backend",
+    "export": "pipeline.frontend.export",
+    "Program": "pipeline.runtime.program",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'pipeline' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES})

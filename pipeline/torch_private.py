@@ -81,20 +81,17 @@ def written_arguments(target: Any, args: Any, kwargs: Any) -> list[Any]:
 
 
 def size_conditions(traced: torch.export.ExportedProgram) -> tuple[tuple[set[str], str], ...]:
-    """What an exported graph assumes of its sizes: for each condition, its symbols and its Python.
-
-    Tracing takes a dynamic size to be at least 2, while export promises that the graph also holds
-    for 0 and 1 where the `Dim` allows them. So this widens the ranges that the import will read.
-    """
+    """What an exported graph assumes of its sizes: each condition's symbols, and its Python."""
     values = pytree.tree_leaves([node.meta.get("val") for node in traced.graph.nodes])
     mode = torch._guards.detect_fake_mode(values)
     env = mode and mode.shape_env
     if not env:
         return ()
     guards = [env.replace(guard.expr) for guard in env.guards]
-    for symbol, allowed in traced.range_constraints.items():
-        if symbol in env.var_to_range:
-            env.var_to_range[symbol] |= allowed
+    for size, allowed in traced.range_constraints.items():
+        # A lower end of 2 is tracing's way to say "not constant", and export lets 1 through.
+        guards += [size >= allowed.lower] if allowed.lower.is_Integer and allowed.lower > 2 else []
+        guards += [size <= allowed.upper] if allowed.upper.is_Integer else []
     return tuple(
         ({s.name for s in g.free_symbols}, python_text(g)) for g in guards if g.free_symbols
     )

@@ -1,0 +1,156 @@
+"""The driver: runs the passes on an imported graph, and hands what they make to the runtime.
+
+`PIPELINE_VERIFY=1` verifies the IR after every pass. `PIPELINE_DUMP_DIR` receives every stage.
+"""
+
+import itertools
+import os
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from pipeline import ir, symbolic
+from pipeline.dialects import kern
+from pipeline.errors import InternalError, UnsupportedError
+from pipeline.options import Options
+from pipeline.passes.base import Pass
+from pipeline.passes.registry import graph_passes, kernel_passes
+from pipeline.runtime.codegen import Contract
+from pipeline.runtime.graph import CompiledGraph, observers
+from pipeline.runtime.kernel import Kernel, Variant
+from pipeline.runtime.plan import Plan, read_plan
+
+_dump_numbers = itertools.count()
+
+
+def compile_module(
+    module: ir.Module,
+    constants: dict[str, Any],
+    contract: Contract,
+    device: torch.device | None,
+    target: str,
+    options: Options,
+) -> CompiledGraph:
+    """Consumes an imported module. Kernels are lowered later, when a variant is first needed."""
+    root = os.environ.get("PIPELINE_DUMP_DIR")
+    dump_folder = _new_folder(Path(root), f"graph_{os.getpid()}") if root else None
+    with ir.session():
+        _run_passes(module, "import", graph_passes(target), dump_folder)
+        plan = read_plan(_main(module))
+        if options.fallback == "error":
+            _refuse_fallbacks(plan)
+        functions = ir.top_level(module, "kern.func")
+        kernels = [_kernel(function, target, options, dump_folder) for function in functions]
+    by_name = {kernel.name: kernel for kernel in kernels}
+    graph = CompiledGraph(plan, by_name, constants, contract, device, dump_folder)
+    if dump_folder:
+        graph.assemble(target)
+    for observer in observers:
+        observer(graph)
+    return graph
+
+
+def text_after(imported: str, target: str, options: Options, stage: str) -> str:
+    """The IR after "import", or after the first pass named `stage`."""
+    early, late = graph_passes(target), kernel_passes(target, options.schedule)
+    stages = ["import", *(p.name for p in early + late)]
+    if stage not in stages:
+        known = ", ".join(dict.fromkeys(stages))
+        raise ValueError(f"unknown stage {stage!r}; the stages are {known}")
+    count = stages.index(stage)
+    with ir.session():
+        module = ir.parse(imported)
+        _run_passes(module, "import", early[:count])
+        if count > len(early):
+            for function in ir.top_level(module, "kern.func"):
+                alone = _module_of(function)
+                _run_passes(alone, "untiled", late[: count - len(early)])
+                for op in ir.ops(alone.body):
+                    ir.Builder(function).clone(op)
+                ir.erase(function)
+        return ir.text(module)
+
+
+def _main(module: ir.Module) -> ir.Op:
+    (main,) = ir.top_level(module, "func.func")
+    return main
+
+
+def _module_of(function: ir.Op) -> ir.Module:
+    module = ir.new_module()
+    ir.Builder(module.body).clone(function)
+    return module
+
+
+def _refuse_fallbacks(plan: Plan) -> None:
+    places = (f"{s.attributes['target']} at {s.place or 'an unknown line'}" for s in plan.fallbacks)
+    if listed := "".join(f"\n  {place}" for place in dict.fromkeys(places)):
+        raise UnsupportedError(f'fallback="error", but PyTorch would have to run:{listed}')
+
+
+def _kernel(function: ir.Op, target: str, options: Options, dump_folder: Path | None) -> Kernel:
+    name = ir.get(function, "sym_name")
+    alone = _module_of(function)
+    passes = kernel_passes(target, options.schedule)
+    return Kernel(
+        name,
+        ir.get(function, "flops"),
+        ir.get(function, "bytes_moved"),
+        target,
+        tuple(ir.type_of(argument) for argument in ir.body(function).arguments),
+        kern.facts_of(function),
+        partial(_lower, name, ir.text(alone, locations=True), passes, dump_folder),
+    )
+
+
+def _lower(
+    name: str,
+    untiled: str,
+    passes: list[Pass],
+    dump_folder: Path | None,
+    facts: tuple[kern.Facts, ...],
+) -> Variant:
+    dump_folder = dump_folder and _new_folder(dump_folder, name)
+    with ir.session():
+        module = ir.parse(untiled)
+        kern.set_facts(ir.top_level(module, "kern.func")[0], facts)
+        _run_passes(module, "untiled", passes, dump_folder)
+        (function,) = ir.top_level(module, "tt.func")
+        return Variant(
+            ir.text(module, locations=True),
+            tuple(ir.type_of(argument) for argument in ir.body(function).arguments),
+            symbolic.parse_list(ir.get(function, "kern.grid")),
+            ir.get(function, "kern.warps"),
+            dump_folder,
+        )
+
+
+def _run_passes(
+    module: ir.Module, start: str, passes: Iterable[Pass], dump_folder: Path | None = None
+) -> None:
+    verify = os.environ.get("PIPELINE_VERIFY", "0") not in ("", "0")
+    for number, step in enumerate([None, *passes]):
+        name = step.name if step else start
+        try:
+            if step:
+                step.run(module)
+            if verify:
+                ir.verify(module)
+        except UnsupportedError:
+            raise
+        except Exception as failure:
+            raise InternalError(
+                f"the stage '{name}' failed with {type(failure).__name__}: {failure}\n"
+                "This is a bug in the compiler. PIPELINE_DUMP_DIR=folder keeps the IR before it."
+            ) from failure
+        if dump_folder:
+            (dump_folder / f"{number:02}_{name}.mlir").write_text(ir.text(module, locations=True))
+
+
+def _new_folder(parent: Path, name: str) -> Path:
+    folder = parent / f"{name}_{next(_dump_numbers)}"
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder

@@ -1,0 +1,89 @@
+"""The `torch.compile` backend: AOTAutograd makes functional ATen graphs, and each is compiled."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from pipeline import torch_private
+from pipeline.frontend import fx_compile
+from pipeline.frontend.decompositions import decompositions
+from pipeline.frontend.partition import partition
+from pipeline.options import Options
+from pipeline.runtime.codegen import Contract
+from pipeline.runtime.graph import Entry
+from pipeline.runtime.tensors import PLAIN_TYPES
+from pipeline.targets import cubin
+
+_NODES_PER_WORKER = 24  # of Dynamo's graph; a smaller one compiles before a worker has started
+
+
+def compile(model: Any = None, **settings: Any) -> Any:
+    """`torch.compile` with this compiler. It takes the same arguments, and is also a decorator.
+
+    The `options` are "fallback", "interpret", "mode" and "schedule".
+    """
+    if "backend" in settings:
+        raise TypeError("pipeline.compile() takes no 'backend': it is one")
+    Options.parse(settings.get("options"), settings.get("mode"))  # fails now, not at the first call
+    return torch.compile(model, backend=backend, **settings)
+
+
+def backend(
+    gm: GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Callable[..., Any]:
+    """What `torch.compile(backend="pipeline")` calls with each graph that Dynamo captures."""
+    settings = Options.parse(options, mode)
+    if any(isinstance(value, torch.Tensor) and value.is_cuda for value in example_inputs):
+        cubin.pool.start(len(gm.graph.nodes) // _NODES_PER_WORKER)  # while AOTAutograd traces
+    is_plain, input_count = _has_plain_inputs(example_inputs), len(example_inputs)
+    unwrapped: list[Entry] = []
+
+    def forward(graph: GraphModule, inputs: Sequence[Any]) -> Entry:
+        return _compile(graph, Contract(), settings)
+
+    def backward(graph: GraphModule, inputs: Sequence[Any]) -> Entry:
+        return _compile(graph, fx_compile.unguarded(graph), settings)
+
+    def inference(graph: GraphModule, inputs: Sequence[Any]) -> Entry:
+        entry = forward(graph, inputs)
+        if is_plain and len(inputs) == input_count and not torch_private.needs_runtime_wrapper():
+            unwrapped.append(entry)
+        return entry
+
+    wrapped = torch_private.aot_autograd(
+        fw_compiler=forward,
+        bw_compiler=backward,
+        inference_compiler=inference,
+        decompositions=decompositions(),
+        partition_fn=partition,
+        keep_inference_input_mutations=True,
+    )(gm, example_inputs)
+    if not unwrapped:
+        return wrapped
+    # AOTAutograd's wrappers have nothing to do here, and would take as long as a launch.
+    (entry,) = unwrapped
+    return lambda *arguments: entry(list(arguments))
+
+
+def _has_plain_inputs(inputs: Sequence[Any]) -> bool:
+    """Whether ops on these inputs involve neither autograd, autocast nor a tensor subclass."""
+    tensors = [value for value in inputs if not isinstance(value, int | torch.SymInt)]
+    return (
+        all(type(tensor) in PLAIN_TYPES for tensor in tensors)
+        and not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
+        and not torch_private.is_any_autocast_enabled()
+    )
+
+
+def _compile(gm: GraphModule, contract: Contract, options: Options) -> Entry:
+    device = fx_compile.main_device(gm)
+    kernel_device = device if fx_compile.has_kernels_on(device, options) else None
+    return torch_private.boxed(
+        fx_compile.compile_graph(gm, contract, options, kernel_device).entry()
+    )

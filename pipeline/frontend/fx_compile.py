@@ -1,0 +1,84 @@
+"""Compiles one functional ATen graph: the step that `torch.compile` and `export` share."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from pipeline import compiler, ir
+from pipeline.frontend.importer import import_graph
+from pipeline.options import Options
+from pipeline.runtime import cuda
+from pipeline.runtime.codegen import Contract
+from pipeline.runtime.graph import CompiledGraph
+from pipeline.torch_private import pytree, written_arguments
+
+DEFAULT_TARGET = "sm_90"
+CPU = torch.device("cpu")
+
+
+def main_device(gm: GraphModule) -> torch.device:
+    """The GPU that holds the most of a graph's tensors, or else the CPU."""
+    values = pytree.tree_leaves([node.meta.get("val") for node in gm.graph.nodes])
+    gpus = Counter(v.device for v in values if isinstance(v, torch.Tensor) and v.is_cuda)
+    return gpus.most_common(1)[0][0] if gpus else CPU
+
+
+def has_kernels_on(device: torch.device, options: Options) -> bool:
+    """Whether a device's ops run as our kernels, on a GPU or in the interpreter."""
+    return device.type == "cuda" or options.interpret or not torch.cuda.is_available()
+
+
+def unguarded(gm: GraphModule) -> Contract:
+    """The contract for inputs that come from other graphs, in strides that nothing guards."""
+    inputs = gm.graph.find_nodes(op="placeholder")
+    names = {number: f"the graph's input {node.name}" for number, node in enumerate(inputs)}
+    return Contract(names, mutated_inputs(gm))
+
+
+def mutated_inputs(gm: GraphModule) -> frozenset[int]:
+    written = [written_arguments(n.target, n.args, n.kwargs) for n in gm.graph.nodes]
+    nodes = {leaf for leaf in pytree.tree_leaves(written) if isinstance(leaf, Node)}
+    inputs = gm.graph.find_nodes(op="placeholder")
+    return frozenset(number for number, node in enumerate(inputs) if node in nodes)
+
+
+def compile_graph(
+    gm: GraphModule,
+    contract: Contract,
+    options: Options,
+    device: torch.device | None,
+    target: str | None = None,
+    on_import: Callable[[ir.Module], None] | None = None,
+) -> CompiledGraph:
+    """Makes kernels of the ops on `device`. The `target` defaults to that device's own."""
+    on_gpu = device is not None and device.type == "cuda"
+    target = target or (cuda.target_of(device.index) if device and on_gpu else DEFAULT_TARGET)
+    with ir.session():
+        imported = import_graph(gm, device, partial(_compile_subgraph, options, device, target))
+        if on_import:
+            on_import(imported.module)
+        constants = imported.constants
+        graph = compiler.compile_module(
+            imported.module, constants, contract, device, target, options
+        )
+        del imported  # frees the module under the lock
+    if graph.dump_folder:
+        (graph.dump_folder / "fx.txt").write_text(gm.print_readable(False, include_stride=True))
+    return graph
+
+
+def _compile_subgraph(
+    options: Options, device: torch.device | None, target: str, gm: GraphModule
+) -> Callable[..., Sequence[Any]]:
+    graph = compile_graph(gm, unguarded(gm), options, device, target)
+
+    def run(*arguments: Any) -> Sequence[Any]:
+        # A program that was exported on the CPU may be running on a GPU.
+        gpus = (a.device for a in arguments if isinstance(a, torch.Tensor) and a.is_cuda)
+        return tuple(graph.entry(next(gpus, None) if device == CPU else None)(list(arguments)))
+
+    return run

@@ -1,0 +1,69 @@
+"""A compiled graph: its plan, kernels and constants, and the functions that run them."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import torch
+
+from pipeline.runtime import codegen, cuda
+from pipeline.runtime.kernel import Kernel, assemble
+from pipeline.runtime.plan import Plan
+
+Entry: TypeAlias = Callable[[list[Any]], list[Any]]
+
+
+@dataclass(eq=False)
+class CompiledGraph:
+    plan: Plan
+    kernels: dict[str, Kernel]
+    constants: dict[str, Any]
+    contract: codegen.Contract
+    device: torch.device | None  # the one whose ops became kernels
+    dump_folder: Path | None = None
+    _entries: dict[torch.device | None, Entry] = field(default_factory=dict)
+
+    @property
+    def fallbacks(self) -> list[str]:
+        """The ops that are left to PyTorch, library calls aside, each named once."""
+        return list(dict.fromkeys(step.attributes["target"] for step in self.plan.fallbacks))
+
+    def entry(self, device: torch.device | None = None) -> Entry:
+        """The function that runs the graph. With a `device`, that one stands in for its own."""
+        device = device or self.device
+        if device not in self._entries:
+            self._entries[device] = self._build(device)
+        return self._entries[device]
+
+    def assemble(self, target: str) -> None:
+        """Makes each kernel's binary for the example inputs."""
+        assemble((k.variant(k.example_facts) for k in self.kernels.values()), target)
+
+    def _build(self, device: torch.device | None) -> Entry:
+        if device is not None and device.type == "cuda":
+            self.assemble(cuda.target_of(device.index))
+        elif self.kernels:
+            _announce_interpreter()
+        source = codegen.generate(
+            self.plan, self.kernels, self.constants, self.contract, self.device, device
+        )
+        text, file = source.text(), "<pipeline host code>"
+        if self.dump_folder:
+            file = str(self.dump_folder / f"host_{device.type if device else 'eager'}.py")
+            Path(file).write_text(text)
+        exec(compile(text, file, "exec"), source.globals)
+        return source.globals["main"]
+
+
+# The driver tells each of every graph that it compiles. Tests and benchmarks count kernels by this.
+observers: list[Callable[[CompiledGraph], None]] = []
+
+
+@cache
+def _announce_interpreter() -> None:
+    logging.getLogger("pipeline").warning(
+        "pipeline: kernels on CPU tensors run in an interpreter, which is for checking, not speed"
+    )

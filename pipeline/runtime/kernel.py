@@ -1,0 +1,110 @@
+"""A kernel and its variants, each compiled when a launch first needs it."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from pipeline.dialects.kern import Facts
+from pipeline.runtime.tensors import Tensor
+from pipeline.symbolic import Expr
+from pipeline.targets import cubin
+from pipeline.targets.binary import Binary, Request
+
+
+@dataclass
+class Variant:
+    """A kernel's TTIR under one set of facts about its arguments."""
+
+    ttir: str
+    signature: tuple[str, ...]  # the type of each argument
+    grid: tuple[Expr, ...]
+    warps: int
+    dump_folder: Path | None = None
+    binaries: dict[str, Binary] = field(default_factory=dict)
+
+    def grid_for(self, arguments: Sequence[Any]) -> tuple[int, ...]:
+        values = {f"a{number}": value for number, value in enumerate(arguments)}
+        return tuple(size.evaluate(values) for size in self.grid)
+
+    def binary(self, target: str) -> Binary:
+        if target not in self.binaries:
+            assemble([self], target)
+        return self.binaries[target]
+
+    @cached_property
+    def interpreter(self) -> Any:
+        from pipeline.runtime.interpreter import Interpreter
+
+        return Interpreter(self.ttir)
+
+
+def assemble(variants: Iterable[Variant], target: str) -> None:
+    """Makes the binaries that `variants` lack for `target`, in parallel."""
+    lacking: list[Variant] = []
+
+    def requests() -> Iterator[Request]:
+        for variant in variants:
+            if target not in variant.binaries:
+                lacking.append(variant)
+                yield Request(variant.ttir, variant.warps, target)
+
+    binaries = cubin.compile_all(requests())
+    for variant, binary in zip(lacking, binaries, strict=True):
+        variant.binaries[target] = binary
+        if variant.dump_folder:
+            (variant.dump_folder / f"{target}.ptx").write_text(binary.ptx)
+            (variant.dump_folder / f"{target}.cubin").write_bytes(binary.cubin)
+
+
+@dataclass(eq=False, repr=False)
+class Kernel:
+    """A generated kernel. Its code and figures are those for the example inputs."""
+
+    name: str
+    flops: int
+    bytes_moved: int
+    target: str
+    types: tuple[str, ...]  # of the `kern.func`'s arguments: pointers, then scalars
+    example_facts: tuple[Facts, ...]
+    lower: Callable[[tuple[Facts, ...]], Variant]
+    variants: dict[tuple[Facts, ...], Variant] = field(default_factory=dict)
+
+    def __repr__(self) -> str:
+        return f"Kernel({self.name}, flops={self.flops}, bytes_moved={self.bytes_moved})"
+
+    @property
+    def ttir(self) -> str:
+        return self.variant(self.example_facts).ttir
+
+    @property
+    def ptx(self) -> str:
+        return self.variant(self.example_facts).binary(self.target).ptx
+
+    @property
+    def binary(self) -> bytes:
+        return self.variant(self.example_facts).binary(self.target).cubin
+
+    def variant(self, facts: tuple[Facts, ...]) -> Variant:
+        if facts not in self.variants:
+            self.variants[facts] = self.lower(facts)
+        return self.variants[facts]
+
+    def variant_for(self, arguments: Sequence[Any]) -> Variant:
+        """The variant for a launch on these addresses and scalars."""
+        pairs = zip(self.types, arguments, strict=True)
+        return self.variant(tuple(_facts(type, value) for type, value in pairs))
+
+    def interpret(self, buffers: Sequence[Tensor], scalars: Sequence[Any]) -> None:
+        arguments = [*(buffer.data_ptr() for buffer in buffers), *scalars]
+        variant = self.variant_for(arguments)
+        grid = variant.grid_for(arguments)
+        if min(grid) > 0:
+            variant.interpreter.launch(grid, [*buffers, *scalars])
+
+
+def _facts(type: str, value: Any) -> Facts:
+    if type.startswith("!kern.ptr"):
+        return Facts.of_address(value)
+    return Facts.of_size(int(value)) if type == "index" else Facts()

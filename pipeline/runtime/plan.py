@@ -1,0 +1,81 @@
+"""A host function as plain data, which outlives the IR and needs no lock."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from pipeline import ir
+from pipeline.dialects import host
+from pipeline.symbolic import Expr
+
+Contents = host.Buffer | Expr | None
+
+
+class Step(NamedTuple):
+    """One op of the `host` dialect. Values are numbered as in `Plan.values`."""
+
+    name: str
+    operands: tuple[int, ...]
+    results: tuple[int, ...]
+    attributes: dict[str, Any]
+    place: str  # the user's source line, as "file:line", if known
+
+
+@dataclass(frozen=True)
+class Plan:
+    values: tuple[Contents, ...]  # the arguments come first
+    argument_count: int
+    steps: tuple[Step, ...]
+    outputs: tuple[int, ...]
+    symbols: dict[str, dict[str, int]]
+
+    def buffer(self, value: int) -> host.Buffer:
+        found = self.values[value]
+        assert isinstance(found, host.Buffer)
+        return found
+
+    def named(self, name: str) -> list[Step]:
+        return [step for step in self.steps if step.name == name]
+
+    @property
+    def fallbacks(self) -> list[Step]:
+        return [step for step in self.named("host.call") if step.attributes["kind"] == "fallback"]
+
+
+def read_plan(function: ir.Op) -> Plan:
+    numbers: dict[ir.Value, int] = {}
+    values: list[Contents] = []
+
+    def define(value: ir.Value) -> int:
+        numbers[value] = len(values)
+        values.append(host.contents(value))
+        return numbers[value]
+
+    block = ir.body(function)
+    arguments = [define(argument) for argument in block.arguments]
+    *body, last = ir.ops(block)
+    steps = []
+    for op in body:
+        if not op.name.startswith("host."):
+            raise ir.error(op, "cannot run: the runtime takes the host dialect alone")
+        _, file, line = ir.source_of(op.location)
+        steps.append(
+            Step(
+                op.name,
+                tuple(numbers[operand] for operand in op.operands),
+                tuple(define(result) for result in op.results),
+                {name: ir.get(op, name) for name in _ATTRIBUTES.get(op.name, ())},
+                f"{file}:{line}" if file else "",
+            )
+        )
+    outputs = tuple(numbers[operand] for operand in last.operands)
+    symbols = ir.get(function, "symbols", {})
+    return Plan(tuple(values), len(arguments), tuple(steps), outputs, symbols)
+
+
+_ATTRIBUTES = {
+    "host.view": ("offset",),
+    "host.call": ("target", "kind", "arguments", "writes"),
+    "host.eval": ("code",),
+    "host.constant": ("key",),
+    "host.launch": ("kernel", "scalars"),
+}

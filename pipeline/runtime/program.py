@@ -1,0 +1,138 @@
+"""An exported program: a compiled graph, its weights, and how to call it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from pipeline import torch_private
+from pipeline.runtime import tensors
+from pipeline.runtime.graph import CompiledGraph, Entry
+from pipeline.runtime.kernel import Kernel
+from pipeline.torch_private import pytree
+
+
+@dataclass(frozen=True)
+class Interface:
+    """How a call maps to the graph, whose arguments are the state and then the user's inputs."""
+
+    inputs: Any  # the structure of `(args, kwargs)`
+    outputs: Any
+    keywords: tuple[str, ...]
+    names: tuple[str, ...]  # of the input's leaves
+    fixed: dict[int, Any]  # the leaves that tracing took as constants, which the graph lacks
+
+
+class Program:
+    """What `pipeline.export` makes. Call it like the model; it tracks no gradients.
+
+    It shares its parameters and buffers with the model. One that was traced on the CPU also runs on
+    CUDA tensors, with a copy of them.
+    """
+
+    def __init__(
+        self,
+        graph: CompiledGraph,
+        state: list[Any],
+        interface: Interface,
+        entry_on: Callable[[torch.device], Entry],
+        text_after: Callable[[str], str],
+    ) -> None:
+        self._graph, self._state, self._interface = graph, state, interface
+        self._entry_on, self._text_after = entry_on, text_after
+        self._loaded: dict[torch.device | None, tuple[Entry, list[Any]]] = {}
+        count = len(interface.names)
+        is_flat = interface.inputs == pytree.tree_structure(((0,) * count, {}))
+        self._flat_count = count if is_flat and not interface.fixed else None
+        self._returns_leaf = interface.outputs.is_leaf()
+        self._is_movable = graph.device is not None and graph.device.type == "cpu"
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        """The distinct kernels, each with its name, ttir, ptx, binary, flops and bytes_moved."""
+        return list(self._graph.kernels.values())
+
+    @property
+    def fallbacks(self) -> list[str]:
+        """The names of the ops that are left to PyTorch, library calls aside."""
+        return self._graph.fallbacks
+
+    def ir(self, after: str = "import") -> str:
+        """The MLIR text after "import", or after the pass of that name."""
+        return self._text_after(after)
+
+    def __repr__(self) -> str:
+        return f"Program(kernels={[k.name for k in self.kernels]}, fallbacks={self.fallbacks})"
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        is_flat = len(args) == self._flat_count and not kwargs
+        inputs = args if is_flat else self._flatten(args, kwargs)
+        device = None
+        if self._is_movable:
+            device = next((x.device for x in inputs if getattr(x, "is_cuda", False)), None)
+        entry, state = self._loaded.get(device) or self._load(device)
+        arguments = [*state, *inputs]
+        if self._graph.contract.mutated:
+            self._prepare_mutation(arguments)
+        tracked = torch.is_grad_enabled()
+        torch_private.set_grad_enabled(False)
+        try:
+            if torch_private.is_any_autocast_enabled():
+                with torch_private.disable_autocast():
+                    outputs = entry(arguments)
+            else:
+                outputs = entry(arguments)
+        finally:
+            torch_private.set_grad_enabled(tracked)
+        if self._returns_leaf:
+            return outputs[0]
+        return pytree.tree_unflatten(outputs, self._interface.outputs)
+
+    def _load(self, device: torch.device | None) -> tuple[Entry, list[Any]]:
+        state = [_moved(value, device) if device else value for value in self._state]
+        place = device or self._graph.device
+        assert place is not None
+        return self._loaded.setdefault(device, (self._entry_on(place), state))
+
+    def _flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        interface = self._interface
+        if kwargs.keys() == set(interface.keywords):
+            kwargs = {name: kwargs[name] for name in interface.keywords}
+        leaves, structure = pytree.tree_flatten((args, kwargs))
+        if structure != interface.inputs:
+            wanted, given = map(pytree.treespec_pprint, (interface.inputs, structure))
+            raise TypeError(f"the program takes (args, kwargs) of the form {wanted}, not {given}")
+        for number, constant in interface.fixed.items():
+            value = leaves[number]
+            if type(value) is not type(constant) or repr(value) != repr(constant):
+                name = interface.names[number]
+                raise ValueError(f"{name} was exported as the constant {constant!r}, not {value!r}")
+        return [leaf for number, leaf in enumerate(leaves) if number not in interface.fixed]
+
+    def _prepare_mutation(self, arguments: list[Any]) -> None:
+        """Refuses inputs that share memory with a mutated one, which tracing took to be apart."""
+        contract = self._graph.contract
+        dense = {
+            number: value
+            for number, value in enumerate(arguments)
+            if isinstance(value, torch.Tensor) and value.layout == torch.strided
+        }
+        mutated = contract.mutated & dense.keys()
+        for given in contract.names.keys() & dense.keys():
+            span = tensors.byte_range(dense[given])
+            for other in (dense.keys() if given in mutated else mutated) - {given}:
+                theirs = tensors.byte_range(dense[other])
+                if max(span.start, theirs.start) < min(span.stop, theirs.stop):
+                    name = contract.names.get(other, "a parameter or buffer")
+                    raise ValueError(
+                        f"{contract.names[given]} shares memory with {name}, and the program "
+                        "writes to one of them: pass a clone"
+                    )
+        torch.autograd.graph.increment_version([dense[number] for number in mutated])
+
+
+def _moved(value: Any, device: torch.device) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return value
+    return tensors.with_strides(value.to(device), tuple(value.shape), value.stride())

@@ -1,0 +1,133 @@
+"""What generated host code does to tensors, off its fast path."""
+
+from typing import Any
+
+import torch
+
+from pipeline.errors import PipelineError
+from pipeline.torch_private import reinterpret_tensor
+
+Tensor = torch.Tensor
+Sizes = tuple[int, ...]
+
+DTYPES = {
+    "i1": torch.bool,
+    **{f"i{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"ui{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
+    "f8E4M3FN": torch.float8_e4m3fn,
+    "f8E5M2": torch.float8_e5m2,
+    "f16": torch.float16,
+    "bf16": torch.bfloat16,
+    "f32": torch.float32,
+    "f64": torch.float64,
+    "complex<f32>": torch.complex64,
+    "complex<f64>": torch.complex128,
+}
+# Subclasses may have no memory of their own to give a kernel.
+PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
+
+
+def view_as_dtype(
+    source: Tensor, shape: Sizes, strides: Sizes, offset: int, dtype: torch.dtype
+) -> Tensor:
+    """A view from `offset` elements of `dtype` after the start of `source`."""
+    start, rest = divmod(int(source.storage_offset()) * source.element_size(), dtype.itemsize)
+    if rest:
+        raise PipelineError(f"cannot view a {source.dtype} tensor as {dtype}: it is misaligned")
+    view = torch.empty(0, dtype=dtype, device=source.device)
+    return view.set_(source.untyped_storage(), start + offset, shape, strides)
+
+
+def with_strides(tensor: Any, shape: Sizes, strides: Sizes) -> Any:
+    """The same values with the given strides; a copy, unless the same addresses hold them.
+
+    Some ops return leftovers that are unlike what tracing said, for their backward op alone to
+    read. Those are left as they are.
+    """
+    if not isinstance(tensor, Tensor) or tensor.shape != shape:
+        return tensor
+    if 0 in shape or all(n == 1 or a == b for n, a, b in zip(shape, tensor.stride(), strides)):
+        return reinterpret_tensor(tensor, shape, strides, 0)
+    copy = torch.empty_strided(shape, strides, dtype=tensor.dtype, device=tensor.device)
+    distinct = tuple(slice(None if stride else 1) for stride in strides)
+    copy[distinct].copy_(tensor.detach()[distinct])
+    return copy
+
+
+def conform_result(
+    result: Any, shape: Sizes, strides: Sizes, dtype: torch.dtype, device: torch.device, op: str
+) -> Tensor:
+    """Brings a call's result, whose memory a kernel will read, to the layout assumed of it."""
+    if not _matches(result, shape, dtype, device):
+        raise PipelineError(
+            f"{op} returned {describe(result)}, but tracing expected {_text(shape, dtype, device)}:"
+            " check the op's fake implementation"
+        )
+    return with_strides(result.resolve_conj().resolve_neg(), shape, strides)
+
+
+def conform_input(
+    value: Any, shape: Sizes, strides: Sizes, dtype: torch.dtype, device: torch.device, name: str
+) -> Tensor:
+    """Brings an input that no guard has checked to the layout assumed of it."""
+    if not _matches(value, shape, dtype, device):
+        raise ValueError(f"{name} must be {_text(shape, dtype, device)}, not {describe(value)}")
+    laid_out = with_strides(value.resolve_conj().resolve_neg(), shape, strides)
+    if _may_overlap(shape, strides) and not torch.allclose(laid_out, value, 0, 0, equal_nan=True):
+        raise ValueError(
+            f"{name} was traced with the strides {strides}, under which elements share memory, "
+            f"but has the strides {value.stride()}: trace with a contiguous example"
+        )
+    return laid_out
+
+
+def require_tensor(value: Any, rank: int, name: str) -> None:
+    if type(value) not in PLAIN_TYPES or value.layout != torch.strided:
+        raise TypeError(f"{name} must be a plain, dense tensor, not {describe(value)}")
+    if value.dim() != rank:
+        raise ValueError(f"{name} must have {rank} dimensions, but is {describe(value)}")
+
+
+def write_back(original: Tensor, laid_out: Tensor) -> None:
+    """Gives a mutated input the updates that went to its copy."""
+    if original.data_ptr() != laid_out.data_ptr():
+        original.detach().copy_(laid_out)
+
+
+def byte_range(tensor: Tensor) -> range:
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    length = (last + 1) * tensor.element_size() if tensor.numel() else 0
+    return range(tensor.data_ptr(), tensor.data_ptr() + length)
+
+
+def leaves(result: Any) -> list[Any]:
+    if isinstance(result, tuple | list):
+        return [leaf for item in result for leaf in leaves(item)]
+    return [result]
+
+
+def describe(value: Any) -> str:
+    if not isinstance(value, Tensor):
+        return f"a value of type {type(value).__name__}"
+    if type(value) not in PLAIN_TYPES or value.layout != torch.strided:
+        return f"a {type(value).__name__} of layout {value.layout}"
+    return _text(tuple(value.shape), value.dtype, value.device)
+
+
+def _text(shape: Sizes, dtype: torch.dtype, device: torch.device) -> str:
+    return f"a {str(dtype).removeprefix('torch.')} tensor of shape {shape} on {device}"
+
+
+def _matches(value: Any, shape: Sizes, dtype: torch.dtype, device: torch.device) -> bool:
+    if not isinstance(value, Tensor):
+        return False
+    return (value.shape, value.dtype, value.device) == (shape, dtype, device)
+
+
+def _may_overlap(shape: Sizes, strides: Sizes) -> bool:
+    extent = 0
+    for stride, size in sorted(zip(strides, shape)):
+        if size > 1 and stride <= extent:
+            return True
+        extent += (size - 1) * stride
+    return False

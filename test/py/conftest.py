@@ -1,0 +1,34 @@
+"""What every test gets: verified IR, a cache of its own, a fresh Dynamo and a fixed seed."""
+
+import os
+
+import helpers
+import pytest
+import torch
+
+from pipeline.runtime.kernel import assemble
+
+os.environ.setdefault("PIPELINE_VERIFY", "1")
+torch._dynamo.config.fail_on_recompile_limit_hit = True
+
+
+@pytest.fixture
+def device():
+    """The GPU, or else the CPU, where kernels run in the interpreter."""
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    os.environ.setdefault("PIPELINE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch._dynamo.reset()
+    torch.manual_seed(0)
+    with helpers.recording() as record:
+        yield
+    # Without a GPU, this shows that Triton takes each kernel that the interpreter ran.
+    if os.environ.get("PIPELINE_TEST_CUBINS") == "1" and not torch.cuda.is_available():
+        assemble(record.variants, "sm_90")
