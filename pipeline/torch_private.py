@@ -95,3 +95,12 @@ def size_conditions(traced: torch.export.ExportedProgram) -> tuple[tuple[set[str
     return tuple(
         ({s.name for s in g.free_symbols}, python_text(g)) for g in guards if g.free_symbols
     )
+
+
+def operator_database() -> list[Any]:
+    """PyTorch's `op_db`. Importing it changes global settings, so do that in a spare process."""
+    from torch.testing._internal import common_methods_invocations as database
+
+    # Its random ops set the seed first, which Dynamo cannot trace.
+    database.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
+    return database.op_db

@@ -77,17 +77,22 @@ def _trace(
     if not callable(model):
         raise TypeError(f"the model must be a module or a function, not {type(model).__name__}")
     module = model if isinstance(model, torch.nn.Module) else _Function(model)
-    # Tracing would take a tensor that is given twice for one input, in every later call.
-    apart = partial(torch_private.pytree.tree_map_only, torch.Tensor, torch.Tensor.detach)
-    leaves = [x for x in torch_private.pytree.tree_leaves((args, kwargs)) if torch.is_tensor(x)]
-    if len(set(map(id, leaves))) < len(leaves):
-        args, kwargs = apart((args, kwargs))
+    if isinstance(dynamic_shapes, torch.export.ShapesCollection):  # it knows tensors by identity
+        dynamic_shapes = dynamic_shapes.dynamic_shapes(module, args, kwargs)
+    args, kwargs = torch_private.pytree.tree_map_only(torch.Tensor, _apart, (args, kwargs))
     table = {**torch_private.composite_decompositions(), **decompositions()}
     # Whole, attention picks its kernel on the device where it runs.
     table.pop(aten.scaled_dot_product_attention.default, None)
     with torch.no_grad():
         traced = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
         return traced.run_decompositions(table)
+
+
+def _apart(example: torch.Tensor) -> torch.Tensor:
+    """An alias that tracing ties to no other input, as it would a view or a repeated tensor."""
+    alias = example.detach()
+    vars(alias).update(vars(example))  # the marks of dynamic sizes
+    return alias
 
 
 def _state(traced: ExportedProgram) -> list[Any]:

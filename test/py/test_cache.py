@@ -65,8 +65,8 @@ def test_a_worker_process_compiles():
 
 
 def test_tritons_diagnostics_are_in_the_error():
-    with pytest.raises(InternalError, match=r"math\.tanh"):
-        cubin.compile_one(request(op="math.tanh"))
+    with pytest.raises(InternalError, match="no_such_op"):
+        cubin.compile_one(request(op="math.no_such_op"))
 
 
 def test_the_ir_layer_and_the_workers_import_no_torch():
