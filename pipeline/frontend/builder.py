@@ -37,6 +37,7 @@ class Builder:
         self.bounds = symbols.bounds
         self.out: Any = None
         self.in_place = False
+        self.node: Any = None  # the current op's FX node
         self.destinations: list[Placed] = []  # what `allocate` and `writable` gave this op
         self._constants: dict[tuple[Any, ...], Tensor] = {}
 

@@ -23,6 +23,7 @@ from pipeline.errors import UnsupportedError
 from pipeline.frontend import dtypes
 from pipeline.frontend.builder import Builder
 from pipeline.frontend.calls import Arguments, Constants, is_library
+from pipeline.frontend.in_place import mark_in_place
 from pipeline.frontend.memory import Layout, Placed, Storage
 from pipeline.frontend.registry import aten, rule_for
 from pipeline.frontend.symbols import Symbols, is_symbolic
@@ -86,6 +87,7 @@ class Importer:
         self.values: dict[Node, Any] = {}
 
     def run(self) -> Imported:
+        mark_in_place(self.gm.graph)
         for node in self.gm.graph.nodes:
             self.build.location = _location(node)
             self.values[node] = getattr(self, f"_{node.op}")(node)
@@ -219,7 +221,7 @@ class Importer:
             return None
         g = self.g
         g.out = map_aggregate(fake, lambda leaf: self.layout(leaf) if _is_strided(leaf) else None)
-        g.in_place, g.destinations = node.meta.get("in_place", False), []
+        g.node, g.in_place, g.destinations = node, node.meta.get("in_place", False), []
         outs = leaves(g.out)
         if all(out is not None and 0 in out.shape for out in outs):
             return map_aggregate(g.out, lambda out: g.full(out.shape, 0, out.dtype))

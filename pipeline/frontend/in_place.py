@@ -1,0 +1,182 @@
+"""Finds the scatters of a functional graph that may overwrite their first operand.
+
+Functionalization turns `cache[layer, :, step] = key` into
+
+    row = select_scatter(select(cache, 0, layer), key, 1, step)
+    new = select_scatter(cache, row, 0, layer)
+    copy_(cache, new)
+
+of which each line copies. Once both scatters are marked `in_place`, the first writes `key` into
+`cache`, and the other lines find their source already where it belongs.
+"""
+
+import operator
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from pipeline.frontend.positions import has_distinct_elements
+from pipeline.frontend.registry import aten
+
+# Each op that replaces a view, and that view.
+_VIEW_SCATTERS = {
+    aten.slice_scatter.default: aten.slice.Tensor,
+    aten.select_scatter.default: aten.select.int,
+    aten.diagonal_scatter.default: aten.diagonal.default,
+    aten.as_strided_scatter.default: aten.as_strided.default,
+}
+_INDEXED = {
+    *(aten.index_put, aten._unsafe_index_put, aten._index_put_impl, aten.put),
+    *(aten.scatter, aten.scatter_add, aten.scatter_reduce),
+    *(aten.index_add, aten.index_copy, aten.index_fill, aten.index_reduce),
+}
+# Views that lie within their source and name none of its elements twice.
+_PLAIN_VIEWS = {
+    *(aten.view, aten._unsafe_view, aten.alias, aten.detach, aten.squeeze, aten.unsqueeze),
+    *(aten.permute, aten.transpose, aten.t, aten.slice, aten.select, aten.diagonal),
+    *(aten.split, aten.split_with_sizes, aten.unbind, operator.getitem),
+}
+# Ops that do not read the elements of their first operand.
+_BLIND = {aten.copy, aten.copy_, aten.sym_size, aten.sym_stride, aten.sym_numel}
+
+
+def mark_in_place(graph: Graph) -> None:
+    """Sets `node.meta["in_place"]` on the scatters whose first operand is dead after them."""
+    scatters = [n for n in graph.nodes if n.target in _VIEW_SCATTERS or _packet(n) in _INDEXED]
+    if scatters:
+        memory = _Memory(graph)
+        for node in scatters:
+            node.meta["in_place"] = memory.may_overwrite(node) and _takes_layout(node)
+            if node.meta["in_place"]:
+                memory.overwrite(node)
+
+
+def _packet(node: Node) -> Any:
+    return getattr(node.target, "overloadpacket", node.target)
+
+
+def _base(node: Node) -> Any:
+    return node.args[0] if node.args else None
+
+
+def _storages(value: Any) -> set[torch.UntypedStorage]:
+    if isinstance(value, list | tuple):
+        return {storage for item in value for storage in _storages(item)}
+    strided = isinstance(value, torch.Tensor) and value.layout == torch.strided
+    return {value.untyped_storage()} if strided else set()
+
+
+def _is_view(node: Node) -> bool:
+    """Whether `node` only names elements of its first operand, and reads none."""
+    base, schema = _base(node), getattr(node.target, "_schema", None)
+    pure = schema is not None and schema.name.startswith("aten::") and not schema.is_mutable
+    if not isinstance(base, Node) or not (pure or node.target is operator.getitem):
+        return False
+    storages = _storages(node.meta.get("val"))
+    return bool(storages) and storages <= _storages(base.meta.get("val"))
+
+
+def _enclosing(node: Node) -> Iterator[Node]:
+    """`node`, and each tensor of which it is a plain view."""
+    yield node
+    while _packet(node) in _PLAIN_VIEWS and _is_view(node):
+        if node.target is operator.getitem and not _is_view(_base(node)):
+            return  # one of several results
+        yield (node := _base(node))
+
+
+def _same_view(a: Node, b: Node) -> bool:
+    if a is b or a.target != b.target or not _is_view(a):
+        return a is b
+    return (a.args[1:], a.kwargs) == (b.args[1:], b.kwargs) and _same_view(_base(a), _base(b))
+
+
+def _replaces(user: Node, part: Node) -> bool:
+    """Whether `user` replaces a view of its first operand that holds all of `part`."""
+    return user.target in _VIEW_SCATTERS and any(
+        view.target == _VIEW_SCATTERS[user.target]
+        and (view.args[1:], view.kwargs) == (user.args[2:], user.kwargs)
+        and _same_view(_base(view), _base(user))
+        for view in _enclosing(part)
+    )
+
+
+def _is_nonnegative(number: Any) -> bool:
+    return statically_known_true(number >= 0)
+
+
+def _takes_layout(node: Node) -> bool:
+    """Gives `node` the strides of its first operand, unless anything depends on its own."""
+    base, result = _base(node).meta["val"], node.meta["val"]
+    steps = zip(base.shape, base.stride(), result.stride())
+    if all(
+        statically_known_true(old == new) or statically_known_true(size == 1)
+        for size, old, new in steps
+    ):
+        return True
+    if any(user.op == "output" or _is_view(user) for user in node.users):
+        return False
+    with result.fake_mode:
+        node.meta["val"] = result.new_empty_strided(base.shape, base.stride())
+    return True
+
+
+class _Memory:
+    """Which nodes share memory, counting the scatters that have been marked so far."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.time = {node: time for time, node in enumerate(graph.nodes)}
+        self.residents: dict[torch.UntypedStorage, list[Node]] = defaultdict(list)
+        for node in graph.nodes:
+            if _packet(node) is not aten.copy_:  # whose result is the input's final value
+                for storage in _storages(node.meta.get("val")):
+                    self.residents[storage].append(node)
+        self.home = {node: nodes for nodes in self.residents.values() for node in nodes}
+
+    def overwrite(self, node: Node) -> None:
+        shared = self.home[_base(node)]
+        for resident in self.home[node]:
+            shared.append(resident)
+            self.home[resident] = shared
+
+    def may_overwrite(self, node: Node) -> bool:
+        base = _base(node)
+        if base not in self.home or node not in self.home:
+            return False
+        *_, whole = _enclosing(base)
+        if _is_view(whole) and whole.target is not operator.getitem:
+            return False
+        fake = whole.meta["val"]
+        distinct = has_distinct_elements(fake.shape, fake.stride(), _is_nonnegative)
+        if not distinct and not whole.meta.get("in_place"):
+            return False
+        residents = self.home[base]
+        readers = self._readers(residents, after=node)
+        if not all(_replaces(user, base) and user.args[1] not in residents for user in readers):
+            return False
+        if not readers and not statically_known_true(base.meta["val"].numel() == fake.numel()):
+            return False  # the result would keep a larger tensor alive
+        outside = [other for other in residents if other.op in ("placeholder", "get_attr")]
+        return not outside or (len(outside) == 1 and self._is_replaced(outside[0], node))
+
+    def _is_replaced(self, argument: Node, node: Node) -> bool:
+        """Whether the graph overwrites `argument` anyway, once it is done with `node`."""
+        copies = [u for u in argument.users if _packet(u) is aten.copy_ and _base(u) is argument]
+        if len(copies) != 1 or self.time[copies[0]] < self.time[node]:
+            return False
+        return not self._readers(self.home[node], after=copies[0])
+
+    def _readers(self, residents: list[Node], after: Node) -> list[Node]:
+        """The later nodes that read any of `residents`. The graph's output counts as one."""
+        return [
+            user
+            for resident in residents
+            for user in resident.users
+            if self.time[user] > self.time[after]
+            and not _is_view(user)
+            and not (_packet(user) in _BLIND and resident not in user.args[1:])
+        ]

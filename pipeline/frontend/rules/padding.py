@@ -1,0 +1,84 @@
+"""Padding. PyTorch spells the circular kind with slices and copies, which have their own rules."""
+
+from collections.abc import Sequence
+
+from pipeline import symbolic
+from pipeline.dialects.graph import position
+from pipeline.frontend.builder import Builder
+from pipeline.frontend.positions import coordinate, replaced
+from pipeline.frontend.registry import aten, rule
+from pipeline.frontend.tensor import Operand, Tensor
+from pipeline.symbolic import Expr, ExprLike
+
+
+def _margins(x: Tensor, padding: Sequence[ExprLike]) -> list[tuple[int, Expr, Expr]]:
+    """Each padded dimension, with the widths before and after it. A negative width crops."""
+    widths = [symbolic.expr(width) for width in padding]
+    margins = zip(reversed(range(x.ndim)), widths[::2], widths[1::2])
+    return [(dim, before, after) for dim, before, after in margins if before != 0 or after != 0]
+
+
+def _moved(x: Tensor, dim: int, size: Expr, index: Expr) -> Tensor:
+    """`x` at `index` along `dim`, and 0 where that is outside it."""
+    return x.pad(replaced(x.shape, dim, size), replaced(position(x.ndim), dim, index), 0)
+
+
+@rule(aten.constant_pad_nd)
+def constant_pad(g: Builder, x: Tensor, padding: Sequence[ExprLike], value: Operand = 0) -> Tensor:
+    at = position(x.ndim)
+    for dim, before, _ in _margins(x, padding):
+        at[dim] -= before
+    if all(g.bounds.less(width, 1) for width in padding):
+        return x.view(g.out.shape, at)
+    return x.pad(g.out.shape, at, value)
+
+
+@rule(aten.reflection_pad1d, aten.reflection_pad2d, aten.reflection_pad3d)
+def reflection_pad(g: Builder, x: Tensor, padding: Sequence[ExprLike]) -> Tensor:
+    at = position(x.ndim)
+    for dim, before, _ in _margins(x, padding):
+        inner, last = at[dim] - before, x.shape[dim] - 1
+        at[dim] = symbolic.minimum(symbolic.maximum(inner, -inner), 2 * last - inner)
+    return x.view(g.out.shape, at)
+
+
+@rule(aten.replication_pad1d, aten.replication_pad2d, aten.replication_pad3d)
+def replication_pad(g: Builder, x: Tensor, padding: Sequence[ExprLike]) -> Tensor:
+    at = position(x.ndim)
+    for dim, before, _ in _margins(x, padding):
+        at[dim] = symbolic.minimum(symbolic.maximum(at[dim] - before, 0), x.shape[dim] - 1)
+    return x.view(g.out.shape, at)
+
+
+@rule(aten.reflection_pad1d_backward, aten.reflection_pad2d_backward)
+@rule(aten.reflection_pad3d_backward)
+def reflection_pad_backward(
+    g: Builder, grad: Tensor, x: Tensor, padding: Sequence[ExprLike]
+) -> Tensor:
+    grad = grad.widen()
+    for dim, before, after in _margins(x, padding):
+        at, size = position(x.ndim)[dim], x.shape[dim]
+        total = _moved(grad, dim, size, at + before)
+        for width, edge in ((before, 0), (after, size - 1)):
+            if not g.bounds.less(width, 1):
+                mirrored = _moved(grad, dim, size, 2 * edge - at + before)
+                total += coordinate(g, x.shape, at).eq(edge).where(0, mirrored)
+        grad = total
+    return grad
+
+
+@rule(aten.replication_pad1d_backward, aten.replication_pad2d_backward)
+@rule(aten.replication_pad3d_backward)
+def replication_pad_backward(
+    g: Builder, grad: Tensor, x: Tensor, padding: Sequence[ExprLike]
+) -> Tensor:
+    grad = grad.widen()
+    for dim, before, after in _margins(x, padding):
+        at, size = position(x.ndim)[dim], x.shape[dim]
+        total = _moved(grad, dim, size, at + before)
+        for width, start, edge in ((before, 0, 0), (after, before + size, size - 1)):
+            if not g.bounds.less(width, 1):
+                margin = _moved(grad, dim, symbolic.maximum(width, 0), at + start).sum(dim)
+                total += coordinate(g, x.shape, at).eq(edge).where(margin, 0)
+        grad = total
+    return grad

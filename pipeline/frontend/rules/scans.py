@@ -1,0 +1,83 @@
+"""Running sums, products and extremes."""
+
+from typing import Any
+
+import torch
+
+from pipeline import symbolic
+from pipeline.dialects.graph import position
+from pipeline.frontend.builder import Builder
+from pipeline.frontend.positions import replaced
+from pipeline.frontend.registry import aten, rule
+from pipeline.frontend.tensor import Tensor
+
+ENOUGH_PROGRAMS = 128  # about one for each multiprocessor
+CHUNK = 4096  # elements for each program of a split scan
+FEWEST_CHUNKS = 8  # below this, two more launches cost more than they save
+COLUMNS = 16  # neighbouring rows that one program scans at once, along an outer dimension
+
+
+def running(kind: str, x: Tensor, dim: int) -> Tensor:
+    """The running "sum" or "prod" of `x`, which has an accumulator type."""
+    g = x.g
+    if x.ndim:
+        dim = x.dim(dim)
+        length = max(g.bounds.hint(x.shape[dim]), 1)
+        together = min(max(g.bounds.hint(symbolic.product(x.shape[dim + 1 :])), 1), COLUMNS)
+        programs, chunk = (
+            g.bounds.hint(x.numel) // (length * together),
+            CHUNK >> (together - 1).bit_length(),
+        )
+        if programs < ENOUGH_PROGRAMS and length >= FEWEST_CHUNKS * chunk:
+            return _in_chunks(kind, x, dim, chunk)
+    return g.scan(kind, [x], dim)[0]
+
+
+def _in_chunks(kind: str, x: Tensor, dim: int, chunk: int) -> Tensor:
+    """Scans each chunk of a row by itself, and adds what the chunks before it come to."""
+    g, at, neutral = x.g, position(x.ndim + 1), -0.0 if kind == "sum" else 1
+    count = symbolic.ceildiv(x.shape[dim], chunk)
+    index = [*at[:dim], at[dim] * chunk + at[dim + 1], *at[dim + 2 :]]
+    chunks = x.pad(replaced(x.shape, dim, count, chunk), index, neutral)
+    totals = chunks.reduce(kind, dim + 1)
+    (before,) = g.scan(
+        kind, [totals.pad(totals.shape, replaced(at, dim, at[dim] - 1), neutral)], dim
+    )
+    (within,) = g.scan(kind, [chunks], dim + 1)
+    result = before + within if kind == "sum" else before * within
+    return result.view(x.shape, replaced(at[:-1], dim, at[dim] // chunk, at[dim] % chunk))
+
+
+@rule(aten.cumsum.default)
+def cumsum(g: Builder, x: Tensor, dim: int, dtype: Any = None) -> Tensor:
+    return running("sum", x.to(g.out.dtype).accumulator(), dim)
+
+
+@rule(aten.cumprod.default)
+def cumprod(g: Builder, x: Tensor, dim: int, dtype: Any = None) -> Tensor:
+    return running("prod", x.to(g.out.dtype).accumulator(), dim)
+
+
+@rule(aten.logcumsumexp.default, aten._logcumsumexp.default)
+def logcumsumexp(g: Builder, x: Tensor, dim: int) -> Tensor:
+    return g.scan("logaddexp", [x.widen()], dim)[0]
+
+
+def _running_extreme(kind: str, x: Tensor, dim: int) -> list[Tensor]:
+    g = x.g
+    if x.ndim == 0:
+        return [x, g.tensor(0, torch.int64)]
+    where = g.iota(x.shape, position(x.ndim)[dim])
+    if g.bounds.less(x.shape[dim], 2**31):
+        where = where.to(torch.int32)
+    return g.scan(kind, [x.accumulator(), where], dim)
+
+
+@rule(aten.cummax.default)
+def cummax(g: Builder, x: Tensor, dim: int) -> list[Tensor]:
+    return _running_extreme("argmax", x, dim)
+
+
+@rule(aten.cummin.default)
+def cummin(g: Builder, x: Tensor, dim: int) -> list[Tensor]:
+    return _running_extreme("argmin", x, dim)

@@ -1,0 +1,271 @@
+"""Writes through index tensors. An index out of range is an error, as in eager."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from pipeline import symbolic
+from pipeline.dialects.graph import position
+from pipeline.errors import UnsupportedError
+from pipeline.frontend import dtypes
+from pipeline.frontend.builder import Builder
+from pipeline.frontend.memory import Layout, Placed
+from pipeline.frontend.positions import (
+    Selection,
+    by_element,
+    by_flat_index,
+    by_indices,
+    by_slice,
+    checked,
+    coordinate,
+    is_mask,
+    with_trailing,
+)
+from pipeline.frontend.registry import aten, rule
+from pipeline.frontend.rules.gathers import wrapped
+from pipeline.frontend.rules.scans import running
+from pipeline.frontend.rules.view_scatters import overwrites
+from pipeline.frontend.tensor import Operand, Shape, Tensor
+from pipeline.symbolic import ExprLike
+
+_KINDS = {None: "set", "add": "sum", "multiply": "prod", "amax": "max", "amin": "min"}
+_POINTWISE = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
+
+
+def _refuse_if_unordered(picked: Selection, values: Tensor, kind: str) -> None:
+    """Under deterministic algorithms, leaves to PyTorch what depends on the order of threads."""
+    if not torch.are_deterministic_algorithms_enabled():
+        return
+    if all(index.numel == 1 for index, _ in picked.indices):
+        return
+    rounds = values.dtype.is_floating_point and kind in ("sum", "prod")
+    if rounds or (kind == "set" and values.numel != 1):
+        raise UnsupportedError("a scatter whose result depends on order, in deterministic mode")
+
+
+def _scatter(target: Placed, picked: Selection, values: Tensor, kind: str, mask: Operand) -> Placed:
+    values = values.expand(picked.shape)
+    target.g.scatter(target, values, picked.index, picked.indices, kind, picked.policy, mask)
+    return target
+
+
+def accumulated(
+    start: Tensor, picked: Selection, values: Tensor, kind: str = "sum", mask: Operand = True
+) -> Placed:
+    """`start` combined with `values` by atomics, in new memory of a type that they take."""
+    g, start = start.g, start.accumulator()
+    _refuse_if_unordered(picked, values, kind)
+    strides = g.out.strides if start.shape == g.out.shape else symbolic.dense_strides(start.shape)
+    target = g.allocate(Layout(start.shape, strides, start.dtype, g.out.device))
+    g.write(target, start)
+    return _scatter(target, picked, values, kind, mask)
+
+
+def _combine(
+    base: Tensor, picked: Selection, values: Operand, kind: str, mask: Operand = True
+) -> Tensor:
+    g, values = base.g, base.g.tensor(values, base.dtype)
+    if 0 in picked.shape:
+        return base
+    if kind != "set" and base.dtype not in (torch.float32, torch.float64, torch.int32, torch.int64):
+        return accumulated(base, picked, values, kind, mask)
+    _refuse_if_unordered(picked, values, kind)
+    g.indexing(picked.index, picked.indices, picked.policy)  # may refuse, before memory changes
+    return _scatter(g.writable(base), picked, values, kind, mask)
+
+
+def _reduce(
+    base: Tensor, picked: Selection, values: Tensor, reduce: str, include_self: bool
+) -> Tensor:
+    g, mean = base.g, reduce == "mean"
+    kind = "sum" if mean else _KINDS.get(reduce, reduce)
+    if 0 in picked.shape or (include_self and not mean):
+        return _combine(base, picked, values, kind)
+    neutral = {"sum": 0, "prod": 1}.get(kind, dtypes.extreme(base.dtype, kind == "min"))
+    start = base if include_self else g.full(base.shape, neutral, base.dtype)
+    result: Tensor = accumulated(start, picked, values, kind)
+    one = g.tensor(1, torch.int64)
+    count = accumulated(g.full(base.shape, include_self, torch.int64), picked, one)
+    if mean and base.dtype.is_floating_point:
+        result /= count.to(result.dtype)
+    elif mean:
+        total = result.to(base.dtype).to(torch.int64)
+        result = total / count - (total.apply("rem", count) < 0).to(torch.int64)
+    return (count > 0).where(result.to(base.dtype), base)
+
+
+def _corner(source: Operand, shape: Shape) -> Operand:
+    """The part of `source` that an index of `shape` covers."""
+    if not isinstance(source, Tensor) or source.ndim == 0:
+        return source
+    return source.view(shape, position(source.ndim) if shape else [0])
+
+
+def _pointwise(base: Tensor, values: Operand, kind: str) -> Tensor:
+    values = base.g.tensor(values, base.dtype)
+    if kind == "set":
+        return values
+    return base.accumulator().apply(_POINTWISE[kind], values.accumulator()).to(base.dtype)
+
+
+@rule(aten.scatter.src, aten.scatter.value, aten.scatter.reduce, aten.scatter.value_reduce)
+def scatter(
+    g: Builder, base: Placed, dim: int, index: Tensor, source: Operand, reduce: str | None = None
+) -> Tensor:
+    if index.numel == 0:
+        return base
+    picked, kind = by_element(base.shape, dim, index), _KINDS.get(reduce, reduce)
+    values = _corner(source, picked.shape)
+    one_a_row = base.ndim and list(index.shape) == base.reduced_shape(base.dims(dim))
+    if one_a_row and not overwrites(g, base):
+        along = coordinate(g, base.shape, position(base.ndim)[dim])
+        return along.eq(checked(index, base.shape[dim])).where(_pointwise(base, values, kind), base)
+    return _combine(base, picked, values, kind)
+
+
+@rule(aten.scatter_add.default)
+def scatter_add(g: Builder, base: Placed, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    return scatter(g, base, dim, index, source, "add")
+
+
+@rule(aten.scatter_reduce)
+def scatter_reduce(
+    g: Builder,
+    base: Tensor,
+    dim: int,
+    index: Tensor,
+    source: Tensor,
+    reduce: str,
+    include_self: bool = True,
+) -> Tensor:
+    if index.numel == 0:
+        return base
+    picked = by_element(base.shape, dim, index)
+    values = g.tensor(_corner(source, picked.shape), base.dtype)
+    return _reduce(base, picked, values, reduce, include_self)
+
+
+def _put_where(base: Tensor, dim: int, mask: Tensor, values: Tensor, kind: str) -> Tensor:
+    """`base[:, mask] = values`, where `mask` starts at `dim` and all its hits get the same."""
+    trailing = base.ndim - dim - mask.ndim
+    if mask.shape != base.shape[dim : dim + mask.ndim]:
+        raise UnsupportedError("a mask that may not have the shape of what it indexes")
+    outer, inner = values.shape[: max(values.ndim - trailing, 0)], values.shape[::-1][:trailing]
+    if any(size != 1 for size in outer):
+        raise UnsupportedError("values whose number depends on a mask")
+    new = _pointwise(base, values.reshape(inner[::-1]), kind)
+    return with_trailing(mask.to(torch.bool), trailing).where(new, base)
+
+
+@rule(aten.index_put.default, aten._unsafe_index_put.default, aten._index_put_impl.default)
+def index_put(
+    g: Builder,
+    base: Tensor,
+    indices: Sequence[Tensor | None],
+    values: Tensor,
+    accumulate: bool = False,
+    unsafe: bool = False,
+) -> Tensor:
+    kind = "sum" if accumulate else "set"
+    given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
+    if len(given) == 1 and is_mask(given[0][1]):
+        return _put_where(base, *given[0], values, kind)
+    picked = by_indices(base.shape, indices)
+    if values.ndim > len(picked.shape):
+        values = values.squeeze(range(values.ndim - len(picked.shape)))
+    if any(size not in (1, full) for size, full in zip(values.shape[::-1], picked.shape[::-1])):
+        raise UnsupportedError("values that may not have the shape of what is indexed")
+    return _combine(base, picked, values, kind)
+
+
+@rule(aten._unsafe_masked_index_put_accumulate)
+def masked_index_put(
+    g: Builder, base: Tensor, mask: Tensor, indices: Sequence[Tensor | None], values: Tensor
+) -> Tensor:
+    picked = by_indices(base.shape, wrapped(base, indices), "clamp")
+    return _combine(base, picked, values, "sum", mask)
+
+
+@rule(aten.put)
+def put(
+    g: Builder, base: Tensor, index: Tensor, source: Tensor, accumulate: bool = False
+) -> Tensor:
+    picked = by_flat_index(base.shape, index)
+    return _combine(base, picked, source.reshape(index.shape), "sum" if accumulate else "set")
+
+
+def _slices(base: Tensor, dim: int, index: Tensor, source: Tensor) -> Selection:
+    picked = by_slice(base.shape, dim, index)
+    if (source.shape or (1,)) != tuple(picked.shape):
+        raise UnsupportedError("a source that may not have the shape of what is indexed")
+    return picked
+
+
+@rule(aten.index_add.default)
+def index_add(
+    g: Builder, base: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Operand = 1
+) -> Tensor:
+    picked = _slices(base, dim, index, source)
+    if alpha != 1:
+        source = source.accumulator() * g.tensor(alpha, base.dtype).accumulator()
+    return _combine(base, picked, source, "sum")
+
+
+@rule(aten.index_copy.default)
+def index_copy(g: Builder, base: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    return _combine(base, _slices(base, dim, index, source), source, "set")
+
+
+@rule(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
+def index_fill(g: Builder, base: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor:
+    return _combine(base, by_slice(base.shape, dim, index, "wrap"), value, "set")
+
+
+@rule(aten.index_reduce)
+def index_reduce(
+    g: Builder,
+    base: Tensor,
+    dim: int,
+    index: Tensor,
+    source: Tensor,
+    reduce: str,
+    include_self: bool = True,
+) -> Tensor:
+    return _reduce(base, _slices(base, dim, index, source), source, reduce, include_self)
+
+
+@rule(aten.embedding_dense_backward)
+def embedding_backward(
+    g: Builder, grad: Tensor, index: Tensor, rows: ExprLike, padding: ExprLike, by_frequency: bool
+) -> Tensor:
+    zeros = g.full(g.out.shape, 0, dtypes.compute_type(grad.dtype))
+    if index.numel == 0:
+        return zeros
+    counted = True if padding == -1 else with_trailing(index, 1).ne(padding)
+    total = accumulated(zeros, by_indices(zeros.shape, [index], "check"), grad, "sum", counted)
+    if not by_frequency:
+        return total
+    none = g.full([rows, 1], 0, torch.int64)
+    uses = accumulated(none, by_indices(none.shape, [index], "check"), g.tensor(1, torch.int64))
+    return total / uses.maximum(1).to(total.dtype)
+
+
+def _hits(mask: Tensor, shape: Shape, source_shape: Shape) -> Selection:
+    """For each element where `mask` holds, the next element of a source, in row-major order."""
+    flat = mask.expand(shape).reshape([symbolic.product(shape)]).to(torch.int64)
+    rank = mask.where((running("sum", flat, 0) - 1).reshape(shape), 0)
+    return replace(by_flat_index(list(map(symbolic.expr, source_shape)), rank), policy="check")
+
+
+@rule(aten.masked_scatter)
+def masked_scatter(g: Builder, base: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    if not g.bounds.less(0, source.numel):
+        raise UnsupportedError("a source that may be empty")
+    return mask.where(_hits(mask, g.out.shape, source.shape).of(source), base)
+
+
+@rule(aten.masked_scatter_backward)
+def masked_scatter_backward(g: Builder, grad: Tensor, mask: Tensor, shape: Shape) -> Tensor:
+    picked = _hits(mask, grad.shape, shape)
+    return _scatter(g.writable(g.full(shape, 0, grad.dtype)), picked, grad, "set", mask)

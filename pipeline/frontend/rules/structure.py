@@ -1,0 +1,115 @@
+"""Ops that rearrange elements by position alone: joins, flips, repeats and triangles."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from pipeline import symbolic
+from pipeline.dialects.graph import position
+from pipeline.frontend.builder import Builder
+from pipeline.frontend.positions import coordinate, replaced
+from pipeline.frontend.registry import aten, prims, rule
+from pipeline.frontend.rules import views
+from pipeline.frontend.rules.view_scatters import sliced
+from pipeline.frontend.tensor import Tensor
+from pipeline.symbolic import ExprLike
+
+MOST_FUSED_PIECES = 16  # a kernel that reads a `graph.cat` holds the code of every piece
+
+# The importer gives each result memory of its own, so a view's rule also serves its copying form.
+rule(aten.view_copy.default, aten.squeeze_copy, aten.unsqueeze_copy)(views.reshape)
+rule(aten.alias_copy, aten.detach_copy, aten._reshape_alias_copy)(views.reshape)
+rule(aten.view_copy.dtype)(views.view_dtype)
+rule(aten.expand_copy)(views.expand)
+rule(aten.permute_copy)(views.permute)
+rule(aten.transpose_copy, aten.t_copy)(views.transpose)
+rule(aten.slice_copy)(views.slice_)
+rule(aten.select_copy)(views.select)
+rule(aten.split_copy, aten.split_with_sizes_copy)(views.split)
+rule(aten.unbind_copy)(views.unbind)
+rule(aten.diagonal_copy)(views.diagonal)
+rule(aten.unfold_copy)(views.unfold)
+
+
+@rule(aten.narrow_copy)
+def narrow_copy(g: Builder, x: Tensor, dim: int, start: ExprLike, length: ExprLike) -> Tensor:
+    return x.narrow(dim, views.from_front(g, start, x.shape[dim]), length)
+
+
+@rule(aten.cat.default, prims.cat)
+def cat(g: Builder, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    shape = g.out.shape
+    dim %= len(shape)
+    # Sizes that depend on data may be equal under different names, so all take the result's.
+    pieces = [
+        x.to(g.out.dtype).view(replaced(shape, dim, x.shape[dim]), position(x.ndim))
+        for x in tensors
+        if x.numel != 0
+    ]
+    if len(pieces) <= MOST_FUSED_PIECES:
+        return g.cat(pieces, dim)
+    result, start = g.allocate(g.out), symbolic.expr(0)
+    for piece in pieces:
+        g.write(sliced(result, dim, start, piece.shape[dim]), piece)
+        start += piece.shape[dim]
+    return result
+
+
+@rule(aten.stack.default)
+def stack(g: Builder, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    return cat(g, [x.unsqueeze(dim) for x in tensors], dim)
+
+
+@rule(aten.flip, prims.rev)
+def flip(g: Builder, x: Tensor, dims: Sequence[int]) -> Tensor:
+    at = position(x.ndim)
+    for dim in x.dims(dims):
+        at[dim] = x.shape[dim] - 1 - at[dim]
+    return x.view(x.shape, at)
+
+
+@rule(aten.roll)
+def roll(g: Builder, x: Tensor, shifts: Sequence[ExprLike], dims: Sequence[int] = ()) -> Tensor:
+    if not dims:
+        return roll(g, x.reshape([x.numel]), shifts, [0]).reshape(x.shape)
+    at = position(x.ndim)
+    for shift, dim in zip(shifts, dims):
+        size = x.shape[dim]
+        at[dim] = (at[dim] + symbolic.expr(-shift) % size) % size
+    return x.view(x.shape, at)
+
+
+@rule(aten.repeat)
+def repeat(g: Builder, x: Tensor, repeats: Any) -> Tensor:
+    shape = g.out.shape
+    kept = list(zip(position(len(shape)), shape))[len(shape) - x.ndim :]
+    index = [at if size == full else at % size for (at, full), size in zip(kept, x.shape)]
+    return x.view(shape, index)
+
+
+def _diagonal_number(x: Tensor) -> Tensor:
+    row, column = position(2)
+    return coordinate(x.g, x.shape[-2:], column - row)
+
+
+@rule(aten.tril)
+def tril(g: Builder, x: Tensor, diagonal: ExprLike = 0) -> Tensor:
+    return (_diagonal_number(x) <= diagonal).where(x, 0)
+
+
+@rule(aten.triu)
+def triu(g: Builder, x: Tensor, diagonal: ExprLike = 0) -> Tensor:
+    return (_diagonal_number(x) >= diagonal).where(x, 0)
+
+
+@rule(aten.pixel_shuffle)
+def pixel_shuffle(g: Builder, x: Tensor, factor: int) -> Tensor:
+    *batch, channel, row, column = position(x.ndim)
+    channel = (channel * factor + row % factor) * factor + column % factor
+    return x.view(g.out.shape, [*batch, channel, row // factor, column // factor])
+
+
+@rule(aten.pixel_unshuffle)
+def pixel_unshuffle(g: Builder, x: Tensor, factor: int) -> Tensor:
+    *batch, channel, row, column = position(x.ndim)
+    row, column = row * factor + channel // factor % factor, column * factor + channel % factor
+    return x.view(g.out.shape, [*batch, channel // factor**2, row, column])
