@@ -56,19 +56,28 @@ def backend(
             unwrapped.append(entry)
         return entry
 
-    wrapped = torch_private.aot_autograd(
+    trace = torch_private.aot_autograd(
         fw_compiler=forward,
         bw_compiler=backward,
         inference_compiler=inference,
         decompositions=decompositions(),
         partition_fn=partition,
         keep_inference_input_mutations=True,
-    )(gm, example_inputs)
+    )
+    # AOTAutograd merges inputs that share memory, then replays an output's views on the wrong base.
+    fixes = {"view_replay_for_aliased_outputs": False} if _share_memory(example_inputs) else {}
+    with torch_private.functorch_config.patch(fixes):
+        wrapped = trace(gm, example_inputs)
     if not unwrapped:
         return wrapped
     # AOTAutograd's wrappers have nothing to do here, and would take as long as a launch.
     (entry,) = unwrapped
     return lambda *arguments: entry(list(arguments))
+
+
+def _share_memory(inputs: Sequence[Any]) -> bool:
+    dense = [x for x in inputs if type(x) in PLAIN_TYPES and x.layout == torch.strided]
+    return len({tensor.untyped_storage() for tensor in dense}) < len(dense)
 
 
 def _has_plain_inputs(inputs: Sequence[Any]) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node, map_arg
 
 from pipeline import compiler, ir, torch_private
 from pipeline.errors import UnsupportedError
@@ -143,12 +143,13 @@ def _plain_graph(traced: ExportedProgram) -> GraphModule:
         graph.erase_node(node)
     for given_spec, node in inputs:
         if isinstance(given_spec.arg, ConstantArgument):
-            constant = given_spec.arg.value
-            for user in list(node.users):
-                substitute = {node: constant}
-                user.args, user.kwargs = torch.fx.map_arg(
-                    (user.args, user.kwargs), lambda n, known=substitute: known.get(n, n)
-                )
-            graph.erase_node(node)
+            _inline(node, given_spec.arg.value)
     gm.recompile()
     return gm
+
+
+def _inline(node: Node, constant: Any) -> None:
+    for user in list(node.users):
+        arguments = user.args, user.kwargs
+        user.args, user.kwargs = map_arg(arguments, lambda n: constant if n is node else n)
+    node.graph.erase_node(node)

@@ -288,7 +288,8 @@ class _Generator:
 
     def _constant(self, step: Step) -> None:
         (value,), key = step.results, step.attributes["key"]
-        constant, contents = self.constants[key] if key else None, self.plan.values[value]
+        constant: Any = self.constants[key] if key else None
+        contents = self.plan.values[value]
         if isinstance(contents, Buffer):
             with torch_private.unset_fake_temporarily():
                 constant = constant.detach().to(self._place(contents.device))

@@ -113,6 +113,15 @@ def test_mutation_aliasing_and_strides_follow_eager(device):
     check(fn, torch.randn(3, 8, device=device)[:, 2:], torch.randn(4, 5, device=device).t())
 
 
+def test_a_view_of_an_input_that_overlaps_another(device):
+    def fn(a, b):
+        a.add_(1)
+        return b * 2, a[1:]
+
+    x = torch.randn(10, device=device)
+    check(fn, x[:6], x[3:], exact=True)
+
+
 def test_a_detached_result_tracks_no_gradient(device):
     x = torch.randn(4, 4, device=device, requires_grad=True)
     assert not check(lambda x: x.detach() @ x.detach(), x).output.requires_grad
