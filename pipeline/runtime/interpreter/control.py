@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from pipeline.runtime.interpreter.errors import Fault
-from pipeline.runtime.interpreter.frames import Block, Frame, merged, rows
+from pipeline.runtime.interpreter.frames import Action, Block, Frame, merged, rows
 from pipeline.runtime.interpreter.numbers import Array
 
 
@@ -72,4 +72,4 @@ def run_while(blocks: Sequence[Block], frame: Frame, *initial: Array) -> Sequenc
         carried = after(loop.frame, *passed)
 
 
-RULES = {"scf.if": run_if, "scf.for": run_for, "scf.while": run_while}
+RULES: dict[str, Action] = {"scf.if": run_if, "scf.for": run_for, "scf.while": run_while}
