@@ -1,0 +1,1 @@
+"""Benchmarks against eager PyTorch and TorchInductor: `benchmarks.kernels`, `benchmarks.sweep`."""
