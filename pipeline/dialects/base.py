@@ -54,8 +54,22 @@ def require(condition: object, message: str) -> None:
 def checked(cls: Any) -> Any:
     """Makes an op class's `check(op)`, which raises ValueError, a part of its verifier."""
 
-    # This hook runs after operands are counted and attributes found; `verify_invariants` before.
+    # IRDL wants all values of a variadic field to have the type of the first, and cannot be told
+    # otherwise. It runs between these two hooks, so the types are hidden from it meanwhile.
+    is_variadic = any(field in (Operands, Results) for field in cls.__annotations__.values())
+    hidden: list[list[tuple[ir.Value, ir.Type]]] = []  # a stack, as ops may nest
+
+    def verify_invariants(view: Any) -> bool:
+        op = view.operation
+        hidden.append([(value, value.type) for value in (*op.operands, *op.results)])
+        for value, _ in hidden[-1]:
+            value.set_type(ir.type_("none"))
+        return True
+
+    # This hook runs after operands are counted and attributes found.
     def verify_region_invariants(view: Any) -> bool:
+        for value, type in hidden.pop() if is_variadic else ():
+            value.set_type(type)
         try:
             cls.check(view.operation)
         except ValueError as failure:
@@ -66,5 +80,7 @@ def checked(cls: Any) -> Any:
             return False
         return True
 
+    if is_variadic:
+        cls.verify_invariants = verify_invariants
     cls.verify_region_invariants = verify_region_invariants
     return cls

@@ -47,6 +47,10 @@ def _check_access(op: ir.Op, value: ir.Value, mask_at: int) -> None:
         require(element_of(op.operands[mask_at]) == "i1", "expects a mask of type i1")
 
 
+def _check_returns_something(op: ir.Op) -> None:
+    require(len(op.operands), "expects at least one operand")
+
+
 def _check_combiner(op: ir.Op) -> None:
     require(len(op.operands) == len(op.results) > 0, "expects a result for each operand")
     require(0 <= ir.get(op, "axis") < len(shape_of(op.operands[0])), "has an axis out of range")
@@ -288,10 +292,13 @@ class ReduceOp(Dialect.Operation, name="reduce"):
     check = staticmethod(_check_combiner)
 
 
+@checked
 class ReduceReturnOp(Dialect.Operation, name="reduce.return", traits=[mlir.IsTerminatorTrait]):
     """Ends the region of a `tt.reduce`."""
 
     values: Operands
+
+    check = staticmethod(_check_returns_something)
 
 
 @checked
@@ -306,7 +313,10 @@ class ScanOp(Dialect.Operation, name="scan"):
     check = staticmethod(_check_combiner)
 
 
+@checked
 class ScanReturnOp(Dialect.Operation, name="scan.return", traits=[mlir.IsTerminatorTrait]):
     """Ends the region of a `tt.scan`."""
 
     values: Operands
+
+    check = staticmethod(_check_returns_something)
