@@ -1,10 +1,14 @@
 """Every private name of PyTorch that the compiler uses, so that an upgrade has one file to read."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch._decomp import get_decompositions as get_decompositions
+from torch._decomp.decompositions import (
+    upsample_compute_output_size as upsample_compute_output_size,
+)
 from torch._dynamo.backends.common import aot_autograd as aot_autograd
 from torch._export.utils import _collect_all_valid_cia_ops, _get_decomp_for_cia
 from torch._functorch import config as functorch_config
@@ -12,6 +16,7 @@ from torch._functorch.partitioners import (
     min_cut_rematerialization_partition as min_cut_rematerialization_partition,
 )
 from torch._guards import TracingContext
+from torch._prims_common import suggest_memory_format as suggest_memory_format
 from torch._subclasses.fake_tensor import unset_fake_temporarily as unset_fake_temporarily
 from torch.utils import _pytree
 from torch.utils._sympy.printers import PythonPrinter
@@ -104,3 +109,22 @@ def operator_database() -> list[Any]:
     # Its random ops set the seed first, which Dynamo cannot trace.
     database.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
     return database.op_db
+
+
+@contextmanager
+def python_kernels(changes: dict[Any, dict[str, Callable[..., Any] | None]]) -> Iterator[None]:
+    """Replaces what ops do under tracing, by op and dispatch key. None leaves a key to C++."""
+    saved = {op: dict(op.py_kernels) for op in changes}
+
+    def install(op: Any, kernels: dict[Any, Any]) -> None:
+        op.py_kernels.clear()
+        op.py_kernels.update({key: kernel for key, kernel in kernels.items() if kernel})
+        op._dispatch_cache.clear()
+
+    for op, kernels in changes.items():
+        install(op, saved[op] | {getattr(torch._C.DispatchKey, k): f for k, f in kernels.items()})
+    try:
+        yield
+    finally:
+        for op, kernels in saved.items():
+            install(op, kernels)

@@ -11,18 +11,23 @@ from typing import Any
 import pipeline.frontend.rules  # noqa: F401 (registers them)
 from pipeline.frontend import decomposed_structural
 from pipeline.frontend.registry import aten, rule_for
+from pipeline.frontend.tracing import AMENDED
 from pipeline.torch_private import get_decompositions
 
 OPS = [
+    aten._chunk_cat,
     aten._euclidean_dist,
     aten._weight_norm_interface,
     aten.addr,
     aten.dist,
+    aten.isin,
     aten.ldexp,
+    aten.linalg_cross,
     aten.mvlgamma,
     aten.norm,
     aten.renorm,
     aten.rrelu_with_noise_backward,
+    aten.trace,
     aten.vdot,
 ]
 
@@ -31,4 +36,4 @@ OPS = [
 def decompositions() -> dict[Any, Callable[..., Any]]:
     """The table for AOTAutograd and export. A rule wins over a decomposition."""
     table = get_decompositions([*OPS, *decomposed_structural.OPS])
-    return {op: function for op, function in table.items() if rule_for(op) is None}
+    return {op: function for op, function in table.items() if rule_for(op) is None} | AMENDED

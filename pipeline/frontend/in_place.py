@@ -23,7 +23,7 @@ from pipeline.frontend.positions import has_distinct_elements
 from pipeline.frontend.registry import aten
 
 # Each op that replaces a view, and that view.
-_VIEW_SCATTERS = {
+VIEW_SCATTERS = {
     aten.slice_scatter.default: aten.slice.Tensor,
     aten.select_scatter.default: aten.select.int,
     aten.diagonal_scatter.default: aten.diagonal.default,
@@ -46,7 +46,7 @@ _BLIND = {aten.copy, aten.copy_, aten.sym_size, aten.sym_stride, aten.sym_numel}
 
 def mark_in_place(graph: Graph) -> None:
     """Sets `node.meta["in_place"]` on the scatters whose first operand is dead after them."""
-    scatters = [n for n in graph.nodes if n.target in _VIEW_SCATTERS or _packet(n) in _INDEXED]
+    scatters = [n for n in graph.nodes if n.target in VIEW_SCATTERS or _packet(n) in _INDEXED]
     if scatters:
         memory = _Memory(graph)
         for node in scatters:
@@ -97,8 +97,8 @@ def _same_view(a: Node, b: Node) -> bool:
 
 def _replaces(user: Node, part: Node) -> bool:
     """Whether `user` replaces a view of its first operand that holds all of `part`."""
-    return user.target in _VIEW_SCATTERS and any(
-        view.target == _VIEW_SCATTERS[user.target]
+    return user.target in VIEW_SCATTERS and any(
+        view.target == VIEW_SCATTERS[user.target]
         and (view.args[1:], view.kwargs) == (user.args[2:], user.kwargs)
         and _same_view(_base(view), _base(user))
         for view in _enclosing(part)

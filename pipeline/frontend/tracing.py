@@ -1,0 +1,64 @@
+"""Amendments to how PyTorch traces, where it would hide an op from its rule or misstate strides."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from pipeline import torch_private
+from pipeline.frontend.in_place import VIEW_SCATTERS
+from pipeline.frontend.registry import aten
+from pipeline.frontend.rules.upsampling import MODES
+
+
+def whole_upsampling() -> AbstractContextManager[None]:
+    """Keeps upsampling one op. PyTorch would trace it as gathers, and its gradient as atomics."""
+    return torch_private.python_kernels(_upsampling_kernels())
+
+
+@cache
+def _upsampling_kernels() -> dict[Any, dict[str, Callable[..., Any] | None]]:
+    kernels: dict[Any, dict[str, Callable[..., Any] | None]] = {}
+    for name in MODES:
+        packet, above_autograd = getattr(aten, name), ("Autograd", "CompositeImplicitAutograd")
+        kernels[packet.vec] = dict.fromkeys(above_autograd, partial(_upsample, packet.default))
+        kernels[packet.default] = {**dict.fromkeys(above_autograd), "Meta": _upsampled}
+        kernels[getattr(aten, f"{name}_backward").default] = {"Meta": _upsampling_gradient}
+    return kernels
+
+
+def _upsample(op: Any, x: torch.Tensor, size: Any, *settings: Any) -> torch.Tensor:
+    *align_corners, factors = settings
+    size = torch_private.upsample_compute_output_size(x.shape, size, factors)
+    result = op(x, size, *align_corners, *(factors or ()))
+    return result.contiguous(memory_format=torch_private.suggest_memory_format(x))
+
+
+def _upsampled(x: torch.Tensor, size: Sequence[int], *_: Any) -> torch.Tensor:
+    return _shaped_like(x, [*x.shape[:2], *size])
+
+
+def _upsampling_gradient(grad: torch.Tensor, size: Any, shape: Any, *_: Any) -> torch.Tensor:
+    return _shaped_like(grad, shape)
+
+
+def _shaped_like(x: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    order = torch_private.suggest_memory_format(x)
+    return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=order)
+
+
+def _scatter_into_expanded(op: Any, base: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Eager gives each element of the result its own address; tracing would keep a stride of 0."""
+    steps = zip(base.shape, base.stride())
+    if any(
+        statically_known_true(step == 0) and not statically_known_true(n <= 1) for n, step in steps
+    ):
+        return op(base.clone(), *args, **kwargs)
+    return NotImplemented
+
+
+# Decompositions that step aside, for the op's rule, unless they have something to amend.
+AMENDED = {op: partial(_scatter_into_expanded, op) for op in VIEW_SCATTERS}
