@@ -206,7 +206,9 @@ class Builder:
             self.point,
         ).operation
 
-    def value(self, name: str, operands: Sequence[Value], result: str | Type, /, **attrs: Any) -> Value:
+    def value(
+        self, name: str, operands: Sequence[Value], result: str | Type, /, **attrs: Any
+    ) -> Value:
         return self.op(name, operands, [result], attrs).result
 
     def constant(self, number: float, type: str) -> Value:

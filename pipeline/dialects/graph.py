@@ -56,7 +56,7 @@ POINTWISE = {
 # Each reduction combines tuples of this length into one, so it can also combine its own results.
 #   argmax, argmin: (value, position); the first NaN wins, then the lowest position.
 #   moments: (mean, sum of squared deviations, count).
-#   softmax: (m, s), standing for s * exp(m); m is the largest one, NaN aside.
+#   softmax: (m, s), standing for s * exp(m); m is the largest one.
 REDUCTIONS = {
     **dict.fromkeys(("sum", "prod", "max", "min"), 1),
     **dict.fromkeys(("argmax", "argmin", "softmax"), 2),
@@ -160,7 +160,9 @@ class ConstantOp(Dialect.Operation, name="constant", traits=[Pure]):
     @staticmethod
     def check(op: ir.Op) -> None:
         wanted = float if is_float(tensor_of(op.result).dtype) else int
-        require(isinstance(ir.get(op, "value"), wanted), f"expects a value of kind {wanted.__name__}")
+        require(
+            isinstance(ir.get(op, "value"), wanted), f"expects a value of kind {wanted.__name__}"
+        )
 
 
 @checked

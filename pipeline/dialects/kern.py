@@ -159,7 +159,9 @@ class FuncOp(
             return
         require("grid" in op.attributes and "warps" in op.attributes, "expects a grid and warps")
         for width in (*ir.get(op, "tile"), ir.get(op, "warps")):
-            require(width > 0 and width & (width - 1) == 0, f"expects a power of two, found {width}")
+            require(
+                width > 0 and width & (width - 1) == 0, f"expects a power of two, found {width}"
+            )
         grid = symbolic.parse_list(ir.get(op, "grid"))
         require(1 <= len(grid) <= 3, "expects a grid of one to three dimensions")
         known = {str(argument(number)) for number in range(count)}
@@ -227,7 +229,7 @@ class LaneOp(Dialect.Operation, name="lane", traits=[Pure]):
 
 @checked
 class IndexOp(Dialect.Operation, name="index", traits=[Pure]):
-    """An integer expression over its operands, `v0, v1, ...`. Division floors."""
+    """An integer expression over its operands, `v0, v1, ...`. Divisors are positive."""
 
     inputs: Operands
     expr: String

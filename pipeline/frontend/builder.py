@@ -44,7 +44,9 @@ class Builder:
     def op(
         self, name: str, inputs: Sequence[Tensor], shape: Shape, dtype: torch.dtype, **attrs: Any
     ) -> Tensor:
-        value = self.ir.value(f"graph.{name}", [t.value for t in inputs], _type(shape, dtype), **attrs)
+        value = self.ir.value(
+            f"graph.{name}", [t.value for t in inputs], _type(shape, dtype), **attrs
+        )
         return Tensor(self, value, shape, dtype)
 
     # Sources
@@ -101,10 +103,14 @@ class Builder:
 
     def apply(self, fn: str, *operands: Operand) -> Tensor:
         inputs = self.operands(*operands)
-        return self.pointwise(fn, inputs, torch.bool if fn in graph.COMPARISONS else inputs[0].dtype)
+        return self.pointwise(
+            fn, inputs, torch.bool if fn in graph.COMPARISONS else inputs[0].dtype
+        )
 
     def pointwise(self, fn: str, inputs: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
-        return self.op("pointwise", inputs, broadcast_shapes(*(t.shape for t in inputs)), dtype, fn=fn)
+        return self.op(
+            "pointwise", inputs, broadcast_shapes(*(t.shape for t in inputs)), dtype, fn=fn
+        )
 
     def cat(self, pieces: Sequence[Tensor], dim: int) -> Tensor:
         dim, shape = pieces[0].dim(dim), list(pieces[0].shape)
@@ -128,7 +134,9 @@ class Builder:
             return [state.expand(first.shape) for state in states]
         return self._combine("scan", states, first.shape, kind=kind, dim=first.dim(dim))
 
-    def _combine(self, name: str, states: Sequence[Tensor], shape: Shape, **attrs: Any) -> list[Tensor]:
+    def _combine(
+        self, name: str, states: Sequence[Tensor], shape: Shape, **attrs: Any
+    ) -> list[Tensor]:
         types = [_type(shape, state.dtype) for state in states]
         op = self.ir.op(f"graph.{name}", [state.value for state in states], types, attrs)
         return [Tensor(self, value, shape, state.dtype) for value, state in zip(op.results, states)]
@@ -140,7 +148,11 @@ class Builder:
         limits = [symbolic.expr(limit) for _, limit in indices]
         if 0 in limits:
             raise UnsupportedError("an index into an empty dimension")
-        attributes = {"map": symbolic.join(index), "limits": symbolic.join(limits), "policy": policy}
+        attributes = {
+            "map": symbolic.join(index),
+            "limits": symbolic.join(limits),
+            "policy": policy,
+        }
         return [tensor.to(torch.int64) for tensor, _ in indices], attributes
 
     # Memory. A rule raises UnsupportedError before it changes any, and may return a `Placed`.

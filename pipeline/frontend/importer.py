@@ -67,7 +67,9 @@ def _location(node: Node) -> ir.Location:
     label = getattr(getattr(node.target, "overloadpacket", node.target), "__name__", node.name)
     frames = re.findall(r'File "([^"]+)", line (\d+)', node.meta.get("stack_trace") or "")
     own = [frame for frame in frames if not frame[0].startswith(torch.__path__[0] + "/")] or frames
-    return ir.source_location(label, own[-1][0], int(own[-1][1])) if own else ir.source_location(label)
+    return (
+        ir.source_location(label, own[-1][0], int(own[-1][1])) if own else ir.source_location(label)
+    )
 
 
 class Importer:
@@ -123,7 +125,9 @@ class Importer:
         if not isinstance(constant, torch.Tensor):
             return constant
         key = self.constants.add(constant)
-        return self.wrap(self.build.value("host.constant", [], self.type_of(constant), key=key), constant)
+        return self.wrap(
+            self.build.value("host.constant", [], self.type_of(constant), key=key), constant
+        )
 
     def _output(self, node: Node) -> None:
         results = [self._returned(value) for value in leaves(self._lookup(node.args[0]))]
@@ -271,7 +275,11 @@ class Importer:
         for tensor in written:
             tensor.storage.mutated()
         results = iter(op.results)
-        return None if fake is None else map_aggregate(fake, lambda leaf: self._result(next(results), leaf))
+        return (
+            None
+            if fake is None
+            else map_aggregate(fake, lambda leaf: self._result(next(results), leaf))
+        )
 
     def _result(self, value: ir.Value, fake: Any) -> Any:
         return None if fake is None else self.wrap(value, fake)
@@ -280,7 +288,9 @@ class Importer:
         tensors = [value for value in leaves(values) if isinstance(value, torch.Tensor)]
         if is_library(target):
             return "library"
-        on_host = all(t.device.type == "cpu" and t.device != self.g.device and not t.ndim for t in tensors)
+        on_host = all(
+            t.device.type == "cpu" and t.device != self.g.device and not t.ndim for t in tensors
+        )
         return "host" if on_host or target is _ITEM else "fallback"
 
 

@@ -84,7 +84,9 @@ class Placed(Tensor):
             return storage.buffer
         if self._buffer is None:
             offset = str(self.offset)
-            self._buffer = build.value("host.view", [storage.buffer], self.layout.type, offset=offset)
+            self._buffer = build.value(
+                "host.view", [storage.buffer], self.layout.type, offset=offset
+            )
         return self._buffer
 
     def strided(self, layout: Layout, offset: ExprLike = 0) -> Placed:

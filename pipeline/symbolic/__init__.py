@@ -2,6 +2,7 @@
 
 from pipeline.symbolic.bounds import INF, Bounds
 from pipeline.symbolic.expr import (
+    APPLY,
     Atom,
     Expr,
     ExprLike,
@@ -20,6 +21,7 @@ from pipeline.symbolic.expr import (
 )
 
 __all__ = [
+    "APPLY",
     "INF",
     "Atom",
     "Bounds",

@@ -1,0 +1,128 @@
+"""Each `index` value of a kernel as an expression, over symbols with known limits and divisors.
+
+The symbols are `a0, ...` (arguments), `x0, ...` (axes), `part`, `p0, ...` (program ids),
+`l0, ...` (lanes) and `u0, ...` (the rest). Limits hold in every lane, live or not.
+"""
+
+from math import gcd
+
+from pipeline import ir, symbolic
+from pipeline.dialects import kern
+from pipeline.symbolic import Bounds, Expr
+
+# For `arith.cmpi`'s signed predicates: a compares to b when `sign * (b - a) - gap >= 0`.
+_ORDERINGS = {2: (1, 1), 3: (1, 0), 4: (-1, 1), 5: (-1, 0)}
+_ARITHMETIC = {"arith.addi": Expr.__add__, "arith.subi": Expr.__sub__, "arith.muli": Expr.__mul__}
+
+
+class Ranges:
+    def __init__(self, kernel: ir.Op) -> None:
+        self.bounds = Bounds()
+        self.values: dict[str, ir.Value] = {}  # a value for each symbol
+        self._kernel = kernel
+        self._exprs: dict[ir.Value, Expr] = {}
+        self._exact: dict[str, Expr] = {}
+        for number, (value, facts) in enumerate(
+            zip(ir.body(kernel).arguments, kern.facts_of(kernel))
+        ):
+            if ir.type_of(value) == "index":
+                name = str(kern.argument(number))
+                low = (
+                    None if facts.min is None else -(-facts.min // facts.multiple) * facts.multiple
+                )
+                self._exprs[value] = self._declare(name, value, low, facts.max, facts.multiple)
+                if low is not None and low == facts.max:
+                    self._exprs[value] = self._exact[name] = symbolic.expr(low)
+
+    def __getitem__(self, value: ir.Value) -> Expr:
+        if value not in self._exprs:
+            self._exprs[value] = self._derive(value)
+        return self._exprs[value]
+
+    def _declare(
+        self,
+        name: str | None,
+        value: ir.Value,
+        low: Expr | int | None = None,
+        high: Expr | int | None = None,
+        multiple: int = 1,
+    ) -> Expr:
+        name = name or f"u{len(self.values)}"
+        if name not in self.values:
+            self.values[name] = value
+            self.bounds.declare(name, low, high, multiple)
+        return symbolic.symbol(name)
+
+    def _derive(self, value: ir.Value) -> Expr:
+        op = ir.definition(value)
+        if op is None:
+            return self._block_argument(value)
+        match op.name:
+            case "arith.constant":
+                return symbolic.expr(ir.get(op, "value"))
+            case "kern.index":
+                operands = {f"v{at}": self[operand] for at, operand in enumerate(op.operands)}
+                return symbolic.parse(ir.get(op, "expr")).substitute(operands)
+            case "kern.axis":
+                return self._declare(f"x{ir.get(op, 'number')}", value, 0, self[op.operands[0]] - 1)
+            case "kern.part":
+                return self._declare("part", value, 0, ir.get(op, "count") - 1)
+            case "kern.lane":
+                axis = ir.get(op, "axis")
+                return self._declare(f"l{axis}", value, 0, ir.get(self._kernel, "tile")[axis] - 1)
+            case "kern.program_id":
+                dim = ir.get(op, "dim")
+                size = symbolic.parse_list(ir.get(self._kernel, "grid"))[dim]
+                return self._declare(f"p{dim}", value, 0, size.substitute(self._exact) - 1)
+            case "kern.clamp":
+                return self._declare(None, value, 0, self[op.operands[1]] - 1)
+            case name if name in _ARITHMETIC:
+                return _ARITHMETIC[name](*map(self.__getitem__, op.operands))
+        return self._declare(None, value)
+
+    def _block_argument(self, value: ir.Value) -> Expr:
+        loop = value.owner.owner.operation
+        if loop.name != "scf.for" or value != ir.body(loop).arguments[0]:
+            return self._declare(None, value)
+        # The counter is `low` plus some steps. It stays below `high` by a divisor of both.
+        low, high, step = (self[operand] for operand in list(loop.operands)[:3])
+        multiple = gcd(self.bounds.multiple(low), self.bounds.multiple(step)) or 1
+        return self._declare(
+            None, value, low, high - gcd(multiple, self.bounds.multiple(high)), multiple
+        )
+
+    def margin(self, condition: ir.Value) -> Expr | None:
+        """An expression that is negative exactly where a comparison of indices is false."""
+        op = ir.definition(condition)
+        if op is None or op.name != "arith.cmpi" or ir.type_of(op.operands[0]) != "index":
+            return None
+        if (ordering := _ORDERINGS.get(ir.get(op, "predicate"))) is None:
+            return None
+        sign, gap = ordering
+        return (self[op.operands[1]] - self[op.operands[0]]) * sign - gap
+
+    def proves(self, margin: Expr, at: ir.Op) -> bool:
+        """Whether `margin >= 0` wherever `at` runs."""
+        goals = [margin, *(margin - known for known in self._assumptions(at))]
+        return any(self.bounds.nonnegative(goal) for goal in goals)
+
+    def _assumptions(self, op: ir.Op) -> list[Expr]:
+        """The margins of the branches that lead to `op`."""
+        known: list[Expr | None] = []
+        while (parent := op.parent) != self._kernel:
+            if parent.name == "scf.if" and op.block == ir.body(parent):
+                known += map(self.margin, conjuncts(parent.operands[0]))
+            elif (
+                parent.name == "scf.if" and (margin := self.margin(parent.operands[0])) is not None
+            ):
+                known.append(-margin - 1)
+            op = parent
+        return [margin for margin in known if margin is not None]
+
+
+def conjuncts(mask: ir.Value) -> list[ir.Value]:
+    """The conditions that a mask joins by `and`, without those that are constantly true."""
+    op = ir.definition(mask)
+    if op is not None and op.name == "arith.andi":
+        return list(dict.fromkeys(part for side in op.operands for part in conjuncts(side)))
+    return [] if ir.constant_of(mask) else [mask]

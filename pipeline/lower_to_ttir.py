@@ -1,0 +1,375 @@
+"""Lowers each tiled kernel, with its indices lowered, to Triton IR.
+
+Each value gets exactly the shape of the tile axes that it varies along, and is broadcast only where
+it meets a value that varies along more. A uniform value stays a scalar.
+
+    %lane = kern.lane {axis = 0}           %lane = tt.make_range : tensor<128xi32>
+    %i = arith.addi %base, %lane     ->    %i = arith.addi (tt.splat %base), %lane
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pipeline import ir
+from pipeline.analysis.uniformity import UNIFORM, Axes, Uniformity
+from pipeline.dialects import kern, tt
+from pipeline.dialects.base import is_float
+from pipeline.passes.base import KernelPass
+from pipeline.passes.combiners import combine
+from pipeline.passes.indexing import compare
+
+_RELAXED, _DEVICE_SCOPE = 1, 1  # Triton's `MemSemantic` and `MemSyncScope`
+_LIBDEVICE_SPECIAL = {
+    ("sqrt", "f32"): "__nv_fsqrt_rn",
+    ("sqrt", "f64"): "__nv_dsqrt_rn",
+    ("int_to_float", "i32"): "__nv_int2float_rn",
+    ("int_to_float", "i64"): "__nv_ll2float_rn",
+    ("uint_to_float", "i32"): "__nv_uint2float_rn",
+    ("uint_to_float", "i64"): "__nv_ull2float_rn",
+}
+
+
+@dataclass(frozen=True)
+class LowerToTtir(KernelPass):
+    """Replaces each tiled `kern.func` by a `tt.func`."""
+
+    name = "lower-to-ttir"
+
+    def run_on_kernel(self, kernel: ir.Op) -> None:
+        if not kern.is_tiled(kernel):
+            raise ir.error(kernel, "must be tiled before it is lowered")
+        Lowering(kernel).run()
+        ir.erase(kernel)
+
+
+def _i32(number: int) -> Any:
+    return ir.mlir.IntegerAttr.get(ir.type_("i32"), number)
+
+
+def _element(value: ir.Value) -> str:
+    return ir.type_of(value).replace("!kern.", "!tt.")
+
+
+class Lowering:
+    """`lowered` holds, for each value, its new one and the axes that this has."""
+
+    def __init__(self, kernel: ir.Op) -> None:
+        self.kernel, self.varies, self.tile = kernel, Uniformity(kernel), ir.get(kernel, "tile")
+        self.build = ir.Builder(kernel, kernel.location)
+        self.lowered: dict[ir.Value, tuple[ir.Value, Axes]] = {}
+
+    def run(self) -> None:
+        kernel, arguments = self.kernel, list(ir.body(self.kernel).arguments)
+        types = [ir.type_(_element(argument)) for argument in arguments]
+        claims = [f.multiple & -f.multiple for f in kern.facts_of(kernel)]
+        attributes = {
+            "sym_name": ir.get(kernel, "sym_name"),
+            "function_type": ir.function_type(types),
+            "arg_attrs": [{"tt.divisibility": _i32(n)} if n > 1 else {} for n in claims],
+            "kern.grid": ir.get(kernel, "grid"),
+            "kern.warps": ir.get(kernel, "warps"),
+        }
+        function = self.build.op("tt.func", attributes=attributes, regions=1)
+        block = self.build.block(function, types)
+        self.define(arguments, block.arguments)
+        self.block(ir.body(kernel), block)
+        ir.Builder(block, kernel.location).op("tt.return")
+
+    def block(self, old: ir.Block, new: ir.Block, yields: Sequence[Axes] = ()) -> None:
+        outer, self.build = self.build, ir.Builder(new)
+        for op in ir.ops(old):
+            name, self.build.location = op.name, op.location
+            if name == "scf.yield":
+                self.build.op(
+                    name, [self.at(value, axes) for value, axes in zip(op.operands, yields)]
+                )
+                continue
+            if any(ir.type_of(value) == "index" for value in (*op.operands, *op.results)):
+                raise ir.error(op, "has a value of type index; run lower-indices first")
+            if name not in RULES and not name.startswith(("arith.", "math.")):
+                raise ir.error(op, "has no lowering to Triton IR")
+            self.define(op.results, RULES.get(name, _same_op)(self, op))
+        self.build = outer
+
+    def define(self, old: Iterable[ir.Value], new: Iterable[ir.Value]) -> None:
+        for value, lowered in zip(old, new):
+            self.lowered[value] = (lowered, self.varies[value])
+
+    def lanes(self, op: ir.Op) -> Axes:
+        """The axes that an op names, less those of a single lane."""
+        return frozenset(axis for axis in ir.get(op, "axes", ()) if self.tile[axis] > 1)
+
+    def shaped(self, element: str, axes: Axes) -> str:
+        return _tensor([self.tile[axis] for axis in sorted(axes)], element)
+
+    def at(self, value: ir.Value, axes: Axes) -> ir.Value:
+        """The lowered `value`, broadcast to `axes`."""
+        return self.spread(*self.lowered[value], axes)
+
+    def spread(self, value: ir.Value, own: Axes, axes: Axes) -> ir.Value:
+        if own == axes:
+            return value
+        element = tt.element_of(value)
+        if not own:
+            return self.build.value("tt.splat", [value], self.shaped(element, axes))
+        shape = list(tt.shape_of(value))
+        for dim, axis in enumerate(sorted(axes)):
+            if axis not in own:
+                shape.insert(dim, 1)
+                value = self.build.value(
+                    "tt.expand_dims", [value], _tensor(shape, element), axis=_i32(dim)
+                )
+        return self.build.value("tt.broadcast", [value], self.shaped(element, axes))
+
+    def constant(self, number: float, element: str, axes: Axes) -> ir.Value:
+        return self.spread(self.build.constant(number, element), UNIFORM, axes)
+
+    def elementwise(self, name: str, op: ir.Op, *extra: float, **attributes: Any) -> list[ir.Value]:
+        axes = self.varies[op.results[0]]
+        operands = [self.at(operand, axes) for operand in op.operands]
+        operands += [self.constant(number, _element(op.result), axes) for number in extra]
+        types = [self.shaped(_element(result), axes) for result in op.results]
+        return list(self.build.op(name, operands, types, attributes).results)
+
+    def address(self, op: ir.Op, axes: Axes) -> tuple[ir.Value, list[ir.Value]]:
+        """The pointers of a load or a store, and its mask unless that is true."""
+        pointer, offset, mask = list(op.operands)[:3]
+        type = self.shaped(_element(pointer), axes)
+        pointers = self.build.value(
+            "tt.addptr", [self.at(pointer, axes), self.at(offset, axes)], type
+        )
+        return pointers, [] if ir.constant_of(mask) else [self.at(mask, axes)]
+
+
+def _tensor(shape: Sequence[int], element: str) -> str:
+    return f"tensor<{'x'.join(map(str, shape))}x{element}>" if shape else element
+
+
+Rule = Callable[[Lowering, ir.Op], Sequence[ir.Value]]
+RULES: dict[str, Rule] = {}
+
+
+def _rule(*names: str) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        RULES.update(dict.fromkeys(names, rule))
+        return rule
+
+    return register
+
+
+def _same_op(to: Lowering, op: ir.Op) -> Sequence[ir.Value]:
+    """Flags are dropped: Triton rejects some, and none may loosen the arithmetic."""
+    kept = {name: attr for name, attr in op.attributes.items() if name in ("value", "predicate")}
+    return to.elementwise(op.name, op, **kept)
+
+
+def _libdevice(to: Lowering, op: ir.Op, fn: str) -> Sequence[ir.Value]:
+    type = ir.type_of(op.operands[0])
+    if (fn, type) not in _LIBDEVICE_SPECIAL and type not in ("f32", "f64"):
+        raise ir.error(op, f"has no function '{fn}' on {type}")
+    symbol = _LIBDEVICE_SPECIAL.get((fn, type), f"__nv_{fn}" + "f" * (type == "f32"))
+    return to.elementwise(
+        "tt.extern_elementwise", op, libname="", libpath="", symbol=symbol, pure=True
+    )
+
+
+@_rule("kern.math")
+def _math(to: Lowering, op: ir.Op) -> Sequence[ir.Value]:
+    fn = ir.get(op, "fn")
+    direct = {"fast_div": "arith.divf", "mulhi": "tt.mulhiui"}
+    return to.elementwise(direct[fn], op) if fn in direct else _libdevice(to, op, fn)
+
+
+@_rule("arith.remf")
+def _remainder(to: Lowering, op: ir.Op) -> Sequence[ir.Value]:
+    return _libdevice(to, op, "fmod")
+
+
+@_rule("arith.divf")
+def _divide(to: Lowering, op: ir.Op) -> Sequence[ir.Value]:
+    return to.elementwise("tt.precise_divf" if ir.type_of(op.result) == "f32" else op.name, op)
+
+
+@_rule("arith.negf")
+def _negate(to: Lowering, op: ir.Op) -> Sequence[ir.Value]:
+    return to.elementwise("arith.mulf", op, -1.0)
+
+
+@_rule("arith.bitcast")
+def _bitcast(to: Lowering, op: ir.Op) -> Sequence[ir.Value]:
+    return to.elementwise("tt.bitcast", op)
+
+
+@_rule("kern.program_id")
+def _program_id(to: Lowering, op: ir.Op) -> Sequence[ir.Value]:
+    return [to.build.value("tt.get_program_id", [], "i32", axis=_i32(ir.get(op, "dim")))]
+
+
+@_rule("kern.lane")
+def _lane(to: Lowering, op: ir.Op) -> Sequence[ir.Value]:
+    width = to.tile[ir.get(op, "axis")]
+    if width == 1:
+        return [to.build.constant(0, "i32")]
+    return [
+        to.build.value("tt.make_range", [], _tensor([width], "i32"), start=_i32(0), end=_i32(width))
+    ]
+
+
+@_rule("kern.load")
+def _load(to: Lowering, op: ir.Op) -> Sequence[ir.Value]:
+    axes, element = to.varies[op.result], _element(op.result)
+    pointers, mask = to.address(op, axes)
+    operands = [pointers, *mask, *(to.constant(0, element, axes) for _ in mask)]
+    segments = ir.mlir.DenseI32ArrayAttr.get([1, len(mask), len(mask)])
+    return [
+        to.build.value("tt.load", operands, to.shaped(element, axes), operandSegmentSizes=segments)
+    ]
+
+
+@_rule("kern.store")
+def _store(to: Lowering, op: ir.Op) -> Sequence[ir.Value]:
+    axes, kind, element = to.lanes(op), ir.get(op, "kind"), _element(op.operands[3])
+    if extra := to.varies.joined(list(op.operands)) - axes:
+        raise ir.error(
+            op, f"has an operand that varies along {sorted(extra)}, which it does not name"
+        )
+    (pointers, mask), value = to.address(op, axes), to.at(op.operands[3], axes)
+    if kind in ("unique", "set"):
+        marks = {"kern.unordered": ir.mlir.UnitAttr.get()} if kind == "set" else {}
+        to.build.op("tt.store", [pointers, value, *mask], [], marks)
+    elif kind == "sum" or (kind != "prod" and not is_float(element)):
+        name = {"sum": "fadd" if is_float(element) else "add"}.get(kind, kind)
+        attributes = {
+            "atomic_rmw_op": _i32(tt.ATOMIC_KINDS[name]),
+            "sem": _i32(_RELAXED),
+            "scope": _i32(_DEVICE_SCOPE),
+        }
+        to.build.op("tt.atomic_rmw", [pointers, value, *mask], [value.type], attributes)
+    else:
+        _swap_until_done(to, op, axes)
+    return []
+
+
+def _swap_until_done(to: Lowering, op: ir.Op, axes: Axes) -> None:
+    """An atomic update that the hardware lacks. Lanes that are done swap a value for itself."""
+    element, outer = _element(op.operands[3]), to.build
+    pointer, offset, pending, value = (to.at(operand, axes) for operand in op.operands)
+    bits, flags = to.shaped("i" + element[1:], axes), to.shaped("i1", axes)
+    # A swap has no mask, so dead lanes go to the first element.
+    first = to.constant(0, ir.type_of(op.operands[1]), axes)
+    offset = outer.value("arith.select", [pending, offset, first], offset.type)
+    pointers = outer.value("tt.addptr", [pointer, offset], pointer.type)
+    types = [flags, to.shaped(element, axes)]
+    loop = outer.op("scf.while", [pending, to.constant(0, element, axes)], types, regions=2)
+    test, retry = (outer.block(loop, types, region) for region in (0, 1))
+    to.build = build = ir.Builder(test, op.location)
+    count = [build.value("arith.extui", [test.arguments[0]], to.shaped("i32", axes))]
+    for axis in sorted(axes):
+        count = _across(to, "reduce", "max", count, frozenset(a for a in axes if a >= axis), axis)
+    build.op(
+        "scf.condition", [compare(build, "ne", count[0], build.constant(0, "i32")), *test.arguments]
+    )
+    to.build = build = ir.Builder(retry, op.location)
+    pending, expected = retry.arguments
+    name = {"prod": "mul", "max": "maximum", "min": "minimum"}[ir.get(op, "kind")]
+    updated = build.value(
+        f"arith.{name}{'f' if is_float(element) else 'i'}", [expected, value], value.type
+    )
+    wanted = build.value("arith.select", [pending, updated, expected], value.type)
+    found = build.value(
+        "tt.atomic_cas",
+        [pointers, expected, wanted],
+        value.type,
+        sem=_i32(_RELAXED),
+        scope=_i32(_DEVICE_SCOPE),
+    )
+    as_bits = [
+        build.value("tt.bitcast", [v], bits) if is_float(element) else v for v in (found, expected)
+    ]
+    differs = build.value("arith.cmpi", as_bits, flags, predicate=1)
+    build.op("scf.yield", [build.value("arith.andi", [pending, differs], flags), found])
+    to.build = outer
+
+
+@_rule("kern.assert")
+def _assert(to: Lowering, op: ir.Op) -> Sequence[ir.Value]:
+    axes = to.varies.joined(list(op.operands))
+    condition, mask = (to.at(operand, axes) for operand in op.operands)
+    holds = to.build.value("arith.select", [mask, condition, to.constant(1, "i1", axes)], mask.type)
+    to.build.op("tt.assert", [holds], [], {"message": ir.get(op, "message")})
+    return []
+
+
+@_rule("kern.barrier")
+def _barrier(to: Lowering, op: ir.Op) -> Sequence[ir.Value]:
+    to.build.op("gpu.barrier")
+    return []
+
+
+def _across(
+    to: Lowering, name: str, kind: str, values: list[ir.Value], axes: Axes, axis: int
+) -> list[ir.Value]:
+    """One `tt.reduce` or `tt.scan` of `values`, which have `axes`."""
+    elements = [tt.element_of(value) for value in values]
+    types = [to.shaped(element, axes if name == "scan" else axes - {axis}) for element in elements]
+    attributes = {"axis": _i32(sorted(axes).index(axis))} | (
+        {"reverse": False} if name == "scan" else {}
+    )
+    op = to.build.op(f"tt.{name}", values, types, attributes, regions=1)
+    block = to.build.block(op, elements * 2)
+    build, arguments = ir.Builder(block, to.build.location), list(block.arguments)
+    combined = combine(
+        build, kind, arguments[: len(values)], arguments[len(values) :], name == "scan"
+    )
+    build.op(f"tt.{name}.return", combined)
+    outer = to.build
+    for inner in ir.ops(block):
+        if inner.name == "kern.math":
+            to.build = ir.Builder(inner, inner.location)
+            to.define(inner.operands, inner.operands)
+            replacement = _math(to, inner)
+            for operand in inner.operands:
+                del to.lowered[operand]
+            ir.replace(inner, replacement)
+    to.build = outer
+    return list(op.results)
+
+
+@_rule("kern.reduce", "kern.scan")
+def _combine(to: Lowering, op: ir.Op) -> Sequence[ir.Value]:
+    name, kind = op.name.removeprefix("kern."), ir.get(op, "kind")
+    if kind in ("softmax", "moments"):
+        raise ir.error(op, f"of kind '{kind}' must be rewritten by tile")
+    axes = to.varies.joined(list(op.operands)) | to.lanes(op)
+    values = [to.at(operand, axes) for operand in op.operands]
+    for axis in sorted(to.lanes(op)):
+        values = _across(to, name, kind, values, axes, axis)
+        axes -= {axis} if name == "reduce" else set()
+    return values
+
+
+@_rule("scf.for")
+def _loop(to: Lowering, op: ir.Op) -> Sequence[ir.Value]:
+    operands, carried = list(op.operands), [to.varies[result] for result in op.results]
+    values = [to.at(v, axes) for v, axes in zip(operands, [UNIFORM] * 3 + carried)]
+    types = [value.type for value in values[2:]]
+    stages = ir.get(to.kernel, "stages")
+    loop = to.build.op(
+        "scf.for", values, types[1:], {"tt.num_stages": _i32(stages)} if stages else {}, 1
+    )
+    block = to.build.block(loop, types)
+    to.define(ir.body(op).arguments, block.arguments)
+    to.block(ir.body(op), block, carried)
+    return list(loop.results)
+
+
+@_rule("scf.if")
+def _branch(to: Lowering, op: ir.Op) -> Sequence[ir.Value]:
+    results = [to.varies[result] for result in op.results]
+    types = [to.shaped(_element(result), axes) for result, axes in zip(op.results, results)]
+    branch = to.build.op("scf.if", [to.at(op.operands[0], UNIFORM)], types, regions=2)
+    for number, region in enumerate(op.regions):
+        for block in region.blocks:
+            to.block(block, to.build.block(branch, region=number), results)
+    return list(branch.results)

@@ -1,0 +1,176 @@
+"""Rewrites the function: gives anchors their memory, and launches each nest in its turn."""
+
+from pipeline import ir, symbolic
+from pipeline.dialects import host
+from pipeline.dialects.base import ELEMENT_BYTES
+from pipeline.passes.fuse.dag import Vertex
+from pipeline.passes.fuse.emit import KernelTable
+from pipeline.passes.fuse.kernels import describe_launch, flatten_axes, order_axes
+from pipeline.passes.fuse.nest import Nest
+from pipeline.passes.fuse.program import Def, Memory, Place, Program
+from pipeline.passes.fuse.splitting import count_parts
+from pipeline.passes.fuse.steps import PART, Step
+from pipeline.symbolic import Expr
+from pipeline.targets.gpu import Gpu
+
+
+def rewrite_function(program: Program, order: list[Vertex], table: KernelTable, gpu: Gpu) -> None:
+    rewriter = _Rewriter(program, [v.item for v in order if isinstance(v.item, Nest)], table, gpu)
+    for vertex in order:
+        if isinstance(vertex.item, Nest):
+            rewriter.launch(vertex.item)
+        else:
+            rewriter.move(vertex.item.op)
+    rewriter.finish()
+
+
+class _Rewriter:
+    """Builds the new order just before the terminator, moving over the host ops that it needs."""
+
+    def __init__(self, program: Program, nests: list[Nest], table: KernelTable, gpu: Gpu) -> None:
+        self.program, self.table, self.gpu = program, table, gpu
+        self.end = ir.ops(ir.body(program.function))[-1]
+        self.build = ir.Builder(self.end)
+        self.moved: set[ir.Op] = set()
+        self.places: dict[Def, Place] = {}
+        self.counts: dict[str, Expr] = {}
+        self.device = next(
+            (
+                a.step.data[0].buffer.device
+                for nest in nests
+                for group in nest.accesses.values()
+                for a in group
+                if a.step.op == "store"
+            ),
+            "",
+        )
+        self.shared = {
+            key
+            for nest in nests
+            for key, group in nest.accesses.items()
+            if isinstance(key, Def) and not any(access.writes for access in group)
+        }
+
+    def move(self, op: ir.Op) -> None:
+        if op not in self.moved:
+            self.need(list(op.operands))
+            op.move_before(self.end)
+            self.moved.add(op)
+
+    def need(self, values: list[ir.Value]) -> None:
+        for value in values:
+            if (op := ir.definition(value)) is not None:
+                self.move(op)
+
+    def finish(self) -> None:
+        self.need(list(self.end.operands))
+        for op in reversed(ir.ops(ir.body(self.program.function))[:-1]):
+            if op not in self.moved:
+                ir.erase(op)
+
+    def launch(self, nest: Nest) -> None:
+        parts = count_parts(nest, self.gpu) if nest.counts else 0
+        self.counts |= {name: symbolic.expr(parts) for name in nest.counts}
+        sizes = nest.symbols.sizes
+        sizes |= {axis: sizes[axis].substitute(self.counts) for axis in nest.axes}
+        self._fetch_from_memory(nest)
+        nest.refine()
+        in_memory = [
+            a for key, group in nest.accesses.items() if isinstance(key, Memory) for a in group
+        ]
+        # A tie goes to the stores, since a partial write costs more than a partial read.
+        order_axes(
+            nest, [(a.address, nest.bytes(a) * (1.01 if a.writes else 1)) for a in in_memory]
+        )
+        steps = _needed(self._resolve_anchors(nest))
+        if not steps:
+            return
+        traffic = self._traffic(nest, steps)
+        flops = sum(
+            step.op in ("pointwise", "reduce", "scan") and step.data != "cast" for step in steps
+        )
+        flatten_axes(nest, steps)
+        launch = describe_launch(nest, steps, parts)
+        name = self.table.name(launch, nest.symbols.bounds, flops * nest.points(nest.axes), traffic)
+        self.need(launch.buffers)
+        self.build.location = steps[-1].location
+        attributes = {"kernel": name, "scalars": symbolic.join(launch.scalars)}
+        self.moved.add(self.build.op("host.launch", launch.buffers, [], attributes))
+
+    def _fetch_from_memory(self, nest: Nest) -> None:
+        """Turns each fetch of another kernel's anchor into a load."""
+        for step in nest.steps():
+            if step.op == "fetch" and (place := self.places.get(step.data)):
+                address = nest.symbols.bounds.simplify(place.address(step.exprs))
+                step.op, step.data, step.exprs = "load", place, (address,)
+        del nest.accesses
+
+    def _resolve_anchors(self, nest: Nest) -> list[Step]:
+        """The steps, with anchors passed in registers, and stored if another kernel needs them."""
+        values: dict[Def, Step] = {}
+        alias: dict[Step, Step] = {}
+        steps, orders = [], {node.order for node in nest.nodes}
+        for step in nest.steps():
+            step.args = tuple(alias.get(arg, arg) for arg in step.args)
+            if step.op == "fetch":
+                alias[step] = values[step.data]
+            elif step.op != "define":
+                steps.append(step)
+            else:
+                anchor = step.data
+                values[anchor] = step.args[0]
+                if anchor.home and anchor.home.place and anchor.home.order in orders:
+                    self.places[anchor] = anchor.home.place
+                elif anchor in self.shared:
+                    place = self.places[anchor] = self._allocate(anchor, step.exprs, nest)
+                    address = nest.symbols.bounds.simplify(place.address(step.exprs))
+                    exprs = (address, sum(step.exprs, symbolic.expr(0)))
+                    steps.append(
+                        Step(
+                            "store", step.dtype, (place, "unique"), exprs, step.args, step.location
+                        )
+                    )
+        return steps
+
+    def _allocate(self, anchor: Def, index: tuple[Expr, ...], nest: Nest) -> Place:
+        """A temporary whose dimensions lie in the order of the kernel's axes."""
+        depth = {PART: -1} | {axis: at for at, axis in enumerate(nest.axes)}
+        dims = sorted(
+            range(len(index)),
+            key=lambda d: max((depth.get(s, -1) for s in index[d].symbols), default=-1),
+        )
+        shape = tuple(size.substitute(self.counts) for size in anchor.shape)
+        dense = dict(zip(dims, symbolic.dense_strides([shape[dim] for dim in dims])))
+        strides = tuple(dense[dim] for dim in range(len(shape)))
+        buffer = host.Buffer(shape, strides, anchor.dtype, self.device)
+        self.build.location = anchor.location
+        op = self.build.op("host.alloc", [], [str(buffer)])
+        self.moved.add(op)
+        return Place(Memory(fresh=True), op.result, buffer, symbolic.expr(0))
+
+    def _traffic(self, nest: Nest, steps: list[Step]) -> int:
+        """The bytes moved, counting no buffer more than once in each direction."""
+        moved: dict[tuple[str, ir.Value], dict[Expr, int]] = {}
+        for step in steps:
+            if step.op in ("load", "store"):
+                place, address = step.data if step.op == "load" else step.data[0], step.exprs[0]
+                points = nest.points(address.symbols & nest.symbols.sizes.keys())
+                size = min(points, nest.points(nest.axes)) * ELEMENT_BYTES[step.dtype]
+                moved.setdefault((step.op, place.root), {})[address] = size
+        total = 0
+        for (_, root), sizes in moved.items():
+            buffer = host.buffer_of(root)
+            whole = nest.symbols.bounds.hint(symbolic.product(buffer.shape))
+            total += min(sum(sizes.values()), whole * ELEMENT_BYTES.get(buffer.dtype, 16))
+        return total
+
+
+def _needed(steps: list[Step]) -> list[Step]:
+    """The steps that some store depends on, with the stores last."""
+    live: set[Step] = set()
+    names: set[str] = set()
+    for step in reversed(steps):
+        if step in live or step.op == "store" or (step.op == "indirect" and step.data[0] in names):
+            live.update((step, *step.args))
+            names.update(*(e.symbols for e in step.exprs))
+    return sorted((step for step in steps if step in live), key=lambda step: step.op == "store")

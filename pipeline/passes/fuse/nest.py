@@ -1,0 +1,138 @@
+"""A loop nest: steps over common axes. It starts as one anchor or write, and ends as a kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from math import prod
+from typing import Any, NamedTuple
+
+from pipeline import symbolic
+from pipeline.dialects.base import ELEMENT_BYTES
+from pipeline.passes.fuse.program import Def
+from pipeline.passes.fuse.steps import PART, Step, Symbols
+from pipeline.symbolic import Expr
+
+
+@dataclass(eq=False)
+class Node:
+    """An anchor or a write, computed once for each point of the axes in `domain`."""
+
+    order: float
+    steps: list[Step]
+    domain: Expr  # the sum of those axes, which follows them through substitutions
+    partial: bool = False  # it reduces one part of the split axes
+
+
+class Access(NamedTuple):
+    step: Step
+    node: Node
+    address: Expr  # for an anchor, the row-major position
+    writes: bool
+
+
+@dataclass(eq=False)
+class Nest:
+    """If `split` names axes, their reductions are partial, over each of `counts` parts."""
+
+    symbols: Symbols
+    axes: list[str]
+    nodes: list[Node]
+    split: Expr = field(default_factory=lambda: symbolic.expr(0))  # a sum of axes
+    counts: list[str] = field(default_factory=list)  # symbols, which get one value in the end
+
+    def steps(self) -> Iterator[Step]:
+        return (step for node in self.nodes for step in node.steps)
+
+    @cached_property
+    def accesses(self) -> dict[Any, list[Access]]:
+        """What the nest touches, by `Memory` or by anchor."""
+        found: dict[Any, list[Access]] = {}
+        for node in self.nodes:
+            for step in node.steps:
+                if step.op in ("load", "store"):
+                    place = step.data if step.op == "load" else step.data[0]
+                    key, address = place.memory, step.exprs[0]
+                elif step.op in ("fetch", "define"):
+                    key, address = step.data, self._position(step.data, step.exprs)
+                else:
+                    continue
+                writes = step.op in ("store", "define")
+                found.setdefault(key, []).append(Access(step, node, address, writes))
+        return found
+
+    def _position(self, anchor: Def, index: tuple[Expr, ...]) -> Expr:
+        flat = symbolic.dot(index, symbolic.dense_strides(anchor.shape))
+        return self.symbols.bounds.simplify(flat)
+
+    def points(self, axes: frozenset[str] | list[str]) -> int:
+        """The typical number of points in `axes`."""
+        return prod(self.symbols.bounds.hint(self.symbols.sizes[axis]) for axis in axes)
+
+    def bytes(self, access: Access) -> int:
+        varying = access.address.symbols - {PART}
+        points = self.points(varying & self.symbols.sizes.keys())
+        return min(points, self.points(self.axes)) * ELEMENT_BYTES[access.step.dtype]
+
+    def traffic(self) -> int:
+        """The bytes of every distinct access, were each anchor in memory."""
+        distinct = {(key, a.address): a for key, group in self.accesses.items() for a in group}
+        return sum(map(self.bytes, distinct.values()))
+
+    def substitute(self, values: Mapping[str, Expr]) -> None:
+        """Rewrites the steps, but not `axes`."""
+        simplify = self.symbols.bounds.simplify
+        for node in self.nodes:
+            node.domain = node.domain.substitute(values)
+            for step in node.steps:
+                if step.exprs:
+                    step.exprs = tuple(simplify(e.substitute(values)) for e in step.exprs)
+        self.split = self.split.substitute(values)
+        self.__dict__.pop("accesses", None)
+
+    def absorb(self, other: Nest) -> None:
+        """Takes the nodes of a nest over the same axes."""
+        if "accesses" in self.__dict__:
+            for key, accesses in other.accesses.items():
+                self.accesses.setdefault(key, []).extend(accesses)
+        self.nodes = sorted(self.nodes + other.nodes, key=lambda node: node.order)
+        self.split += other.split
+        self.counts += other.counts
+
+    def scanned(self) -> frozenset[str]:
+        return frozenset().union(*(s.exprs[0].symbols for s in self.steps() if s.op == "scan"))
+
+    def refine(self) -> None:
+        """Splits axes until no division that a split could remove is left."""
+        fixed = self.scanned()
+        for _ in range(4 * len(self.axes)):
+            cut = next((c for c in self._cuts() if c[0] not in fixed), None)
+            if cut is None:
+                return
+            axis, inner_size = cut
+            outer, inner, whole = split_axis(self.symbols, axis, inner_size)
+            at = self.axes.index(axis)
+            self.axes[at : at + 1] = [outer, inner]
+            self.substitute({axis: whole})
+
+    def _cuts(self) -> Iterator[tuple[str, Expr]]:
+        for step in self.steps():
+            for atom in (atom for e in step.exprs for atom in e.atoms()):
+                if atom.kind not in ("//", "%"):
+                    continue
+                dividend, divisor = atom.args
+                for axis in self.axes:
+                    stride = dividend.stride(axis)
+                    inner = None if stride is None else divisor.exact_quotient(stride)
+                    if inner is None or inner in (1, -1):
+                        continue
+                    inner = -inner if self.symbols.bounds.hint(inner) < 0 else inner
+                    if self.symbols.sizes[axis].exact_quotient(inner) not in (None, 1):
+                        yield axis, inner
+
+
+def split_axis(symbols: Symbols, axis: str, inner_size: Expr) -> tuple[str, str, Expr]:
+    """Two new axes, and the old one in their terms."""
+    outer, inner = symbols.new(symbols.sizes[axis] // inner_size), symbols.new(inner_size)
+    return outer, inner, symbolic.symbol(outer) * inner_size + symbolic.symbol(inner)

@@ -1,0 +1,129 @@
+"""Makes a nest of each anchor and each write, and orders them and the host ops by what they touch."""
+
+from collections import defaultdict
+from typing import Any
+
+from pipeline import symbolic
+from pipeline.dialects import host
+from pipeline.passes.fuse.dag import Dag, Vertex
+from pipeline.passes.fuse.nest import Nest, Node
+from pipeline.passes.fuse.program import Def, HostOp, Program
+from pipeline.passes.fuse.splitting import wants_split
+from pipeline.passes.fuse.steps import PART, Evaluator, Index, Symbols
+from pipeline.targets.gpu import Gpu
+
+
+def build_nodes(program: Program, gpu: Gpu) -> Dag:
+    symbols, order = Symbols(program.bounds), _Dependences()
+    program.bounds.declare(PART, 0, None, hint=0)
+    for item in program.items:
+        if isinstance(item, HostOp):
+            order.add_host_op(item)
+        elif item.anchor or not item.dtype:
+            nest = _nest(item, symbols)
+            # A value's own memory is best filled as soon as it is known, which frees its inputs.
+            is_home = item.kind == "write" and item.operands[0].home is item
+            priority = item.operands[0].order + 0.5 if is_home else item.order
+            split = item.kind == "reduce" and wants_split(nest, gpu)
+            for part in [nest, _split(nest, item, gpu)] if split else [nest]:
+                order.add_nest(part, priority)
+    order.dag.schedule()
+    return order.dag
+
+
+def _axes(shape: Index, symbols: Symbols) -> tuple[list[str], Index]:
+    names = [None if size == 1 else symbols.new(size) for size in shape]
+    index = tuple(symbolic.symbol(name) if name else symbolic.expr(0) for name in names)
+    return [name for name in names if name], index
+
+
+def _total(index: Index) -> symbolic.Expr:
+    return sum(index, symbolic.expr(0))
+
+
+def _nest(op: Def, symbols: Symbols) -> Nest:
+    axes, index = _axes(op.shape, symbols)
+    body = Evaluator(symbols)
+    if op.results:
+        dims = op.attributes["dims"] if op.kind == "reduce" else [op.attributes["dim"]]
+        _combine(body, op, op.operands, index, dims)
+    elif op.place and op.kind != "read":
+        mask, kind, target = None, op.attributes.get("kind", "unique"), index
+        if op.kind == "scatter":
+            always = op.operands[1].kind == "constant" and op.operands[1].attributes["value"]
+            mask = None if always else body.operand(op.operands[1], index)
+            target = body.mapped(op, op.operands[2:], index, mask)
+        value = body.operand(op.operands[0], index)
+        exprs = (symbols.bounds.simplify(op.place.address(target)), _total(index))
+        body.add("store", op, value.dtype, (op.place, kind), exprs, value, mask)
+    else:
+        body.add("define", op, op.dtype, op, index, body.compute(op, index))
+    nest = Nest(symbols, axes, [Node(op.order, body.steps, _total(index))])
+    nest.refine()
+    return nest
+
+
+def _combine(body: Evaluator, op: Def, inputs: list[Def], index: Index, dims: list[int]) -> None:
+    states = [body.operand(operand, index) for operand in inputs]
+    axes = _total(tuple(index[dim] for dim in dims))
+    if axes != 0:
+        combined = body.add(op.kind, op, "", op.attributes["kind"], (axes,), *states)
+        states = [body.add("result", op, s.dtype, at, (), combined) for at, s in enumerate(states)]
+    for result, state in zip(op.results, states):
+        kept = zip(index[len(index) - len(result.shape) :], result.shape)
+        at = tuple(symbolic.expr(0) if size == 1 else entry for entry, size in kept)
+        body.add("define", op, result.dtype, result, at, state)
+
+
+def _split(nest: Nest, op: Def, gpu: Gpu) -> Nest:
+    """Makes `nest` reduce each of its parts, and returns the nest that combines those."""
+    count = f"parts_{op.order}"
+    nest.symbols.bounds.declare(count, 1, None, hint=gpu.multiprocessors)
+    nest.counts, nest.nodes[0].partial = [count], True
+    shape = (symbolic.symbol(count), *op.results[0].shape)
+    partials = [
+        Def("result", op.order, op.location, shape, r.dtype, anchor=True) for r in op.results
+    ]
+    for step in nest.steps():
+        if step.op == "reduce":
+            nest.split = step.exprs[0]
+        elif step.op == "define":
+            step.data = partials[op.results.index(step.data)]
+            step.exprs = (symbolic.symbol(PART), *step.exprs)
+    del nest.accesses
+    axes, index = _axes(shape, nest.symbols)
+    body = Evaluator(nest.symbols)
+    _combine(body, op, partials, index, [0])
+    return Nest(nest.symbols, axes, [Node(op.order + 0.5, body.steps, _total(index))])
+
+
+class _Dependences:
+    """Adds vertices in program order. An anchor is like memory that is written once."""
+
+    def __init__(self) -> None:
+        self.dag = Dag()
+        self._writer: dict[Any, Vertex] = {}
+        self._readers: dict[Any, list[Vertex]] = defaultdict(list)
+
+    def add_host_op(self, op: HostOp) -> None:
+        self._add(op, op.order, op.reads, [*op.writes, *op.symbols, HostOp])
+
+    def add_nest(self, nest: Nest, priority: float) -> None:
+        names = set().union(*(nest.symbols.sizes[axis].symbols for axis in nest.axes))
+        for step in nest.steps():
+            names.update(*(e.symbols for e in step.exprs))
+            if step.op == "scalar":
+                names.add(step.data)
+            elif step.op == "store":  # its buffer may be allocated just before
+                names |= host.symbols_of(step.data[0].root)
+        written = [key for key, group in nest.accesses.items() if any(a.writes for a in group)]
+        self._add(nest, priority, [*nest.accesses, *sorted(names & self._writer.keys())], written)
+
+    def _add(self, item: Any, priority: float, reads: list[Any], writes: list[Any]) -> None:
+        needs = [self._writer[key] for key in (*reads, *writes) if key in self._writer]
+        needs += [reader for key in writes for reader in self._readers[key]]
+        vertex = self.dag.add(item, priority, needs)
+        for key in reads:
+            self._readers[key].append(vertex)
+        for key in writes:
+            self._writer[key], self._readers[key] = vertex, []

@@ -1,0 +1,153 @@
+"""A function of `graph` and `host` ops, read once into objects that are quick to walk."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from pipeline import ir, symbolic
+from pipeline.dialects import graph, host
+from pipeline.symbolic import Expr
+
+_PLACED_ON_DEMAND = ("host.alloc", "host.view", "host.constant")
+
+
+@dataclass(eq=False)
+class Memory:
+    """Memory that several buffers may share, with the positions of the ops that change it."""
+
+    fresh: bool = False  # allocated by this function
+    writes: list[int] = field(default_factory=list)
+
+
+@dataclass(frozen=True, eq=False)
+class Place:
+    """A tensor's elements in memory, relative to the address of the buffer `root`."""
+
+    memory: Memory
+    root: ir.Value
+    buffer: host.Buffer
+    offset: Expr
+
+    def address(self, index: tuple[Expr, ...]) -> Expr:
+        return symbolic.dot(index, self.buffer.strides) + self.offset
+
+
+@dataclass(eq=False)
+class Def:
+    """A `graph` op. A reduction or a scan has a `Def` of the kind "result" for each result."""
+
+    kind: str
+    order: int
+    location: ir.Location
+    shape: tuple[Expr, ...] = ()
+    dtype: str = ""
+    operands: list[Def] = field(default_factory=list)
+    attributes: dict[str, Any] = field(default_factory=dict)
+    place: Place | None = None  # what it reads or writes
+    results: list[Def] = field(default_factory=list)
+    users: list[Def] = field(default_factory=list)
+    anchor: bool = False
+    home: Def | None = None  # the write that gives this value memory of its own
+
+
+@dataclass(eq=False)
+class HostOp:
+    """An op that keeps its order among the others of its kind."""
+
+    op: ir.Op
+    order: int
+    reads: list[Memory]
+    writes: list[Memory]
+    symbols: frozenset[str]  # those that it defines
+
+
+class Program:
+    """`items` holds, in order, the host ops and the `graph` ops that have or feed an effect."""
+
+    def __init__(self, function: ir.Op) -> None:
+        self.function, self.bounds = function, host.bounds_of(function)
+        self.graph_ops: list[ir.Op] = []
+        self._defs: dict[ir.Value, Def] = {}
+        self._places: dict[ir.Value, Place] = {}
+        self._memories: dict[ir.Value, Memory] = {}
+        self._symbols = frozenset().union(*map(host.symbols_of, ir.body(function).arguments))
+        items: list[Def | HostOp] = []
+        for order, op in enumerate(ir.ops(ir.body(function))[:-1]):
+            name = op.name
+            if name.startswith("graph."):
+                self.graph_ops.append(op)
+                items.append(self._read_graph_op(op, name.removeprefix("graph."), order))
+            elif name in ("host.call", "host.eval"):
+                items.append(self._read_host_op(op, order))
+            elif name not in _PLACED_ON_DEMAND:
+                raise ir.error(op, "cannot be beside graph ops in a function that is fused")
+        self.items = _live(items)
+
+    def memory(self, value: ir.Value) -> Memory:
+        if value not in self._memories:
+            op = ir.definition(value)
+            name = "" if op is None else op.name
+            shared = self.memory(op.operands[0]) if op and name == "host.view" else None
+            self._memories[value] = shared or Memory(fresh=name == "host.alloc")
+        return self._memories[value]
+
+    def place(self, value: ir.Value) -> Place:
+        if value not in self._places:
+            op, root, offset = ir.definition(value), value, "0"
+            if op is not None and op.name == "host.view":
+                root, offset = op.operands[0], ir.get(op, "offset")
+            buffer = host.buffer_of(value)
+            self._places[value] = Place(self.memory(root), root, buffer, symbolic.parse(offset))
+        return self._places[value]
+
+    def _read_graph_op(self, op: ir.Op, kind: str, order: int) -> Def:
+        operands, results = list(op.operands), list(op.results)
+        new = Def(kind, order, op.location)
+        new.attributes = {name: ir.python(attr) for name, attr in op.attributes.items()}
+        if kind in ("read", "write", "scatter"):
+            new.place = self.place(operands.pop(0))
+        for operand in operands:
+            if operand not in self._defs:
+                raise ir.error(op, "expects tensors that graph ops define; read a buffer instead")
+        new.operands = [self._defs[operand] for operand in operands]
+        if kind in ("reduce", "scan"):
+            new.shape = new.operands[0].shape
+            for value in results:
+                tensor = graph.tensor_of(value)
+                result = Def("result", order, new.location, tensor.shape, tensor.dtype, [new])
+                result.anchor, self._defs[value] = True, result
+                new.results.append(result)
+        elif results:
+            tensor = graph.tensor_of(results[0])
+            new.shape, new.dtype, self._defs[results[0]] = tensor.shape, tensor.dtype, new
+        elif new.place:
+            new.shape = new.place.buffer.shape if kind == "write" else new.operands[0].shape
+            new.place.memory.writes.append(order)
+        return new
+
+    def _read_host_op(self, op: ir.Op, order: int) -> HostOp:
+        reads = [self.memory(operand) for operand in op.operands]
+        writes = [reads[at] for at in ir.get(op, "writes", ())]
+        for memory in writes:
+            memory.writes.append(order)
+        for result, source in zip(op.results, ir.get(op, "aliases", ())):
+            if source >= 0:
+                self._memories[result] = reads[source]
+        defined = frozenset().union(*map(host.symbols_of, op.results)) - self._symbols
+        self._symbols |= defined
+        return HostOp(op, order, reads, writes, defined)
+
+
+def _live(items: list[Def | HostOp]) -> list[Def | HostOp]:
+    """Drops what no effect needs, and fills in `users`."""
+    kept = []
+    for item in reversed(items):
+        if isinstance(item, Def):
+            has_effect = item.kind in ("write", "scatter") and 0 not in item.shape
+            if not (has_effect or item.users or any(result.users for result in item.results)):
+                continue
+            for operand in dict.fromkeys(item.operands):
+                operand.users.append(item)
+        kept.append(item)
+    return kept[::-1]

@@ -1,0 +1,33 @@
+"""Marks each op of a tiled kernel with the tile axes that its results vary along.
+
+    %row = kern.lane {axis = 0}            ... {varies = [0]}
+    %bias = kern.load %p, %c0, %true  ->   ... {varies = []}
+
+The marks are for reading. `canonicalize` may drop them, so other passes ask the analysis itself.
+"""
+
+from dataclasses import dataclass
+
+from pipeline import ir
+from pipeline.analysis.uniformity import Uniformity
+from pipeline.passes.base import KernelPass
+
+
+@dataclass(frozen=True)
+class ScalarAnalysis(KernelPass):
+    """Marks each value with the axes that it varies along."""
+
+    name = "scalar-analysis"
+
+    def run_on_kernel(self, kernel: ir.Op) -> None:
+        varies = Uniformity(kernel)
+        for op in ir.walk(kernel):
+            if len(op.results) and op.name != "arith.constant":
+                ir.put(op, varies=sorted(varies.joined(list(op.results))))
+
+
+def remove_marks(kernel: ir.Op) -> None:
+    """For a pass that outdates the marks. Stale ones would mislead, and keep `cse` from merging."""
+    for op in ir.walk(kernel):
+        if "varies" in op.attributes:
+            del op.attributes["varies"]

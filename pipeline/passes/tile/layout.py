@@ -1,0 +1,141 @@
+"""A schedule, and the grid, the tile and the positions that follow from it."""
+
+from dataclasses import dataclass, field
+
+from pipeline import symbolic
+from pipeline.analysis.uniformity import Axes
+from pipeline.symbolic import Bounds, Expr
+from pipeline.targets.gpu import MAX_GRID_YZ
+
+
+@dataclass(frozen=True)
+class Dim:
+    """One axis, or several flattened, outer first, and how it is covered.
+
+    "grid": each program takes one tile. "held": the program holds it all, in tiles of `widths`.
+    "loop": the program steps through it, taking every `parts`-th tile.
+    With `start`, the address of position 0, tiles begin where that is a multiple of `vector`; the
+    ragged ends get a small tile of their own. Only the innermost dimension has several tiles.
+    """
+
+    axes: tuple[int, ...]
+    sizes: tuple[Expr, ...]
+    kind: str
+    widths: tuple[int, ...]
+    parts: int = 1
+    start: Expr | None = None
+    vector: int = 1
+
+    @property
+    def size(self) -> Expr:
+        return symbolic.product(self.sizes)
+
+    @property
+    def in_steps(self) -> bool:
+        """Whether the body must be repeated to cover it."""
+        return self.kind == "loop" or len(self.widths) > 1 or self.start is not None
+
+
+@dataclass(frozen=True)
+class Schedule:
+    dims: tuple[Dim, ...]  # outer first
+    warps: int
+    prefetch: bool = False  # issue every load that is held before the first reduction
+    stages: int = 1  # iterations of a loop whose loads are in flight at once
+
+
+@dataclass(frozen=True)
+class Piece:
+    """One of a dimension's tiles. `lane` is its dimension of the kernel's tile, if wider than 1."""
+
+    dim: Dim
+    width: int
+    lane: int | None
+    offset: int = 0
+    ragged: bool = False
+
+    @property
+    def loops(self) -> bool:
+        return self.dim.kind == "loop" and not self.ragged
+
+
+@dataclass
+class Binding:
+    """Where a lane is along a piece: each axis's position, and margins that make it live."""
+
+    piece: Piece
+    positions: dict[str, Expr] = field(default_factory=dict)
+    margins: list[Expr] = field(default_factory=list)
+
+
+class Layout:
+    """Names program ids `p0, ...` and lanes `l0, ...`, and declares them in `bounds`."""
+
+    def __init__(self, schedule: Schedule, bounds: Bounds) -> None:
+        self.tile: list[int] = []
+        self.pieces = {dim: self._pieces(dim) for dim in schedule.dims}
+        counts = {dim: _programs(dim) for dim in schedule.dims}
+        self.program: dict[Dim, Expr] = dict.fromkeys(counts, symbolic.expr(0))
+        spread = [dim for dim, count in counts.items() if count != 1]
+        # The outermost dimensions take z and y if they fit there. The rest share x.
+        groups: list[list[Dim]] = []
+        while (
+            len(spread) > 1 and len(groups) < 2 and bounds.less(counts[spread[0]], MAX_GRID_YZ + 1)
+        ):
+            groups.insert(0, [spread.pop(0)])
+        groups.insert(0, spread)
+        self.grid = [symbolic.product(counts[dim] for dim in group) for group in groups]
+        for number, group in enumerate(groups):
+            bounds.declare(f"p{number}", 0, self.grid[number] - 1)
+            ids = symbolic.unflatten(symbolic.symbol(f"p{number}"), [counts[dim] for dim in group])
+            self.program.update(zip(group, ids))
+        for number, width in enumerate(self.tile):
+            bounds.declare(f"l{number}", 0, width - 1)
+        self.swept = [dim for dim in schedule.dims if dim.in_steps]
+
+    def _pieces(self, dim: Dim) -> list[Piece]:
+        shapes = [(width, sum(dim.widths[:at]), False) for at, width in enumerate(dim.widths)]
+        pieces = []
+        for width, offset, ragged in shapes + [(2 * dim.vector, 0, True)] * (dim.start is not None):
+            pieces.append(Piece(dim, width, len(self.tile) if width > 1 else None, offset, ragged))
+            self.tile += [width] * (width > 1)
+        return pieces
+
+    @property
+    def swept_axes(self) -> Axes:
+        return frozenset(axis for dim in self.swept for axis in dim.axes)
+
+    def head(self, dim: Dim, positions: dict[str, Expr]) -> tuple[Expr, Expr]:
+        """The elements before the aligned body, and the body's length."""
+        if dim.start is None:
+            return symbolic.expr(0), dim.size
+        start, vector = dim.start.substitute(positions), dim.vector
+        head = symbolic.ceildiv(start, vector) * vector - start
+        return head, (start + dim.size) // vector * vector - start - head
+
+    def bind(
+        self, piece: Piece, positions: dict[str, Expr], counter: Expr | None = None
+    ) -> Binding:
+        """`positions` are those of the outer axes. `counter` is the loop's, if the piece loops."""
+        dim, binding = piece.dim, Binding(piece)
+        lane = symbolic.expr(0) if piece.lane is None else symbolic.symbol(f"l{piece.lane}")
+        head, length = self.head(dim, positions)
+        if piece.ragged:  # the lanes take the head, then jump the body and take the tail
+            flat = lane + length * symbolic.minimum(symbolic.maximum(lane - head + 1, 0), 1)
+            binding.margins = [dim.size - length - 1 - lane, -self.program[dim]]
+        else:
+            base = self.program[dim] * piece.width if counter is None else counter
+            flat = head + base + piece.offset + lane
+            binding.margins = [head + length - 1 - flat]
+        binding.positions = dict(
+            zip((f"x{axis}" for axis in dim.axes), symbolic.unflatten(flat, dim.sizes))
+        )
+        return binding
+
+
+def _programs(dim: Dim) -> Expr:
+    return (
+        symbolic.ceildiv(dim.size, dim.widths[0])
+        if dim.kind == "grid"
+        else symbolic.expr(dim.parts)
+    )

@@ -1,0 +1,79 @@
+"""Reductions over tiles: within each lane through a loop, then once across lanes and pieces."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from pipeline import ir
+from pipeline.passes.combiners import Arithmetic, State, combine, identity
+
+
+@dataclass(frozen=True)
+class Partial:
+    """A state in each lane of the tile's `axes`. Where `live` fails, it is garbage."""
+
+    state: State
+    axes: Sequence[int]
+    live: ir.Value | None = None
+
+
+def _masked(build: ir.Builder, kind: str, state: State, live: ir.Value | None) -> State:
+    if live is None:
+        return state
+    neutral = identity(build, kind, [ir.type_of(value) for value in state])
+    return [build.value("arith.select", [live, v, n], v.type) for v, n in zip(state, neutral)]
+
+
+def across_lanes(
+    build: ir.Builder, kind: str, state: State, axes: Sequence[int], op: str = "reduce"
+) -> State:
+    if not axes:
+        return state
+    attributes = {"kind": kind, "axes": sorted(axes)}
+    return list(build.op(f"kern.{op}", state, [value.type for value in state], attributes).results)
+
+
+def _total(
+    build: ir.Builder, kind: str, partials: list[Partial], term: Callable[[State], State]
+) -> State:
+    result = None
+    for partial in partials:
+        masked = _masked(build, kind, term(partial.state), partial.live)
+        reduced = across_lanes(build, kind, masked, partial.axes)
+        result = reduced if result is None else combine(build, kind, result, reduced)
+    assert result is not None
+    return result
+
+
+def accumulate(build: ir.Builder, kind: str, carried: State, new: Partial) -> State:
+    """One iteration of a loop."""
+    if kind != "softmax":
+        return combine(build, kind, carried, _masked(build, kind, new.state, new.live))
+    # The lanes share one running maximum, so each element costs one `exp`.
+    op, (top, total), (x, weight) = Arithmetic(build), carried, new.state
+    higher = op("max", top, _total(build, "max", [new], lambda state: state[:1])[0])
+    shift = op.shift(higher)
+    (term,) = _masked(build, "sum", [op("mul", op("exp", op("sub", x, shift)), weight)], new.live)
+    return [higher, op("fma", total, op("exp", op("sub", top, shift)), term)]
+
+
+def finish(build: ir.Builder, kind: str, partials: list[Partial], count: ir.Value | None) -> State:
+    """Combines everything. `count` is that of "moments", where it is known beforehand."""
+    op = Arithmetic(build)
+
+    def total(term: Callable[[State], ir.Value], kind: str = "sum") -> ir.Value:
+        return _total(build, kind, partials, lambda state: [term(state)])[0]
+
+    if kind == "softmax":
+        top = total(lambda state: state[0], "max")
+        shift = op.shift(top)
+        return [top, total(lambda s: op("mul", op("exp", op("sub", s[0], shift)), s[1]))]
+    if kind == "moments":
+        count = total(lambda state: state[2]) if count is None else count
+        mean = op("div", total(lambda state: op("mul", state[0], state[2])), op("max", count, 1))
+
+        def squares(state: State) -> ir.Value:
+            delta = op("sub", state[0], mean)
+            return op("add", op("mul", op("mul", delta, state[2]), delta), state[1])
+
+        return [mean, total(squares), count]
+    return _total(build, kind, partials, lambda state: state)
