@@ -117,7 +117,7 @@ def _check_states(op: ir.Op, kinds: dict[str, int]) -> None:
     kind = ir.get(op, "kind")
     require(kind in kinds, f"has the unknown kind '{kind}'")
     require(len(op.operands) == kinds[kind], f"expects {kinds[kind]} operands for '{kind}'")
-    same = list(op.operands.types) == list(op.results.types)
+    same = [v.type for v in op.operands] == [v.type for v in op.results]
     require(same, "expects results of its operands' types")
     require(ir.get(op, "axes"), "expects at least one axis")
     _check_axes(op)
@@ -233,11 +233,12 @@ class IndexOp(Dialect.Operation, name="index", traits=[Pure]):
 
     inputs: Operands
     expr: String
-    index: ext.Result[mlir.IndexType]
+    index: Result
 
     @staticmethod
     def check(op: ir.Op) -> None:
         require(all(ir.type_of(v) == "index" for v in op.operands), "expects index operands")
+        require(ir.type_of(op.result) == "index", "expects an index result")
         known = {f"v{number}" for number in range(len(op.operands))}
         unknown = sorted(symbolic.parse(ir.get(op, "expr")).symbols - known)
         require(not unknown, f"has no operand for {unknown}")

@@ -94,7 +94,7 @@ class Emitter:
         return root
 
     def _axes(self, op: ir.Op) -> Axes:
-        return self.varies.joined(list(op.operands)).union(ir.get(op, "axes", ()))
+        return self.varies.joined([*op.operands, *op.results]).union(ir.get(op, "axes", ()))
 
     def _plan(self) -> tuple[list[list[ir.Op]], list[ir.Op]]:
         """The reductions and effects of each sweep, and the effects outside any."""
