@@ -242,8 +242,11 @@ def batch_norm_backward(
     *mask_and_work_space: Any,
 ) -> Any:
     grad, x, dims = grad.widen(), x.widen(), [0, *range(2, x.ndim)]
-    if training:
+    if training and saved_mean is not None and saved_mean.dtype == x.dtype:
         mean, rstd = _given_statistics(x, saved_mean, saved_rstd)
+    elif training:  # traced on a CPU, the saved ones are rounded to 16 bits, unlike eager's
+        mean, variance = _mean_and_variance(x, dims)
+        rstd = _inverse_root(variance, eps)
     else:
         mean, variance = _given_statistics(x, running_mean, running_var)
         rstd = _inverse_root(variance, eps)
