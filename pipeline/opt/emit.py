@@ -1,0 +1,57 @@
+"""`--emit`: from IR at any level to its kernels' TTIR, PTX or cubin."""
+
+from pipeline import ir
+from pipeline.dialects import kern
+from pipeline.errors import InternalError
+from pipeline.opt import diagnostics
+from pipeline.opt.diagnostics import Diagnostic, Failure
+from pipeline.passes.base import Pass
+from pipeline.passes.registry import graph_passes, kernel_passes
+from pipeline.targets.binary import Binary, Request
+
+_TRITON_DEFAULT_WARPS = 4
+
+
+def remaining_passes(module: ir.Module, target: str) -> list[Pass]:
+    """The default pipeline, from the level of the module's least lowered part."""
+    late = kernel_passes(target)
+    if any(op.name.startswith("graph.") for op in ir.walk(module.operation)):
+        return graph_passes(target) + late
+    kernels = ir.top_level(module, "kern.func")
+    if not kernels:
+        return []
+    if not all(map(kern.is_tiled, kernels)):
+        return late
+    values = (result for kernel in kernels for op in ir.walk(kernel) for result in op.results)
+    arguments = (argument for kernel in kernels for argument in ir.body(kernel).arguments)
+    has_indices = any(ir.type_of(value) == "index" for value in (*values, *arguments))
+    done = "tile" if has_indices else "lower-indices"
+    return late[[step.name for step in late].index(done) + 1 :]
+
+
+def kernel_modules(module: ir.Module, name: str | None, only_one: bool) -> list[ir.Module]:
+    """Each chosen `tt.func` in a module of its own, which is what Triton takes."""
+    functions = ir.top_level(module, "tt.func")
+    names = ", ".join(ir.get(function, "sym_name") for function in functions)
+    chosen = [f for f in functions if name in (None, ir.get(f, "sym_name"))]
+    if not functions:
+        raise Failure(Diagnostic("the input has no kernel to emit"))
+    if not chosen:
+        raise Failure(Diagnostic(f"no kernel is named '{name}'; the kernels are {names}"))
+    if only_one and len(chosen) > 1:
+        raise Failure(Diagnostic(f"a cubin holds one kernel; choose with --kernel from {names}"))
+    modules = [ir.new_module() for _ in chosen]
+    for alone, function in zip(modules, chosen):
+        ir.Builder(alone.body).clone(function)
+    return modules
+
+
+def binary_of(alone: ir.Module, target: str) -> Binary:
+    from pipeline.targets import cubin  # loads Triton
+
+    (function,) = ir.ops(alone.body)
+    warps = ir.get(function, "kern.warps", _TRITON_DEFAULT_WARPS)
+    try:
+        return cubin.compile_one(Request(ir.text(alone, locations=True), warps, target))
+    except InternalError as error:
+        raise Failure(diagnostics.at(function, str(error))) from None
