@@ -19,7 +19,8 @@ from pipeline.passes.base import KernelPass
 from pipeline.passes.combiners import combine
 from pipeline.passes.indexing import compare
 
-_RELAXED, _DEVICE_SCOPE = 1, 1  # Triton's `MemSemantic` and `MemSyncScope`
+# Of Triton's `MemSemantic`, `MemSyncScope` and `EvictionPolicy`.
+_RELAXED, _DEVICE_SCOPE, _EVICT_FIRST = 1, 1, 2
 _LIBDEVICE_SPECIAL = {
     ("sqrt", "f32"): "__nv_fsqrt_rn",
     ("sqrt", "f64"): "__nv_dsqrt_rn",
@@ -216,15 +217,26 @@ def _lane(to: Lowering, op: ir.Op) -> Sequence[ir.Value]:
     ]
 
 
+@_rule("kern.pick")
+def _pick(to: Lowering, op: ir.Op) -> Sequence[ir.Value]:
+    axes = to.varies[op.result]
+    index, chosen, *others = (to.at(operand, axes) for operand in op.operands)
+    for number, option in enumerate(others, 1):
+        operands = [index, to.constant(number, _element(op.operands[0]), axes)]
+        is_it = to.build.value("arith.cmpi", operands, to.shaped("i1", axes), predicate=0)
+        chosen = to.build.value("arith.select", [is_it, option, chosen], chosen.type)
+    return [chosen]
+
+
 @_rule("kern.load")
 def _load(to: Lowering, op: ir.Op) -> Sequence[ir.Value]:
     axes, element = to.varies[op.result], _element(op.result)
     pointers, mask = to.address(op, axes)
     operands = [pointers, *mask, *(to.constant(0, element, axes) for _ in mask)]
     segments = ir.mlir.DenseI32ArrayAttr.get([1, len(mask), len(mask)])
-    return [
-        to.build.value("tt.load", operands, to.shaped(element, axes), operandSegmentSizes=segments)
-    ]
+    attributes = {"operandSegmentSizes": segments}
+    attributes |= {"evict": _i32(_EVICT_FIRST)} if ir.get(op, "last_use") else {}
+    return [to.build.value("tt.load", operands, to.shaped(element, axes), **attributes)]
 
 
 @_rule("kern.store")

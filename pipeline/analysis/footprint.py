@@ -35,7 +35,8 @@ class Footprint:
         self.scans = False
         self.passes = 1  # over the combined axes: each but the first needs an earlier reduction
         self.widest = 4  # bytes in a value
-        self.instructions = 0
+        self.picked: Axes = frozenset()  # the axes that choose pointers
+        self.indirect = False  # an address comes from memory
         facts = dict(zip(ir.body(kernel).arguments, kern.facts_of(kernel)))
         depth: dict[ir.Value, int] = {}
         for op in ir.ops(ir.body(kernel)):
@@ -45,6 +46,9 @@ class Footprint:
                 self.sizes[ir.get(op, "number")] = ranges[operands[0]]
             elif name == "kern.part":
                 self.split, self.parts = frozenset(ir.get(op, "axes")), ir.get(op, "count")
+            elif name == "kern.pick":
+                self.picked |= varies[operands[0]]
+                facts[op.result] = min((facts[p] for p in operands[1:]), key=lambda f: f.multiple)
             elif name in ("kern.load", "kern.store"):
                 element = ELEMENT_BYTES[kern.pointee(operands[0]) or ""]
                 aligned = facts.get(operands[0], kern.Facts()).multiple % kern.ALIGNMENT == 0
@@ -60,9 +64,7 @@ class Footprint:
             for result in op.results:
                 depth[result] = level + (name == "kern.reduce")
                 self.widest = 8 if ir.type_of(result) == "f64" else self.widest
-            self.instructions += (
-                10 if name in ("kern.math", "arith.divf") else name != "arith.constant"
-            )
+            self.indirect |= name == "kern.clamp"
 
     def most(self, size: Expr) -> int:
         """The largest value of a size, or a large one where there is no limit."""

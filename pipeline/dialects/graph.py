@@ -34,6 +34,7 @@ from pipeline.symbolic import Expr
 # `MATH` are f32 or f64. Integers wrap, and `div` and `rem` truncate and give 0 for a divisor of 0.
 # `min` and `max` propagate NaN. Shifting by the width or more is undefined. `fast_div` is within
 # two units in the last place. `mulhi` is the upper half of an unsigned product.
+# `philox(key, low, high, n)`, on i64, is word n of Philox4x32-10 for the counter (low, high).
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 MATH = {
     **dict.fromkeys(
@@ -50,6 +51,7 @@ POINTWISE = {
     **dict.fromkeys(("and", "or", "xor", "shl", "shr", "mulhi", *COMPARISONS), 2),
     "fma": 3,
     "select": 3,
+    "philox": 4,
     **MATH,
 }
 

@@ -139,7 +139,8 @@ class FuncOp(
 ):
     """A kernel. It takes pointers, then scalars, and has `facts` for each (see `Facts`).
 
-    A tiled one also has `tile`, the lanes in each dimension; `warps`; and `grid`, the programs in
+    `backwards = true` is a hint to run the programs in falling order. A tiled one also has
+    `tile`, the lanes in each dimension; `warps`; and `grid`, the programs in
     up to three dimensions, as expressions over the arguments `a0, a1, ...`.
     """
 
@@ -259,6 +260,20 @@ class ClampOp(Dialect.Operation, name="clamp", traits=[Pure]):
 
 
 @checked
+class PickOp(Dialect.Operation, name="pick", traits=[Pure]):
+    """Takes an index, then pointers of one type, and gives the pointer at that index."""
+
+    inputs: Operands
+    pointer: Result
+
+    @staticmethod
+    def check(op: ir.Op) -> None:
+        require(len(op.operands) > 1 and _is_integer(op.operands[0]), "expects an index first")
+        same = all(option.type == op.result.type for option in list(op.operands)[1:])
+        require(same and pointee(op.result), "expects pointers of its result's type")
+
+
+@checked
 class MathOp(Dialect.Operation, name="math", traits=[Pure]):
     """A scalar function that `arith` and `math` lack, or that they would fold inexactly.
 
@@ -280,7 +295,10 @@ class MathOp(Dialect.Operation, name="math", traits=[Pure]):
 
 @checked
 class LoadOp(Dialect.Operation, name="load", traits=[Reads]):
-    """`pointer[offset]` where `mask` holds. Elsewhere it touches no memory, and gives zero."""
+    """`pointer[offset]` where `mask` holds. Elsewhere it touches no memory, and gives zero.
+
+    `last_use = true` is a hint that the cache may drop this data first.
+    """
 
     pointer: Operand
     offset: Operand

@@ -30,8 +30,10 @@ def build_guard(build: ir.Builder, margin: Expr, values: Mapping[str, ir.Value])
 
     Triton keeps an access wide only under these two forms, when it sees both sides' divisibility.
     """
-    fixed = Expr({m: c for m, c in margin.terms.items() if all(_is_fixed(a, values) for a in m)})
-    varying = margin - fixed
+    terms = {m: c for m, c in margin.terms.items() if not all(_is_fixed(a, values) for a in m)}
+    # A quotient beside plain positions is a limit: where a row's aligned part ends, for one.
+    varying = Expr({m: c for m, c in terms.items() if not any(a.args for a in m)} or terms)
+    fixed = margin - varying
     if all(coefficient < 0 for coefficient in varying.terms.values()):
         predicate, left, right = "slt", -varying, fixed + 1
     else:

@@ -91,6 +91,8 @@ class _Lowering:
             types = [self.type_for(*(self.ranges[operand] for operand in operands))] * 2
         elif name in ("kern.load", "kern.store"):
             types[1] = ir.type_of(self.lowered[operands[1]])
+        elif name == "kern.pick":
+            types[0] = "i32"
         elif name == "scf.for":
             counter, *carried = ir.body(op).arguments
             if _is_index(counter):

@@ -2,6 +2,7 @@
 
 from pipeline.lower_to_ttir import LowerToTtir
 from pipeline.passes.base import Pass, Upstream
+from pipeline.passes.batch_launches import BatchLaunches
 from pipeline.passes.bufferize import Bufferize
 from pipeline.passes.eliminate_masks import EliminateMasks
 from pipeline.passes.fuse import Fuse
@@ -15,6 +16,7 @@ PASSES: dict[str, type[Pass]] = {
     cls.name: cls
     for cls in (
         Fuse,
+        BatchLaunches,
         Bufferize,
         Tile,
         Peel,
@@ -30,7 +32,7 @@ _CLEAN_UP = (Upstream("canonicalize"), Upstream("cse"))
 
 def graph_passes(target: str) -> list[Pass]:
     """From an imported graph to a host function and untiled kernels."""
-    return [Upstream("cse"), Fuse(target), Bufferize()]
+    return [Upstream("cse"), Fuse(target), BatchLaunches(), Bufferize()]
 
 
 def kernel_passes(target: str, choice: int = 0) -> list[Pass]:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pipeline import ir
 from pipeline.dialects import graph
 from pipeline.dialects.base import ELEMENT_BYTES, is_float
-from pipeline.passes import float8
+from pipeline.passes import float8, philox
 from pipeline.passes.indexing import compare
 
 _FLOAT_PREDICATES = {"eq": 1, "gt": 2, "ge": 3, "lt": 4, "le": 5, "ne": 13}  # of `arith.cmpf`
@@ -95,6 +95,8 @@ def _integer(build: ir.Builder, fn: str, args: Sequence[ir.Value], dtype: str) -
             return _divide(build, f"arith.{fn}{sign}i", args[0], args[1], type)
         case "fma":
             return _integer(build, "add", [_integer(build, "mul", args[:2], dtype), args[2]], dtype)
+        case "philox":
+            return philox.word(build, *args)
         case "mulhi":
             return build.value("kern.math", args, type, fn=fn)
     return build.value(_INTEGER_OPS[fn], args, type)

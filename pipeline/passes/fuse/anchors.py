@@ -15,7 +15,7 @@ from pipeline.symbolic import INF, Bounds
 # In instructions for one element.
 _COSTS = {
     **dict.fromkeys(graph.MATH, 20),
-    **dict.fromkeys(("sin", "cos", "tan", "pow", "lgamma"), 45),
+    **dict.fromkeys(("sin", "cos", "tan", "pow", "lgamma", "philox"), 45),
     **dict.fromkeys(("exp", "div", "rem", "sqrt"), 8),
     **dict.fromkeys(("rsqrt", "floor", "ceil", "trunc", "rint"), 2),
 }

@@ -27,6 +27,7 @@ class KernelTable:
         if kernel not in self._names:
             self._names[kernel] = f"{_label(kernel)}_{self._first + len(self._names)}"
             attributes = {"sym_name": self._names[kernel], "flops": flops, "bytes_moved": traffic}
+            attributes |= {"backwards": True} if kernel.backwards else {}
             op = _Emitter(kernel).run(self._module, attributes)
             facts = [kern.Facts(kern.ALIGNMENT)] * len(kernel.pointers)
             for type, value in zip(kernel.scalars, launch.scalars):

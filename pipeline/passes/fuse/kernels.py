@@ -30,6 +30,7 @@ class Kernel:
     sizes: tuple[Expr, ...]  # of the axes
     split: tuple[Expr, int] | None  # the axes and the number of parts
     body: tuple[Instruction, ...]
+    backwards: bool
     locations: list[ir.Location] = field(compare=False)
 
 
@@ -130,7 +131,7 @@ class _Sizes:
         return total
 
 
-def describe_launch(nest: Nest, steps: list[Step], parts: int) -> Launch:
+def describe_launch(nest: Nest, steps: list[Step], parts: int, backwards: bool) -> Launch:
     """`steps` hold no fetch and no definition."""
     local = {axis: symbolic.symbol(f"x{at}") for at, axis in enumerate(nest.axes)}
     indirect = [step.data[0] for step in steps if step.op == "indirect"]
@@ -171,6 +172,7 @@ def describe_launch(nest: Nest, steps: list[Step], parts: int) -> Launch:
         tuple(map(sizes.rename, extents)),
         (nest.split.substitute(local), parts) if parts else None,
         tuple(body),
+        backwards,
         locations,
     )
     scalars = [Expr({factors: 1}) for factors in sizes.arguments]

@@ -21,6 +21,7 @@ def rewrite_function(program: Program, order: list[Vertex], table: KernelTable, 
             rewriter.launch(vertex.item)
         else:
             rewriter.move(vertex.item.op)
+            rewriter.cached = dict.fromkeys(vertex.item.op.results, False)
     rewriter.finish()
 
 
@@ -34,6 +35,7 @@ class _Rewriter:
         self.moved: set[ir.Op] = set()
         self.places: dict[Def, Place] = {}
         self.counts: dict[str, Expr] = {}
+        self.cached: dict[ir.Value, bool] = {}  # the buffers last touched, and if backwards
         self.device = next(
             (
                 a.step.data[0].buffer.device
@@ -89,13 +91,25 @@ class _Rewriter:
         flops = sum(
             step.op in ("pointwise", "reduce", "scan") and step.data != "cast" for step in steps
         )
+        backwards = self._runs_backwards(nest, steps)
         flatten_axes(nest, steps)
-        launch = describe_launch(nest, steps, parts)
+        launch = describe_launch(nest, steps, parts, backwards)
         name = self.table.name(launch, nest.symbols.bounds, flops * nest.points(nest.axes), traffic)
         self.need(launch.buffers)
         self.build.location = steps[-1].location
         attributes = {"kernel": name, "scalars": symbolic.join(launch.scalars)}
         self.moved.add(self.build.op("host.launch", launch.buffers, [], attributes))
+
+    def _runs_backwards(self, nest: Nest, steps: list[Step]) -> bool:
+        """Data too large for L2 is best read from the end that was touched last."""
+        large = [
+            step.data.root if step.op == "load" else step.data[0].root
+            for step in steps
+            if step.op in ("load", "store") and _bytes(nest, step) > self.gpu.l2_bytes // 4
+        ]
+        backwards = any(self.cached.get(root) is False for root in large)
+        self.cached = dict.fromkeys(large, backwards) or self.cached
+        return backwards
 
     def _fetch_from_memory(self, nest: Nest) -> None:
         """Turns each fetch of another kernel's anchor into a load."""
@@ -154,15 +168,17 @@ class _Rewriter:
         for step in steps:
             if step.op in ("load", "store"):
                 place, address = step.data if step.op == "load" else step.data[0], step.exprs[0]
-                points = nest.points(address.symbols & nest.symbols.sizes.keys())
-                size = min(points, nest.points(nest.axes)) * ELEMENT_BYTES[step.dtype]
-                moved.setdefault((step.op, place.root), {})[address] = size
+                moved.setdefault((step.op, place.root), {})[address] = _bytes(nest, step)
         total = 0
         for (_, root), sizes in moved.items():
             buffer = host.buffer_of(root)
             whole = nest.symbols.bounds.hint(symbolic.product(buffer.shape))
             total += min(sum(sizes.values()), whole * ELEMENT_BYTES.get(buffer.dtype, 16))
         return total
+
+
+def _bytes(nest: Nest, step: Step) -> int:
+    return nest.elements(step.exprs[0]) * ELEMENT_BYTES[step.dtype]
 
 
 def _needed(steps: list[Step]) -> list[Step]:
@@ -173,4 +189,5 @@ def _needed(steps: list[Step]) -> list[Step]:
         if step in live or step.op == "store" or (step.op == "indirect" and step.data[0] in names):
             live.update((step, *step.args))
             names.update(*(e.symbols for e in step.exprs))
-    return sorted((step for step in steps if step in live), key=lambda step: step.op == "store")
+    position = {step: at for at, step in enumerate(steps) if step in live}
+    return sorted(position, key=lambda s: (1, position[s.args[0]]) if s.op == "store" else (0, 0))

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from pipeline import symbolic
 from pipeline.dialects.base import ELEMENT_BYTES
 from pipeline.passes.fuse.program import Def
-from pipeline.passes.fuse.steps import PART, Step, Symbols
+from pipeline.passes.fuse.steps import Step, Symbols
 from pipeline.symbolic import Expr
 
 
@@ -70,10 +70,13 @@ class Nest:
         """The typical number of points in `axes`."""
         return prod(self.symbols.bounds.hint(self.symbols.sizes[axis]) for axis in axes)
 
+    def elements(self, address: Expr) -> int:
+        """The typical number of distinct values of an address."""
+        varying = frozenset(name for name in address.symbols if name in self.symbols.sizes)
+        return min(self.points(varying), self.points(self.axes))
+
     def bytes(self, access: Access) -> int:
-        varying = access.address.symbols - {PART}
-        points = self.points(varying & self.symbols.sizes.keys())
-        return min(points, self.points(self.axes)) * ELEMENT_BYTES[access.step.dtype]
+        return self.elements(access.address) * ELEMENT_BYTES[access.step.dtype]
 
     def traffic(self) -> int:
         """The bytes of every distinct access, were each anchor in memory."""

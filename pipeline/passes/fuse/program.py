@@ -134,6 +134,7 @@ class Program:
         for result, source in zip(op.results, ir.get(op, "aliases", ())):
             if source >= 0:
                 self._memories[result] = reads[source]
+        writes += [memory for result in op.results if (memory := self.memory(result)) not in reads]
         defined = frozenset().union(*map(host.symbols_of, op.results)) - self._symbols
         self._symbols |= defined
         return HostOp(op, order, reads, writes, defined)

@@ -51,11 +51,12 @@ class Emitter:
         self, kernel: ir.Op, ranges: Ranges, varies: Uniformity, schedule: Schedule
     ) -> None:
         self.kernel, self.ranges, self.varies, self.schedule = kernel, ranges, varies, schedule
-        self.layout = Layout(schedule, ranges.bounds)
+        self.layout = Layout(schedule, ranges.bounds, ir.get(kernel, "backwards", False))
         self.swept = self.layout.swept_axes
         self.grid_axes = {axis for dim in schedule.dims if dim.kind == "grid" for axis in dim.axes}
         self.ops = ir.ops(ir.body(kernel))
         self.symbols: dict[str, ir.Value] = {}
+        self.final = True  # no later sweep loads again
         self.held: dict[Piece, _Scope] = {}
         self.loaded = {op.operands[0] for op in self.ops if op.name == "kern.load"}
 
@@ -63,6 +64,7 @@ class Emitter:
         root = self._begin()
         sweeps, last = self._plan()
         for ops in sweeps:
+            self.final = ops is sweeps[-1]
             self._sweep(root, ops)
         self._effects(root, last)
 
@@ -269,9 +271,18 @@ class Emitter:
                 scope.values.update(zip(op.results, self._scan(scope, op)))
             elif name in ("kern.axis", "kern.part", "kern.index"):
                 scope.values[op.result] = self._position(scope, op.result)
+            elif name == "kern.load":
+                scope.values[op.result] = self._load(scope, op)
             else:
-                masked = self.grid_axes | self._axes(op) if name == "kern.load" else ()
-                scope.values.update(zip(op.results, self._copy(scope, op, masked).results))
+                scope.values.update(zip(op.results, self._copy(scope, op).results))
+
+    def _load(self, scope: _Scope, op: ir.Op) -> ir.Value:
+        load = self._copy(scope, op, self.grid_axes | self._axes(op))
+        address = self.ranges[op.operands[1]].symbols
+        whole = all(f"x{axis}" in address for dim in self.schedule.dims for axis in dim.axes)
+        if self.schedule.streams and self.final and whole:
+            ir.put(load, last_use=True)
+        return load.result
 
     def _position(self, scope: _Scope, index: ir.Value) -> ir.Value:
         old = self.ranges[index]

@@ -42,6 +42,7 @@ class Schedule:
     warps: int
     prefetch: bool = False  # issue every load that is held before the first reduction
     stages: int = 1  # iterations of a loop whose loads are in flight at once
+    streams: bool = False  # mark each last use of data that is read whole
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ class Binding:
 class Layout:
     """Names program ids `p0, ...` and lanes `l0, ...`, and declares them in `bounds`."""
 
-    def __init__(self, schedule: Schedule, bounds: Bounds) -> None:
+    def __init__(self, schedule: Schedule, bounds: Bounds, backwards: bool) -> None:
         self.tile: list[int] = []
         self.pieces = {dim: self._pieces(dim) for dim in schedule.dims}
         counts = {dim: _programs(dim) for dim in schedule.dims}
@@ -87,7 +88,9 @@ class Layout:
         self.grid = [symbolic.product(counts[dim] for dim in group) for group in groups]
         for number, group in enumerate(groups):
             bounds.declare(f"p{number}", 0, self.grid[number] - 1)
-            ids = symbolic.unflatten(symbolic.symbol(f"p{number}"), [counts[dim] for dim in group])
+            program = symbolic.symbol(f"p{number}")
+            program = self.grid[number] - 1 - program if backwards else program
+            ids = symbolic.unflatten(program, [counts[dim] for dim in group])
             self.program.update(zip(group, ids))
         for number, width in enumerate(self.tile):
             bounds.declare(f"l{number}", 0, width - 1)

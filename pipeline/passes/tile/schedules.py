@@ -25,6 +25,7 @@ class _Knobs:
     work: float = 1  # scales the elements of each thread
     warps: float = 1  # scales the warps of each program
     other_shape: bool = False  # takes the other side of the schedule's main decision
+    other_caching: bool = False
 
 
 _VARIATIONS = (
@@ -36,6 +37,7 @@ _VARIATIONS = (
     _Knobs(other_shape=True),
     _Knobs(work=2, other_shape=True),
     _Knobs(work=0.25),
+    _Knobs(other_caching=True),
 )
 
 
@@ -59,7 +61,7 @@ class _Planner:
     def __init__(self, kernel: Footprint, gpu: Gpu, knobs: _Knobs) -> None:
         self.k, self.gpu, self.knobs = kernel, gpu, knobs
         local = frozenset().union(*kernel.combined, kernel.split)
-        self.axes = sorted(kernel.sizes)
+        self.axes = sorted(kernel.sizes.keys() - kernel.picked)
         self.reduced = [axis for axis in self.axes if axis in local]
         self.parallel = [axis for axis in self.axes if axis not in local]
         largest = max(map(kernel.bytes, kernel.accesses), default=0)
@@ -71,6 +73,14 @@ class _Planner:
         self.line = _LINE // narrowest
 
     def plan(self) -> Schedule:
+        schedule = self._plan()
+        instances = [self._dim([axis], "grid", 1) for axis in sorted(self.k.picked)]
+        # Data that is read once gives way to a table, or to a row that is read again.
+        rereads = self.k.passes > 1 and any(dim.kind == "loop" for dim in schedule.dims)
+        streams = (self.k.indirect or rereads) != self.knobs.other_caching
+        return replace(schedule, dims=(*instances, *schedule.dims), streams=streams)
+
+    def _plan(self) -> Schedule:
         if not self.reduced:
             return self._pointwise()
         if self.k.split and len(self.k.combined) > 1:
