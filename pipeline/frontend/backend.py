@@ -1,6 +1,7 @@
 """The `torch.compile` backend: AOTAutograd makes functional ATen graphs, and each is compiled."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +10,9 @@ from torch.fx import GraphModule
 from pipeline import torch_private
 from pipeline.frontend import fx_compile
 from pipeline.frontend.decompositions import decompositions
+from pipeline.frontend.in_place import note_inference
 from pipeline.frontend.partition import partition
+from pipeline.frontend.tracing import whole_upsampling
 from pipeline.options import Options
 from pipeline.runtime.codegen import Contract
 from pipeline.runtime.graph import Entry
@@ -51,6 +54,7 @@ def backend(
         return _compile(graph, fx_compile.unguarded(graph), settings)
 
     def inference(graph: GraphModule, inputs: Sequence[Any]) -> Entry:
+        note_inference(graph.graph)
         entry = forward(graph, inputs)
         if is_plain and len(inputs) == input_count and not torch_private.needs_runtime_wrapper():
             unwrapped.append(entry)
@@ -61,12 +65,12 @@ def backend(
         bw_compiler=backward,
         inference_compiler=inference,
         decompositions=decompositions(),
-        partition_fn=partition,
+        partition_fn=partial(partition, settings),
         keep_inference_input_mutations=True,
     )
     # AOTAutograd merges inputs that share memory, then replays an output's views on the wrong base.
     fixes = {"view_replay_for_aliased_outputs": False} if _share_memory(example_inputs) else {}
-    with torch_private.functorch_config.patch(fixes):
+    with torch_private.functorch_config.patch(fixes), whole_upsampling():
         wrapped = trace(gm, example_inputs)
     if not unwrapped:
         return wrapped

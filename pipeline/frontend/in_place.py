@@ -41,7 +41,13 @@ _PLAIN_VIEWS = {
     *(aten.split, aten.split_with_sizes, aten.unbind, operator.getitem),
 }
 # Ops that do not read the elements of their first operand.
-_BLIND = {aten.copy, aten.copy_, aten.sym_size, aten.sym_stride, aten.sym_numel}
+_BLIND = {aten.copy, aten.copy_, aten.fill, aten.zero, aten.sym_size, aten.sym_stride}
+_FOR_CALLER = "for_caller"
+
+
+def note_inference(graph: Graph) -> None:
+    """Says that no output is saved for a backward graph, which later mutations must not reach."""
+    graph.output_node().meta[_FOR_CALLER] = True
 
 
 def mark_in_place(graph: Graph) -> None:
@@ -168,7 +174,10 @@ class _Memory:
         copies = [u for u in argument.users if _packet(u) is aten.copy_ and _base(u) is argument]
         if len(copies) != 1 or self.time[copies[0]] < self.time[node]:
             return False
-        return not self._readers(self.home[node], after=copies[0])
+        readers = self._readers(self.home[node], after=copies[0])
+        if copies[0].args[1] in self.home[node]:  # then views of `node` are views of `argument`
+            return all(reader.meta.get(_FOR_CALLER) for reader in readers)
+        return not readers
 
     def _readers(self, residents: list[Node], after: Node) -> list[Node]:
         """The later nodes that read any of `residents`. The graph's output counts as one."""
@@ -178,5 +187,7 @@ class _Memory:
             for user in resident.users
             if self.time[user] > self.time[after]
             and not _is_view(user)
-            and not (_packet(user) in _BLIND and resident not in user.args[1:])
+            and not (
+                _packet(user) in _BLIND and resident not in (*user.args[1:], *user.kwargs.values())
+            )
         ]

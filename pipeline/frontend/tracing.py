@@ -60,5 +60,28 @@ def _scatter_into_expanded(op: Any, base: torch.Tensor, *args: Any, **kwargs: An
     return NotImplemented
 
 
+def _pad_on_cpu(op: Any, x: torch.Tensor, padding: Any) -> Any:
+    """Unlike the CUDA kernels, and unlike tracing, the CPU's keep an image channels-last."""
+    order = torch_private.suggest_memory_format(x)
+    batched = x.ndim == len(padding) // 2 + 2
+    if (
+        x.device.type == "cpu"
+        and batched
+        and order != torch.contiguous_format
+        and not x.is_contiguous()
+    ):
+        return op(x.contiguous(), padding).contiguous(memory_format=order)
+    return NotImplemented
+
+
+_IMAGE_PADS = (
+    aten.reflection_pad2d,
+    aten.reflection_pad3d,
+    aten.replication_pad2d,
+    aten.replication_pad3d,
+)
 # Decompositions that step aside, for the op's rule, unless they have something to amend.
-AMENDED = {op: partial(_scatter_into_expanded, op) for op in VIEW_SCATTERS}
+AMENDED = {
+    **{op: partial(_scatter_into_expanded, op) for op in VIEW_SCATTERS},
+    **{op.default: partial(_pad_on_cpu, op) for op in _IMAGE_PADS},
+}

@@ -13,8 +13,10 @@ from pipeline.frontend.positions import (
     by_flat_index,
     by_indices,
     by_slice,
+    checked,
 )
 from pipeline.frontend.registry import aten, rule
+from pipeline.frontend.rules.scans import running
 from pipeline.frontend.tensor import Operand, Tensor
 
 LONGEST_SEQUENCE = 2**40  # beyond any device's memory; it bounds a search of unknown length
@@ -91,6 +93,14 @@ def searchsorted(
         before |= low >= high
         low, high = before.where(low, middle + 1), before.where(middle, high)
     return low
+
+
+@rule(aten.repeat_interleave.Tensor)
+def repeat_interleave(g: Builder, repeats: Tensor, output_size: Any = None) -> Tensor:
+    """The number of the run that each position falls in."""
+    ends = running("sum", repeats.to(torch.int64), 0)
+    run = searchsorted(g, ends, g.iota(g.out.shape, position(1)[0]), right=True)
+    return checked(run, repeats.shape[0])
 
 
 @rule(aten.bucketize)

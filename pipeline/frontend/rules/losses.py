@@ -1,5 +1,7 @@
 """Loss functions and their gradients. PyTorch builds the L1 and KL losses from other ops."""
 
+from typing import Any
+
 import torch
 
 from pipeline import symbolic
@@ -155,7 +157,13 @@ def nll_loss(
 
 
 @rule(aten.nll_loss_backward, aten.nll_loss2d_backward)
-def nll_loss_backward(
+def nll_loss_backward(g: Builder, *args: Any) -> Tensor:
+    """Compares each class with the target: unlike a scatter into zeros, that fuses."""
+    is_target, slope = nll_slopes(g, *args)
+    return is_target.where(slope, 0)
+
+
+def nll_slopes(
     g: Builder,
     grad: Tensor,
     x: Tensor,
@@ -164,8 +172,8 @@ def nll_loss_backward(
     reduction: int,
     ignored: ExprLike,
     total_weight: Tensor,
-) -> Tensor:
-    """Compares each class with the target: unlike a scatter into zeros, that fuses."""
+) -> tuple[Tensor, Tensor]:
+    """Which class is each sample's target, and the gradient there."""
     dim = _class_dim(x)
     target = target.to(torch.int64).reshape(x.reduced_shape([dim]))
     counted, grad = target.ne(ignored), grad.widen()
@@ -176,4 +184,4 @@ def nll_loss_backward(
     classes = coordinate(g, x.shape, position(x.ndim)[dim])
     if g.bounds.less(x.shape[dim], 2**31):  # the forward op has checked the targets' range
         classes, target = classes.to(torch.int32), target.to(torch.int32)
-    return classes.eq(target).where(slope, 0)
+    return classes.eq(target), slope

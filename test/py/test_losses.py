@@ -1,0 +1,54 @@
+"""Loss functions and their gradients."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import check
+
+each_reduction = pytest.mark.parametrize(
+    ("reduction", "dynamic"), [("none", False), ("mean", False), ("mean", True), ("sum", False)]
+)
+
+
+@each_reduction
+def test_class_losses(device, reduction, dynamic):
+    def fn(x, target, weight):
+        return (
+            F.cross_entropy(x[..., 0], target[:, 0], reduction=reduction, ignore_index=-7),
+            F.nll_loss(x, target, weight, reduction=reduction, ignore_index=-7),
+            F.nll_loss(x[0, :, 0], target[0, 0], weight, reduction=reduction),
+        )
+
+    x = torch.randn(6, 9, 3, device=device, requires_grad=True)
+    target = torch.randint(9, (6, 3), device=device)
+    target[2] = -7
+    check(fn, x, target, torch.rand(9, device=device), backward=True, dynamic=dynamic)
+
+
+def test_mean_over_no_targets_is_nan_with_no_gradient(device):
+    x = torch.randn(4, 5, device=device, requires_grad=True)
+    check(
+        lambda x, t: F.cross_entropy(x, t), x, torch.full((4,), -100, device=device), backward=True
+    )
+
+
+@each_reduction
+def test_elementwise_losses(device, reduction, dynamic):
+    def fn(x, target, weight):
+        return (
+            F.mse_loss(x, target, reduction=reduction),
+            F.l1_loss(x, target, reduction=reduction),
+            F.smooth_l1_loss(x, target, reduction=reduction, beta=0.5),
+            F.huber_loss(x, target, reduction=reduction, delta=0.7),
+            F.binary_cross_entropy(
+                x.sigmoid(), target, None if dynamic else weight, reduction=reduction
+            ),
+            F.binary_cross_entropy_with_logits(x, target, pos_weight=weight, reduction=reduction),
+            F.kl_div(x, target, reduction="sum"),
+        )
+
+    x, target = (
+        torch.randn(6, 9, device=device, requires_grad=True),
+        torch.rand(6, 9, device=device),
+    )
+    check(fn, x, target, torch.rand(9, device=device), backward=True, dynamic=dynamic)

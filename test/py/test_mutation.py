@@ -1,0 +1,155 @@
+"""Updates happen in place where that is safe, and give eager's results and aliases everywhere."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import assert_equal, check
+
+import pipeline
+
+
+def by_integers(cache, key, at):
+    cache[1, :, 5] = key[:, 0]
+
+
+def by_slices(cache, key, at):
+    cache[1, :, 5:6] = key
+
+
+def by_index(cache, key, at):
+    cache[1][:, at] = key
+
+
+def by_index_copy(cache, key, at):
+    cache[1].index_copy_(1, at, key)
+
+
+def by_index_copy_with_gaps(cache, key, at):
+    cache[1, :, 2:9].index_copy_(1, at, key)
+
+
+def by_transposed_view(cache, key, at):
+    cache.transpose(1, 2)[1, 5] += key[:, 0]
+
+
+def by_scatter(cache, key, at):
+    cache[1].scatter_(1, at.expand(key.shape), key)
+
+
+UPDATES = [by_integers, by_slices, by_index, by_index_copy, by_index_copy_with_gaps]
+UPDATES += [by_transposed_view, by_scatter]
+
+
+def cache_and_key(device):
+    cache, key = torch.randn(2, 3, 256, 8, device=device), torch.randn(3, 1, 8, device=device)
+    return cache, key, torch.tensor([4], device=device)
+
+
+def assert_cache_is_not_copied(record):
+    one_head = 256 * 8 * 4
+    assert sum(kernel.bytes_moved for kernel in record.kernels) < one_head
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("update", UPDATES)
+def test_update_of_one_row_does_not_copy_the_cache(device, update, dynamic):
+    def fn(cache, key, at):
+        update(cache, key, at)
+        update(cache, key * 2, at + 1)
+        return F.scaled_dot_product_attention(key[None], cache[1:], cache[:1])
+
+    assert_cache_is_not_copied(check(fn, *cache_and_key(device), dynamic=dynamic))
+
+
+def test_returned_view_of_an_updated_cache_is_no_copy(device):
+    def fn(cache, key, at):
+        cache[1][:, at] = key
+        return cache[1, :, :200]
+
+    assert_cache_is_not_copied(check(fn, *cache_and_key(device), exact=True))
+
+
+def test_old_value_that_is_still_needed_survives(device):
+    def fn(x, at):
+        doubled = x @ x
+        updated = doubled.index_fill(0, at, 0).slice_scatter(doubled[:2], 0, 3, 5)
+        before = x.clone()
+        x[at] = 7.0
+        return updated, doubled[1:], before
+
+    check(fn, torch.randn(6, 6, device=device), torch.tensor([1, 4], device=device))
+
+
+def test_result_that_is_copied_to_its_source_stays_apart_from_it(device):
+    def fn(x, y, at):
+        updated = x.index_fill(0, at, 1)
+        x.copy_(updated * 2)
+        y.copy_(updated)
+        return updated
+
+    x, y = torch.randn(2, 6, 4, device=device)
+    check(fn, x.clone(), y.clone(), torch.tensor([1, 4], device=device), exact=True)
+
+
+def test_input_that_is_not_mutated_is_left_alone(device):
+    x, at = torch.randn(6, 4, device=device), torch.tensor([1, 4], device=device)
+    check(lambda x, at: x.index_fill(0, at, 1).select_scatter(x[0], 0, 2).sum(0), x, at)
+
+
+def test_updates_that_read_what_they_overwrite(device):
+    def fn(x, y, order):
+        x[order] = x.clone()
+        y[1:] = y[:-1] * 2
+        y.diagonal().add_(y[0])
+        order[order.clone()] = torch.arange(order.shape[0], device=x.device)
+        return x + y
+
+    x, y = torch.randn(70, 70, device=device), torch.randn(70, 70, device=device)
+    check(fn, x, y, torch.randperm(70, device=device), exact=True)
+
+
+def test_long_chain_of_row_writes(device):
+    def fn(x):
+        rows = x.new_zeros(12, 5)
+        for step in range(1, 12):
+            rows[step] = rows[step - 1] * 0.5 + x[step]
+        return rows
+
+    check(fn, torch.randn(12, 5, device=device), exact=True)
+
+
+def test_mutation_of_inputs_that_share_memory(device):
+    def fn(a, b):
+        a.mul_(2)
+        return b + 1
+
+    whole = torch.randn(40, device=device)
+    check(fn, whole[:30], whole[10:], exact=True)
+
+
+def test_mutation_of_unusual_layouts(device):
+    def fn(image, gapped, scalar, empty, at):
+        image[:, at] += 1
+        gapped.index_add_(0, at, gapped[:2] * 2)
+        scalar.add_(image[0, 0, 0, 0])
+        empty[at] = 1.0
+        return image[1], gapped.t()
+
+    image = torch.randn(2, 4, 5, 3, device=device).permute(0, 3, 1, 2)
+    gapped, scalar = torch.randn(9, 11, device=device)[1::2, 1:8], torch.randn((), device=device)
+    check(fn, image, gapped, scalar, gapped.new_empty(3, 0), torch.tensor([2, 0], device=device))
+
+
+def test_later_call_that_is_aligned_differently(device):
+    def fn(cache, rows, at):
+        cache[at] = rows * 2
+        return cache.sum(0)
+
+    compiled = pipeline.compile(fn, fullgraph=True, options={"fallback": "error"})
+    at = torch.tensor([3, 1], device=device)
+    for offset in (0, 1, 2):
+        cache, rows = (torch.randn(n * 64 + 2, device=device) for n in (5, 2))
+        cache, rows = cache[offset:][:320].view(5, 64), rows[offset:][:128].view(2, 64)
+        expected = cache.clone()
+        assert_equal(compiled(cache, rows, at), fn(expected, rows, at))
+        assert_equal(cache, expected, exact=True)

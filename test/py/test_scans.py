@@ -1,0 +1,33 @@
+"""Running sums, products and extremes."""
+
+import pytest
+import torch
+from helpers import check
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_scans(device, dynamic):
+    def fn(x):
+        return x.cumsum(1), x.cumprod(0), x.logcumsumexp(-1), (x > 0).cumsum(-1), x[0, 0].cumsum(0)
+
+    check(fn, torch.randn(5, 37, device=device), dynamic=dynamic)
+
+
+def test_running_extremes_take_the_last_tie_and_keep_nan(device):
+    x = torch.randint(4, (3, 40), device=device).float()
+    x[1, 7] = x[1, 20] = float("nan")
+    check(lambda x: (*x.cummax(1), *x.cummin(0)), x, exact=True)
+
+
+def test_gradient_of_a_scan(device):
+    x = torch.randn(4, 19, device=device, requires_grad=True)
+    check(lambda x: x.cumsum(1), x, backward=True)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dim", "dynamic"),
+    [((2, 40001), 1, False), ((2, 40001), 1, True), ((4096, 20), 0, False)],
+)
+def test_few_long_rows_are_split(device, shape, dim, dynamic):
+    x = torch.randint(-9, 9, shape, device=device)
+    assert check(lambda x: x.cumsum(dim), x, dynamic=dynamic).launches > 1
