@@ -12,6 +12,7 @@ from torch._decomp.decompositions import (
 from torch._dynamo.backends.common import aot_autograd as aot_autograd
 from torch._export.utils import _collect_all_valid_cia_ops, _get_decomp_for_cia
 from torch._functorch import config as functorch_config
+from torch._functorch import partitioners
 from torch._functorch.partitioners import (
     min_cut_rematerialization_partition as min_cut_rematerialization_partition,
 )
@@ -128,3 +129,27 @@ def python_kernels(changes: dict[Any, dict[str, Callable[..., Any] | None]]) -> 
     finally:
         for op, kernels in saved.items():
             install(op, kernels)
+
+
+@contextmanager
+def partitioner_ops(fused: set[Any], cheap: set[Any], views: set[Any]) -> Iterator[None]:
+    """Tells the partitioner which ops fuse, and which it may recompute, in place of Inductor's."""
+    default = partitioners.get_default_op_list
+    with _patched(partitioners, "pointwise_ops", list):  # which would load every ATen op
+        ops: Any = default()
+    ops.fusible_ops, ops.view_ops = fused, views
+    ops.recomputable_ops = cheap | {
+        op for op in ops.recomputable_ops if not hasattr(op, "overloads")
+    }
+    with _patched(partitioners, "get_default_op_list", lambda: ops):
+        yield
+
+
+@contextmanager
+def _patched(module: Any, name: str, value: Any) -> Iterator[None]:
+    saved = getattr(module, name)
+    setattr(module, name, value)
+    try:
+        yield
+    finally:
+        setattr(module, name, saved)

@@ -1,5 +1,6 @@
 """What an op rule is handed to build `graph` ops with: `g`."""
 
+import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +14,8 @@ from pipeline.frontend.memory import Layout, Placed, Storage
 from pipeline.frontend.symbols import Symbols
 from pipeline.frontend.tensor import Operand, Shape, Tensor
 from pipeline.symbolic import Expr, ExprLike
+
+SEED_RANGE = (-(2**63), 2**63 - 1)
 
 
 def broadcast_shapes(*shapes: Sequence[Expr]) -> list[Expr]:
@@ -39,6 +42,9 @@ class Builder:
         self.in_place = False
         self.node: Any = None  # the current op's FX node
         self.destinations: list[Placed] = []  # what `allocate` and `writable` gave this op
+        self.given_stream: tuple[Tensor, int] | None = None  # overrides `stream`
+        self._seed: Tensor | None = None
+        self._streams = 0
         self._constants: dict[tuple[Any, ...], Tensor] = {}
 
     def op(
@@ -91,6 +97,30 @@ class Builder:
         }
         self.ir.value("host.call", [scalar.buffer], f'!host.scalar<"{name}">', **attributes)
         return self.op("scalar", [], (), dtype, symbol=name).to(scalar.dtype)
+
+    def new_seed(self) -> Placed:
+        """64 bits from PyTorch's generator, which follow `torch.manual_seed` and graph capture."""
+        assert self.device is not None
+        layout = Layout((), (), torch.int64, self.device)
+        attributes = {
+            "target": "aten.randint.low",
+            "kind": "library",
+            "arguments": json.dumps([[*SEED_RANGE, []], {"device": {"device": str(self.device)}}]),
+            "writes": [],
+            "aliases": [-1],
+        }
+        buffer = self.ir.value("host.call", [], layout.type, **attributes)
+        self.destinations.append(seed := Placed(self, Storage(layout, buffer)))
+        return seed
+
+    def stream(self) -> tuple[Tensor, int]:
+        """The graph's seed, and a number that no other op uses with it."""
+        if self.given_stream:
+            return self.given_stream
+        if self._seed is None:
+            self._seed = self.new_seed()
+        self._streams += 1
+        return self._seed, self._streams
 
     # Computation
 

@@ -1,11 +1,61 @@
-"""Splits a joint graph into forward and backward, and so decides what is saved between them."""
+"""Splits a joint graph into forward and backward, and so decides what is saved between them.
 
+PyTorch's min-cut partitioner does that, once it is told which ops our kernels fuse and which of
+those are cheap to compute again.
+"""
+
+import operator
 from typing import Any
 
-from torch.fx import GraphModule
+import torch
+from torch.fx import GraphModule, Node
 
-from pipeline.torch_private import min_cut_rematerialization_partition
+from pipeline import torch_private
+from pipeline.frontend import fx_compile, random, statistics
+from pipeline.frontend.registry import aten, prims, rule_for
+from pipeline.options import Options
+
+_VIEWS = {
+    *(aten.view, aten._unsafe_view, aten.alias, aten.detach, aten.squeeze, aten.unsqueeze),
+    *(aten.t, aten.transpose, aten.permute, aten.expand, aten.as_strided),
+    *(aten.slice, aten.select, aten.split, aten.split_with_sizes, aten.unbind),
+}
+# Besides the ops that PyTorch tags as pointwise. The partitioner itself keeps long reductions.
+_CHEAP = {
+    *(aten._to_copy, prims.convert_element_type, aten.copy, aten.lift_fresh_copy, aten.fill),
+    *(aten.empty, aten.zeros, aten.ones, aten.full, aten.scalar_tensor, aten.arange, prims.iota),
+    *(aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like),
+    *(aten.new_empty, aten.new_zeros, aten.new_ones, aten.new_full),
+    *(aten.sum, aten.mean, aten.amax, aten.amin, aten.any, aten.var, aten.var_mean),
+    *(aten.index, aten.gather, aten.triu, aten.tril, aten.constant_pad_nd, aten.flip),
+    *(aten.gelu, aten.silu, aten.mish, aten.softplus, aten.elu, aten.leaky_relu, aten.glu),
+    *(aten.hardtanh, aten.hardswish, aten.hardsigmoid, aten.threshold, aten.masked_fill),
+    *(aten.native_dropout_backward, random.seeded, operator.getitem),
+    *(statistics.softmax_from, statistics.normalized),
+}
 
 
-def partition(joint: GraphModule, inputs: Any, **settings: Any) -> tuple[GraphModule, GraphModule]:
-    return min_cut_rematerialization_partition(joint, inputs, **settings)
+def partition(
+    options: Options, joint: GraphModule, inputs: Any, **settings: Any
+) -> tuple[GraphModule, GraphModule]:
+    device = fx_compile.main_device(joint)
+    if fx_compile.has_kernels_on(device, options):
+        random.split_seeds(joint.graph, device)
+        statistics.split_statistics(joint.graph, device)
+    nodes = [node for node in joint.graph.nodes if node.op == "call_function"]
+    cheap = {_op(node) for node in nodes if _is_cheap(node)}
+    fused = cheap | {_op(node) for node in nodes if rule_for(node.target)}
+    with torch_private.partitioner_ops(fused, cheap, _VIEWS):
+        return torch_private.min_cut_rematerialization_partition(joint, inputs, **settings)
+
+
+def _op(node: Node) -> Any:
+    return getattr(node.target, "overloadpacket", node.target)
+
+
+def _is_cheap(node: Node) -> bool:
+    if _op(node) in _VIEWS or _op(node) in _CHEAP:
+        return True
+    tags = getattr(node.target, "tags", ())
+    is_pointwise = torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags
+    return is_pointwise and rule_for(node.target) is not None

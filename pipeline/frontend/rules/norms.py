@@ -31,7 +31,7 @@ def _scaled(x: Tensor, weight: Tensor | None) -> Tensor:
     return x if weight is None else x * weight.to(x.dtype)
 
 
-def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+def affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
     if bias is None:
         return _scaled(x, weight)
     return x + bias.to(x.dtype) if weight is None else fma(x, weight.to(x.dtype), bias.to(x.dtype))
@@ -51,7 +51,7 @@ def layer_norm(
 ) -> Any:
     mean, variance = _mean_and_variance(x, _outer_and_inner(x, shape)[1])
     rstd = _inverse_root(variance, eps)
-    return shaped(g, _affine((x.widen() - mean) * rstd, weight, bias), mean, rstd)
+    return shaped(g, affine((x.widen() - mean) * rstd, weight, bias), mean, rstd)
 
 
 @rule(aten.native_layer_norm_backward)
@@ -109,7 +109,7 @@ def _normalize_channels(
     x: Tensor, mean: Tensor, rstd: Tensor, weight: Tensor | None, bias: Tensor | None
 ) -> Tensor:
     scale = _scaled(rstd, _optional_per_channel(weight, x))
-    return _affine(x - mean, scale, _optional_per_channel(bias, x))
+    return affine(x - mean, scale, _optional_per_channel(bias, x))
 
 
 def _grouped(x: Tensor, groups: int) -> Tensor:
@@ -130,8 +130,14 @@ def group_norm(
     (*_, groups, eps), x = sizes_and_eps, x.widen()
     mean, variance = _mean_and_variance(_grouped(x, groups), list(range(2, x.ndim + 1)))
     rstd = _inverse_root(variance, eps)
+    return shaped(g, normalize_groups(x, mean, rstd, weight, bias, groups), mean, rstd)
+
+
+def normalize_groups(
+    x: Tensor, mean: Tensor, rstd: Tensor, weight: Tensor | None, bias: Tensor | None, groups: int
+) -> Tensor:
     center, scale = _per_group(mean, x, groups), _per_group(rstd, x, groups)
-    return shaped(g, _normalize_channels(x, center, scale, weight, bias), mean, rstd)
+    return _normalize_channels(x, center, scale, weight, bias)
 
 
 @rule(aten.native_group_norm_backward)

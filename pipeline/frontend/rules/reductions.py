@@ -165,14 +165,14 @@ def logsumexp(g: Builder, x: Tensor, dim: Dims, keepdim: bool = False) -> Tensor
     return result.reshape(g.out.shape)
 
 
-def _share(x: Tensor, shift: Tensor, total: Tensor) -> Tensor:
+def share(x: Tensor, shift: Tensor, total: Tensor) -> Tensor:
     weight = (x.widen() - shift).apply("exp")
     return weight * (1 / total) if is_half(x.g) else weight / total
 
 
 @rule(aten._softmax)
 def softmax(g: Builder, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
-    return _share(x, *x.softmax_terms(dim))
+    return share(x, *x.softmax_terms(dim))
 
 
 @rule(aten._safe_softmax)
@@ -180,7 +180,7 @@ def safe_softmax(g: Builder, x: Tensor, dim: int, dtype: Any = None) -> Tensor:
     """A row of nothing but -inf gives zeros."""
     x = x.to(g.out.dtype)
     shift, total = x.softmax_terms(dim)
-    return _share(x, shift, total.eq(0).where(1, total))
+    return share(x, shift, total.eq(0).where(1, total))
 
 
 @rule(aten._log_softmax)

@@ -1,0 +1,34 @@
+"""Small edits of FX graphs that keep each node's `meta` right."""
+
+import operator
+from typing import Any
+
+from torch.fx import Node
+
+# What a node's replacement inherits: its source line, and how the partitioner must treat it.
+_INHERITED = ("stack_trace", "recompute", "ac_graph_id", "partitioner_tag", "has_backward_hook")
+
+
+def insert(before: Node, target: Any, args: tuple[Any, ...], fake: Any, **kwargs: Any) -> Node:
+    """A node that does part of the work of `before`, and whose result is like `fake`."""
+    with before.graph.inserting_before(before):
+        node = before.graph.call_function(target, args, kwargs)
+    node.meta = {key: before.meta[key] for key in _INHERITED if key in before.meta}
+    node.meta["val"] = fake
+    return node
+
+
+def replace(old: Node, new: Node) -> None:
+    old.replace_all_uses_with(new)
+    old.graph.erase_node(old)
+
+
+def results(node: Node) -> list[tuple[int, Node]]:
+    """The nodes that pick one of a node's several results, each with the result's number."""
+    picks: list[Any] = [user for user in node.users if user.target is operator.getitem]
+    return [(pick.args[1], pick) for pick in picks]
+
+
+def is_backward(node: Node) -> bool:
+    """Whether a node of a joint graph was traced while computing gradients."""
+    return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
