@@ -9,6 +9,7 @@ from torch._decomp import get_decompositions as get_decompositions
 from torch._decomp.decompositions import (
     upsample_compute_output_size as upsample_compute_output_size,
 )
+from torch._dispatch.python import enable_python_dispatcher as enable_python_dispatcher
 from torch._dynamo.backends.common import aot_autograd as aot_autograd
 from torch._export.utils import _collect_all_valid_cia_ops, _get_decomp_for_cia
 from torch._functorch import config as functorch_config
@@ -17,12 +18,14 @@ from torch._functorch.partitioners import (
     min_cut_rematerialization_partition as min_cut_rematerialization_partition,
 )
 from torch._guards import TracingContext
+from torch._higher_order_ops import auto_functionalize
 from torch._prims_common import suggest_memory_format as suggest_memory_format
 from torch._subclasses.fake_tensor import unset_fake_temporarily as unset_fake_temporarily
 from torch.utils import _pytree
 from torch.utils._sympy.printers import PythonPrinter
 
 pytree = _pytree
+check = torch._check  # on symbolic sizes, it leaves a guard or a run-time assertion
 
 # The host path. Each of these takes a fraction of the time of its public counterpart.
 _guards: Any = torch._C._dynamo.guards
@@ -153,3 +156,18 @@ def _patched(module: Any, name: str, value: Any) -> Iterator[None]:
         yield
     finally:
         setattr(module, name, saved)
+
+
+def higher_order_name(target: Any) -> str:
+    """Such as "cond"; empty for any other kind of target."""
+    return target.name() if isinstance(target, torch._ops.HigherOrderOperator) else ""
+
+
+def mutated_names(op: Any) -> list[str]:
+    return auto_functionalize.get_mutable_args(op)[0]
+
+
+def pop_mutated_views(op: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """From the keywords of `auto_functionalized_v2`: which view of a base each argument is."""
+    names, types = auto_functionalize.get_mutable_args(op)
+    return auto_functionalize.read_view_information_from_args(names, types, kwargs, [])

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -138,9 +139,16 @@ class Builder:
         )
 
     def pointwise(self, fn: str, inputs: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
-        return self.op(
-            "pointwise", inputs, broadcast_shapes(*(t.shape for t in inputs)), dtype, fn=fn
-        )
+        try:
+            shape = broadcast_shapes(*(t.shape for t in inputs))
+        except UnsupportedError:
+            # PyTorch guards that the sizes broadcast, but may spell equal ones differently.
+            columns = zip_longest(*(t.shape[::-1] for t in inputs), fillvalue=symbolic.expr(1))
+            shape = [max(c, key=lambda n: (self.bounds.hint(n) != 1, n != 1)) for c in columns][
+                ::-1
+            ]
+            inputs = [t.expand(shape) for t in inputs]
+        return self.op("pointwise", inputs, shape, dtype, fn=fn)
 
     def cat(self, pieces: Sequence[Tensor], dim: int) -> Tensor:
         dim, shape = pieces[0].dim(dim), list(pieces[0].shape)

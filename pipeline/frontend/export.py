@@ -13,6 +13,7 @@ from pipeline import compiler, ir, torch_private
 from pipeline.errors import UnsupportedError
 from pipeline.frontend import fx_compile
 from pipeline.frontend.decompositions import decompositions
+from pipeline.frontend.tracing import whole_upsampling
 from pipeline.options import Options
 from pipeline.runtime.codegen import Contract
 from pipeline.runtime.graph import Entry
@@ -83,7 +84,7 @@ def _trace(
     table = {**torch_private.composite_decompositions(), **decompositions()}
     # Whole, attention picks its kernel on the device where it runs.
     table.pop(aten.scaled_dot_product_attention.default, None)
-    with torch.no_grad():
+    with torch.no_grad(), whole_upsampling():
         traced = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
         return traced.run_decompositions(table)
 

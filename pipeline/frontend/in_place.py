@@ -19,6 +19,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from pipeline.frontend.calls import is_collective
 from pipeline.frontend.positions import has_distinct_elements
 from pipeline.frontend.registry import aten
 
@@ -45,6 +46,11 @@ _BLIND = {aten.copy, aten.copy_, aten.fill, aten.zero, aten.sym_size, aten.sym_s
 _FOR_CALLER = "for_caller"
 
 
+def writable(x: torch.Tensor) -> torch.Tensor:
+    """`x`, for a later op to change. It is marked as a scatter is, and is then no copy."""
+    return x.new_empty_strided(x.shape, x.stride()).copy_(x)
+
+
 def note_inference(graph: Graph) -> None:
     """Says that no output is saved for a backward graph, which later mutations must not reach."""
     graph.output_node().meta[_FOR_CALLER] = True
@@ -53,6 +59,8 @@ def note_inference(graph: Graph) -> None:
 def mark_in_place(graph: Graph) -> None:
     """Sets `node.meta["in_place"]` on the scatters whose first operand is dead after them."""
     scatters = [n for n in graph.nodes if n.target in VIEW_SCATTERS or _packet(n) in _INDEXED]
+    if copies := graph.find_nodes(op="call_function", target=writable):
+        scatters = sorted([*scatters, *copies])
     if scatters:
         memory = _Memory(graph)
         for node in scatters:
@@ -111,6 +119,13 @@ def _replaces(user: Node, part: Node) -> bool:
     )
 
 
+def _holds_on(node: Node) -> bool:
+    """Whether an op may use its operands after it has returned, or return them unannounced."""
+    if node.target is operator.getitem:
+        node = _base(node)
+    return is_collective(node.target) or node.target is torch.ops.higher_order.invoke_subgraph
+
+
 def _is_nonnegative(number: Any) -> bool:
     return statically_known_true(number >= 0)
 
@@ -161,6 +176,8 @@ class _Memory:
         if not distinct and not whole.meta.get("in_place"):
             return False
         residents = self.home[base]
+        if any(_holds_on(user) for other in residents for user in (other, *other.users)):
+            return False
         readers = self._readers(residents, after=node)
         if not all(_replaces(user, base) and user.args[1] not in residents for user in readers):
             return False

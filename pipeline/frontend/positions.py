@@ -1,7 +1,9 @@
 """Positions as tensors, and the index maps that several families of rules share."""
 
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import torch
@@ -9,7 +11,7 @@ import torch
 from pipeline import symbolic
 from pipeline.dialects.graph import position
 from pipeline.errors import UnsupportedError
-from pipeline.frontend.builder import Builder, broadcast_shapes
+from pipeline.frontend.builder import Builder
 from pipeline.frontend.tensor import Shape, Tensor
 from pipeline.symbolic import Expr, ExprLike
 
@@ -89,7 +91,10 @@ def by_indices(
     given = {dim: index for dim, index in enumerate(indices) if index is not None}
     if not given or any(map(is_mask, given.values())):
         raise UnsupportedError("an index that is a mask")
-    block = broadcast_shapes(*(index.shape for index in given.values()))
+    # The sum is never computed: it has the shape that the indices broadcast to.
+    block = reduce(operator.add, (index.to(torch.int64) for index in given.values())).shape
+    if len(given) > 1:
+        given = {dim: _fitted(index, block) for dim, index in given.items()}
     kept = [size for dim, size in enumerate(shape) if dim not in given]
     start = min(given) if max(given) - min(given) + 1 == len(given) else 0
     at = position(len(kept) + len(block))
@@ -101,6 +106,11 @@ def by_indices(
         [(with_trailing(index, len(kept) - start), shape[dim]) for dim, index in given.items()],
         policy,
     )
+
+
+def _fitted(index: Tensor, block: Sequence[Expr]) -> Tensor:
+    sizes = zip(index.shape, block[len(block) - index.ndim :])
+    return index.expand([size if size == 1 else full for size, full in sizes])
 
 
 def is_mask(index: Tensor) -> bool:

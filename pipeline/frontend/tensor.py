@@ -126,8 +126,13 @@ class Tensor:
     def expand(self, shape: Shape) -> Tensor:
         if tuple(shape) == self.shape:
             return self
-        inner = position(len(shape))[len(shape) - self.ndim :]
-        return self.view(shape, [0 if size == 1 else d for d, size in zip(inner, self.shape)])
+        inner = list(zip(position(len(shape)), shape))[len(shape) - self.ndim :]
+        index: list[ExprLike] = []
+        for (at, full), size in zip(inner, self.shape):
+            # A size such as `n // 2` may be 1 by a guard of PyTorch's alone.
+            may_repeat = size != full and self.g.bounds.hint(size) == 1
+            index.append(0 if size == 1 else symbolic.minimum(at, size - 1) if may_repeat else at)
+        return self.view(shape, index)
 
     def permute(self, order: Sequence[int]) -> Tensor:
         order, at = [self.dim(dim) for dim in order], position(self.ndim)

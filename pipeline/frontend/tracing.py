@@ -1,4 +1,4 @@
-"""Amendments to how PyTorch traces, where it would hide an op from its rule or misstate strides."""
+"""Amendments to how PyTorch traces, where it hides an op, misstates strides or skips a check."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -6,7 +6,7 @@ from functools import cache, partial
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
 from pipeline import torch_private
 from pipeline.frontend.in_place import VIEW_SCATTERS
@@ -74,6 +74,38 @@ def _pad_on_cpu(op: Any, x: torch.Tensor, padding: Any) -> Any:
     return NotImplemented
 
 
+def _guard_index_put(base: torch.Tensor, indices: Any, values: torch.Tensor, *_: Any) -> Any:
+    """Eager checks these sizes and tracing does not. Checking also gives equal sizes one symbol."""
+    given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
+    masks = [(dim, index) for dim, index in given if index.dtype in (torch.bool, torch.uint8)]
+    if not masks:
+        _require_broadcast(values.shape, aten.index(base, indices).shape)
+    elif len(given) == 1:
+        ((dim, mask),) = masks
+        _require_equal(mask.shape, base.shape[dim : dim + mask.ndim])
+        _require_broadcast(values.shape, base.shape[dim + mask.ndim :])
+    return NotImplemented
+
+
+def _guard_slices(base: torch.Tensor, dim: int, index: Any, source: Any, *_: Any, **__: Any) -> Any:
+    wanted = list(base.shape or [1])
+    wanted[dim] = index.numel()
+    _require_equal(source.shape or [1], wanted)
+    return NotImplemented
+
+
+def _require_broadcast(found: Sequence[int], wanted: Sequence[int]) -> None:
+    pairs = [pair for pair in zip(found[::-1], wanted[::-1]) if not guard_or_false(pair[0] == 1)]
+    _require_equal([size for size, _ in pairs[::-1]], [size for _, size in pairs[::-1]])
+
+
+def _require_equal(found: Sequence[int], wanted: Sequence[int]) -> None:
+    for a, b in zip(found, wanted, strict=True):
+        torch_private.check(a == b, lambda: f"an indexed write needs sizes {wanted}, not {found}")
+
+
+_INDEX_PUTS = (aten.index_put, aten._unsafe_index_put, aten._index_put_impl)
+_SLICE_WRITES = (aten.index_add, aten.index_copy, aten.index_reduce)
 _IMAGE_PADS = (
     aten.reflection_pad2d,
     aten.reflection_pad3d,
@@ -81,7 +113,10 @@ _IMAGE_PADS = (
     aten.replication_pad3d,
 )
 # Decompositions that step aside, for the op's rule, unless they have something to amend.
-AMENDED = {
+AMENDED: dict[Any, Callable[..., Any]] = {
+    **{op.default: _guard_index_put for op in _INDEX_PUTS},
+    **{op.default: _guard_slices for op in _SLICE_WRITES},
+    **{getattr(aten, n).vec: partial(_upsample, getattr(aten, n).default) for n in MODES},
     **{op: partial(_scatter_into_expanded, op) for op in VIEW_SCATTERS},
     **{op.default: partial(_pad_on_cpu, op) for op in _IMAGE_PADS},
 }

@@ -90,6 +90,23 @@ def test_scatters(device, dynamic):
     check(fn, x, source, order, torch.randint(4, (4, 5), device=device), dynamic=dynamic)
 
 
+def test_sizes_that_only_guards_make_equal(device):
+    def fn(x, index, few):
+        halves = x[:, ::2] + x[:, 1::2]
+        return x.index_put((index,), x[:3]), x.index_copy(0, index, x[1:4]), halves, few[2::2] * x
+
+    x, index = torch.randn(7, 6, device=device), torch.tensor([5, 0, 2], device=device)
+    check(fn, x, index, torch.randn(4, device=device), dynamic=True, exact=True)
+
+
+def test_values_of_the_wrong_size_are_an_error(device):
+    compiled = pipeline.compile(lambda x, i, v: x.index_put((i,), v), fullgraph=True, dynamic=True)
+    x, index = torch.zeros(7, device=device), torch.tensor([5, 0, 2], device=device)
+    assert compiled(x, index, torch.ones(3, device=device)).sum() == 3
+    with pytest.raises(RuntimeError, match="needs sizes"):
+        compiled(x, index, torch.ones(2, device=device))
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int16])
 def test_reducing_scatters(device, dtype):
     def fn(x, index, source):

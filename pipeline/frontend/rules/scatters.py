@@ -149,8 +149,6 @@ def scatter_reduce(
 def _put_where(base: Tensor, dim: int, mask: Tensor, values: Tensor, kind: str) -> Tensor:
     """`base[:, mask] = values`, where `mask` starts at `dim` and all its hits get the same."""
     trailing = base.ndim - dim - mask.ndim
-    if mask.shape != base.shape[dim : dim + mask.ndim]:
-        raise UnsupportedError("a mask that may not have the shape of what it indexes")
     outer, inner = values.shape[: max(values.ndim - trailing, 0)], values.shape[::-1][:trailing]
     if any(size != 1 for size in outer):
         raise UnsupportedError("values whose number depends on a mask")
@@ -174,8 +172,6 @@ def index_put(
     picked = by_indices(base.shape, indices)
     if values.ndim > len(picked.shape):
         values = values.squeeze(range(values.ndim - len(picked.shape)))
-    if any(size not in (1, full) for size, full in zip(values.shape[::-1], picked.shape[::-1])):
-        raise UnsupportedError("values that may not have the shape of what is indexed")
     return _combine(base, picked, values, kind)
 
 
@@ -195,18 +191,11 @@ def put(
     return _combine(base, picked, source.reshape(index.shape), "sum" if accumulate else "set")
 
 
-def _slices(base: Tensor, dim: int, index: Tensor, source: Tensor) -> Selection:
-    picked = by_slice(base.shape, dim, index)
-    if (source.shape or (1,)) != tuple(picked.shape):
-        raise UnsupportedError("a source that may not have the shape of what is indexed")
-    return picked
-
-
 @rule(aten.index_add.default)
 def index_add(
     g: Builder, base: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Operand = 1
 ) -> Tensor:
-    picked = _slices(base, dim, index, source)
+    picked = by_slice(base.shape, dim, index)
     if alpha != 1:
         source = source.accumulator() * g.tensor(alpha, base.dtype).accumulator()
     return _combine(base, picked, source, "sum")
@@ -214,7 +203,7 @@ def index_add(
 
 @rule(aten.index_copy.default)
 def index_copy(g: Builder, base: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
-    return _combine(base, _slices(base, dim, index, source), source, "set")
+    return _combine(base, by_slice(base.shape, dim, index), source, "set")
 
 
 @rule(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
@@ -232,7 +221,7 @@ def index_reduce(
     reduce: str,
     include_self: bool = True,
 ) -> Tensor:
-    return _reduce(base, _slices(base, dim, index, source), source, reduce, include_self)
+    return _reduce(base, by_slice(base.shape, dim, index), source, reduce, include_self)
 
 
 @rule(aten.embedding_dense_backward)
