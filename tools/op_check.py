@@ -41,14 +41,16 @@ class MismatchError(Exception):
 
 
 def copied(calls: list[Call], widen: bool = False) -> list[Call]:
-    def duplicate(tensor: torch.Tensor) -> torch.Tensor:
-        data = tensor.detach()
+    def duplicate(value: Any) -> Any:
+        if isinstance(value, torch.dtype):
+            return torch.float64 if widen and value.is_floating_point else value
+        data = value.detach()
         # Unlike a clone, a deep copy keeps gaps and offsets.
         data = copy.deepcopy(data) if data.layout == torch.strided else data.clone()
         data = data.double() if widen and data.is_floating_point() else data
-        return data.requires_grad_(tensor.requires_grad)
+        return data.requires_grad_(value.requires_grad)
 
-    return pytree.tree_map_only(torch.Tensor, duplicate, calls)
+    return pytree.tree_map_only((torch.Tensor, torch.dtype), duplicate, calls)
 
 
 def call_each(op: Callable[..., Any], calls: list[Call]) -> list[Any]:

@@ -32,8 +32,14 @@ OPS = [
 ]
 
 
+def _unique(x: Any, sorted: bool = True, return_inverse: bool = False) -> Any:
+    """Tracing takes this op's size from a run on zeros, but knows that `_unique2`'s is unknown."""
+    return aten._unique2(x, sorted, return_inverse)[:2]
+
+
 @cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     """The table for AOTAutograd and export. A rule wins over a decomposition."""
     table = get_decompositions([*OPS, *decomposed_structural.OPS])
+    table[aten._unique.default] = _unique
     return {op: function for op, function in table.items() if rule_for(op) is None} | AMENDED

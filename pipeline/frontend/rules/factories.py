@@ -1,23 +1,48 @@
 """Tensors that are made from their shape and a few numbers."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 
+from pipeline import symbolic
 from pipeline.dialects.graph import position
 from pipeline.errors import UnsupportedError
 from pipeline.frontend import dtypes
 from pipeline.frontend.builder import Builder
 from pipeline.frontend.elementwise import fma
+from pipeline.frontend.memory import Layout
 from pipeline.frontend.registry import aten, prims, rule
 from pipeline.frontend.tensor import Operand, Tensor
 
 
 @rule(aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero, aten._efficientzerotensor)
-@rule(aten.empty, aten.empty_like, aten.new_empty, aten.empty_permuted)
-@rule(aten.empty_strided, aten.new_empty_strided, prims.empty_strided, prims.empty_permuted)
+@rule(aten.empty, aten.empty_like, aten.new_empty, aten.empty_permuted, prims.empty_permuted)
 def zeros(g: Builder, *_: Any, **settings: Any) -> Tensor:
     return g.tensor(0, g.out.dtype)
+
+
+@rule(aten.empty_strided, aten.new_empty_strided, prims.empty_strided)
+def empty_strided(g: Builder, *_: Any, **settings: Any) -> Tensor:
+    if _is_dense(g.out):
+        return zeros(g)
+    # Its elements may overlap, so the storage is filled instead.
+    extent = symbolic.dot([size - 1 for size in g.out.shape], g.out.strides) + 1
+    extent = symbolic.maximum(extent, 0)
+    storage = g.allocate(replace(g.out, shape=(extent,), strides=(symbolic.expr(1),)))
+    g.write(storage, 0)
+    g.destinations.append(storage.strided(g.out))
+    return g.destinations[-1]
+
+
+def _is_dense(layout: Layout) -> bool:
+    dims = [(stride, size) for stride, size in zip(layout.strides, layout.shape) if size != 1]
+    sizes, step = dict(dims), symbolic.expr(1)
+    for _ in dims:
+        if step not in sizes:
+            return False
+        step *= sizes.pop(step)
+    return True
 
 
 @rule(aten.ones, aten.ones_like, aten.new_ones)
@@ -63,8 +88,9 @@ def iota(g: Builder, length: Operand, start: Operand, step: Operand, **settings:
 def linspace(g: Builder, start: Operand, end: Operand, *_: Any, **settings: Any) -> Tensor:
     """Each half counts from its own end, so that both ends are exact."""
     (count,), at = g.out.shape, _steps(g)
-    # float32 would not hold the ends of an integer range.
-    dtype = dtypes.compute_type(g.out.dtype) if g.out.dtype.is_floating_point else torch.float64
+    dtype = dtypes.compute_type(g.out.dtype)
+    if not dtype.is_floating_point:  # truncation shows the type of eager's step
+        dtype = torch.float32 if g.out.device.type == "cuda" else torch.float64
     first, last = (g.tensor(n, g.out.dtype).to(dtype) for n in (start, end))
     step = (last - first) / g.tensor(count - 1, dtype).maximum(1)
     rising, falling = fma(step, at.to(dtype), first), fma(step, (at - (count - 1)).to(dtype), last)
