@@ -75,7 +75,7 @@ def checked(cls: Any) -> Any:
         except ValueError as failure:
             view.location.emit_error(f"'{cls.OPERATION_NAME}' op {failure}")
             return False
-        except (TypeError, KeyError, IndexError, AttributeError):
+        except (TypeError, KeyError, IndexError, AttributeError, RuntimeError):
             view.location.emit_error(f"'{cls.OPERATION_NAME}' op has malformed attributes")
             return False
         return True

@@ -321,6 +321,7 @@ _EVALUATE: dict[str, Callable[..., int]] = {
     "max": max,
 }
 APPLY: dict[str, Callable[..., Expr]] = {**_EVALUATE, "min": minimum, "max": maximum}  # type: ignore[dict-item]
+_MAX_TERMS = 4096  # a product of sums is multiplied out, which short text can make endless
 _OPERATORS: dict[type, Callable[..., Expr]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -339,9 +340,12 @@ def _from_syntax(node: ast.expr) -> Expr:
         case ast.UnaryOp(op=ast.USub(), operand=operand):
             return -_from_syntax(operand)
         case ast.BinOp(left=left, op=op, right=right) if type(op) in _OPERATORS:
-            return _OPERATORS[type(op)](_from_syntax(left), _from_syntax(right))
-        case ast.Call(func=ast.Name(id="min" | "max" as kind), args=[a, b], keywords=[]):
-            return _extreme(kind, _from_syntax(a), _from_syntax(b))
+            a, b = _from_syntax(left), _from_syntax(right)
+            if isinstance(op, ast.Mult) and len(a.terms) * len(b.terms) > _MAX_TERMS:
+                raise ValueError(f"has a product of more than {_MAX_TERMS} terms")
+            return _OPERATORS[type(op)](a, b)
+        case ast.Call(func=ast.Name(id="min" | "max" as kind), args=[left, right], keywords=[]):
+            return _extreme(kind, _from_syntax(left), _from_syntax(right))
     raise SyntaxError
 
 
@@ -353,7 +357,7 @@ def parse_list(text: str) -> tuple[Expr, ...]:
         if not isinstance(items, ast.List):
             raise SyntaxError
         return tuple(_from_syntax(item) for item in items.elts)
-    except (SyntaxError, RecursionError):
+    except (SyntaxError, RecursionError, MemoryError):  # Python's parser gives the last
         raise ValueError(f"'{text}' is not an integer expression") from None
 
 
