@@ -49,7 +49,8 @@ def from_mlir(reported: Any, file: str) -> Iterator[Diagnostic]:
     """One of MLIR's diagnostics and its notes."""
     if reported.message.startswith("see current operation"):
         return
-    place = reported.location
+    # A diagnostic's location comes without its subclass, unlike the child of a named one.
+    place = mlir.Location.name("", reported.location).child_loc
     while isinstance(place, mlir.NameLoc):
         place = place.child_loc
     severity = reported.severity.name.lower()

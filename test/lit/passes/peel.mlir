@@ -1,0 +1,136 @@
+// RUN: pipeline-opt %s --split-input-file --verify-diagnostics --peel --eliminate-masks | FileCheck %s
+
+// Peeling changes no mask, so `eliminate-masks` follows, to show what the split has made provable.
+
+"kern.func"() ({
+^bb0(%p: !kern.ptr<f32>):
+  %n = arith.constant 1025 : index
+  %program = "kern.program_id"() {dim = 0} : () -> index
+  %lane = "kern.lane"() {axis = 0} : () -> index
+  %i = "kern.index"(%program, %lane) {expr = "v0*256 + v1"} : (index, index) -> index
+  %live = arith.cmpi slt, %i, %n : index
+  // CHECK: %[[WHOLE:.*]] = arith.cmpi
+  // CHECK: scf.if %[[WHOLE]]
+  // CHECK: "kern.load"(%arg0, %{{.*}}, %true{{.*}})
+  // CHECK: "kern.store"(%arg0, %{{.*}}, %true
+  // CHECK: } else {
+  // CHECK: %[[LIVE:.*]] = arith.cmpi slt
+  // CHECK: "kern.load"(%arg0, %{{.*}}, %[[LIVE]])
+  // CHECK: "kern.store"(%arg0, %{{.*}}, %[[LIVE]],
+  %x = "kern.load"(%p, %i, %live) : (!kern.ptr<f32>, index, i1) -> f32
+  "kern.store"(%p, %i, %live, %x) {axes = [0], kind = "unique"} : (!kern.ptr<f32>, index, i1, f32) -> ()
+  // CHECK-LABEL: sym_name = "length_1025"
+}) {sym_name = "length_1025", facts = [{}], grid = "5", tile = [256], warps = 1} : () -> ()
+
+// -----
+
+"kern.func"() ({
+^bb0(%p: !kern.ptr<f32>):
+  %n = arith.constant 1024 : index
+  %program = "kern.program_id"() {dim = 0} : () -> index
+  %lane = "kern.lane"() {axis = 0} : () -> index
+  %i = "kern.index"(%program, %lane) {expr = "v0*256 + v1"} : (index, index) -> index
+  %live = arith.cmpi slt, %i, %n : index
+  // CHECK-NOT: scf.if
+  %x = "kern.load"(%p, %i, %live) : (!kern.ptr<f32>, index, i1) -> f32
+  "kern.store"(%p, %i, %live, %x) {axes = [0], kind = "unique"} : (!kern.ptr<f32>, index, i1, f32) -> ()
+  // CHECK-LABEL: sym_name = "length_1024"
+}) {sym_name = "length_1024", facts = [{}], grid = "4", tile = [256], warps = 1} : () -> ()
+
+// -----
+
+"kern.func"() ({
+^bb0(%p: !kern.ptr<f32>):
+  %n = arith.constant 255 : index
+  %program = "kern.program_id"() {dim = 0} : () -> index
+  %lane = "kern.lane"() {axis = 0} : () -> index
+  %i = "kern.index"(%program, %lane) {expr = "v0*256 + v1"} : (index, index) -> index
+  %live = arith.cmpi slt, %i, %n : index
+  // CHECK-NOT: scf.if
+  %x = "kern.load"(%p, %i, %live) : (!kern.ptr<f32>, index, i1) -> f32
+  "kern.store"(%p, %i, %live, %x) {axes = [0], kind = "unique"} : (!kern.ptr<f32>, index, i1, f32) -> ()
+  // CHECK-LABEL: sym_name = "no_tile_is_whole"
+}) {sym_name = "no_tile_is_whole", facts = [{}], grid = "1", tile = [256], warps = 1} : () -> ()
+
+// -----
+
+"kern.func"() ({
+^bb0(%p: !kern.ptr<f32>, %n: index):
+  %program = "kern.program_id"() {dim = 0} : () -> index
+  %lane = "kern.lane"() {axis = 0} : () -> index
+  %i = "kern.index"(%program, %lane) {expr = "v0*256 + v1"} : (index, index) -> index
+  %live = arith.cmpi slt, %i, %n : index
+  // CHECK: scf.if
+  // CHECK: "kern.load"(%arg0, %{{.*}}, %true{{.*}})
+  // CHECK: "kern.store"(%arg0, %{{.*}}, %true
+  // CHECK: } else {
+  // CHECK: %[[LIVE:.*]] = arith.cmpi slt
+  // CHECK: "kern.load"(%arg0, %{{.*}}, %[[LIVE]])
+  // CHECK: "kern.store"(%arg0, %{{.*}}, %[[LIVE]],
+  %x = "kern.load"(%p, %i, %live) : (!kern.ptr<f32>, index, i1) -> f32
+  "kern.store"(%p, %i, %live, %x) {axes = [0], kind = "unique"} : (!kern.ptr<f32>, index, i1, f32) -> ()
+  // CHECK-LABEL: sym_name = "unknown_length"
+}) {sym_name = "unknown_length", facts = [{}, {min = 1}], grid = "(a1 + 255)//256", tile = [256], warps = 1} : () -> ()
+
+// -----
+
+"kern.func"() ({
+^bb0(%p: !kern.ptr<f32>, %n: index):
+  %program = "kern.program_id"() {dim = 0} : () -> index
+  %lane = "kern.lane"() {axis = 0} : () -> index
+  %i = "kern.index"(%program, %lane) {expr = "v0*8 + v1"} : (index, index) -> index
+  %live = arith.cmpi slt, %i, %n : index
+  // CHECK-NOT: scf.if
+  %x = "kern.load"(%p, %i, %live) : (!kern.ptr<f32>, index, i1) -> f32
+  %total = "kern.reduce"(%x) {axes = [0], kind = "sum"} : (f32) -> f32
+  "kern.store"(%p, %i, %live, %total) {axes = [0], kind = "unique"} : (!kern.ptr<f32>, index, i1, f32) -> ()
+  // CHECK-LABEL: sym_name = "reduction_is_not_copied"
+}) {sym_name = "reduction_is_not_copied", facts = [{}, {min = 1}], grid = "(a1 + 7)//8", tile = [8], warps = 1} : () -> ()
+
+// -----
+
+"kern.func"() ({
+^bb0(%p: !kern.ptr<f32>):
+  %zero = arith.constant 0 : index
+  %step = arith.constant 256 : index
+  %n = arith.constant 1025 : index
+  %none = arith.constant 0.0 : f32
+  %lane = "kern.lane"() {axis = 0} : () -> index
+  // CHECK: %[[INTERIOR:.*]] = scf.for %{{.*}} = %c0 to %c770 step %c256
+  // CHECK: "kern.load"(%arg0, %{{.*}}, %true)
+  // CHECK: %[[ALL:.*]] = scf.for %{{.*}} = %c1024 to %c1025 step %c256 iter_args(%{{.*}} = %[[INTERIOR]])
+  // CHECK: %[[LIVE:.*]] = arith.cmpi
+  // CHECK: "kern.load"(%arg0, %{{.*}}, %[[LIVE]])
+  // CHECK: "kern.reduce"(%[[ALL]])
+  %sums = scf.for %start = %zero to %n step %step iter_args(%sum = %none) -> f32 {
+    %i = "kern.index"(%start, %lane) {expr = "v0 + v1"} : (index, index) -> index
+    %live = arith.cmpi slt, %i, %n : index
+    %x = "kern.load"(%p, %i, %live) : (!kern.ptr<f32>, index, i1) -> f32
+    %next = arith.addf %sum, %x : f32
+    scf.yield %next : f32
+  }
+  %total = "kern.reduce"(%sums) {axes = [0], kind = "sum"} : (f32) -> f32
+  // CHECK-LABEL: sym_name = "loop_over_1025"
+}) {sym_name = "loop_over_1025", facts = [{}], grid = "1", tile = [256], warps = 1} : () -> ()
+
+// -----
+
+"kern.func"() ({
+^bb0(%p: !kern.ptr<f32>):
+  %zero = arith.constant 0 : index
+  %step = arith.constant 256 : index
+  %n = arith.constant 1024 : index
+  %none = arith.constant 0.0 : f32
+  %lane = "kern.lane"() {axis = 0} : () -> index
+  // CHECK: scf.for
+  // CHECK-NOT: scf.for
+  %sums = scf.for %start = %zero to %n step %step iter_args(%sum = %none) -> f32 {
+    %i = "kern.index"(%start, %lane) {expr = "v0 + v1"} : (index, index) -> index
+    %live = arith.cmpi slt, %i, %n : index
+    %x = "kern.load"(%p, %i, %live) : (!kern.ptr<f32>, index, i1) -> f32
+    %next = arith.addf %sum, %x : f32
+    scf.yield %next : f32
+  }
+  %total = "kern.reduce"(%sums) {axes = [0], kind = "sum"} : (f32) -> f32
+  // CHECK-LABEL: sym_name = "loop_over_1024"
+}) {sym_name = "loop_over_1024", facts = [{}], grid = "1", tile = [256], warps = 1} : () -> ()
