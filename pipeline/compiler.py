@@ -103,6 +103,7 @@ def _kernel(function: ir.Op, target: str, options: Options, dump_folder: Path | 
         tuple(ir.type_of(argument) for argument in ir.body(function).arguments),
         kern.facts_of(function),
         partial(_lower, name, ir.text(alone, locations=True), passes, dump_folder),
+        fine=ir.get(function, "fine", ()),
     )
 
 

@@ -72,6 +72,8 @@ class Lowering:
             "kern.warps": ir.get(kernel, "warps"),
         }
         function = self.build.op("tt.func", attributes=attributes, regions=1)
+        if registers := ir.get(kernel, "registers"):
+            ir.put(kernel.parent, **{"ttg.maxnreg": _i32(registers)})
         block = self.build.block(function, types)
         self.define(arguments, block.arguments)
         self.block(ir.body(kernel), block)
@@ -179,6 +181,9 @@ def _libdevice(to: Lowering, op: ir.Op, fn: str) -> Sequence[ir.Value]:
 def _math(to: Lowering, op: ir.Op) -> Sequence[ir.Value]:
     fn = ir.get(op, "fn")
     direct = {"fast_div": "arith.divf", "mulhi": "tt.mulhiui"}
+    if fn == "fast_exp":
+        is_single = ir.type_of(op.result) == "f32"
+        return to.elementwise("math.exp", op) if is_single else _libdevice(to, op, "exp")
     return to.elementwise(direct[fn], op) if fn in direct else _libdevice(to, op, fn)
 
 

@@ -36,7 +36,9 @@ class Footprint:
         self.passes = 1  # over the combined axes: each but the first needs an earlier reduction
         self.widest = 4  # bytes in a value
         self.picked: Axes = frozenset()  # the axes that choose pointers
-        self.indirect = False  # an address comes from memory
+        self.atomic = False
+        self.stateful = False  # a reduction carries more than one value
+        self.divides = False  # exactly, for each point
         facts = dict(zip(ir.body(kernel).arguments, kern.facts_of(kernel)))
         depth: dict[ir.Value, int] = {}
         for op in ir.ops(ir.body(kernel)):
@@ -53,18 +55,20 @@ class Footprint:
                 element = ELEMENT_BYTES[kern.pointee(operands[0]) or ""]
                 aligned = facts.get(operands[0], kern.Facts()).multiple % kern.ALIGNMENT == 0
                 stores = name == "kern.store"
+                self.atomic |= stores and ir.get(op, "kind") not in ("unique", "set")
                 self.accesses.append(
                     Access(ranges[operands[1]], varies[operands[1]], element, aligned, stores)
                 )
             elif name in ("kern.reduce", "kern.scan"):
                 self.combined.add(frozenset(ir.get(op, "axes")))
+                self.stateful |= len(operands) > 1
                 self.scans |= name == "kern.scan"
             if level and any(axes <= varies.joined(operands) for axes in self.combined):
                 self.passes = max(self.passes, level + 1)
             for result in op.results:
                 depth[result] = level + (name == "kern.reduce")
                 self.widest = 8 if ir.type_of(result) == "f64" else self.widest
-            self.indirect |= name == "kern.clamp"
+            self.divides |= name == "arith.divf" and len(varies[op.result]) == len(self.sizes)
 
     def most(self, size: Expr) -> int:
         """The largest value of a size, or a large one where there is no limit."""

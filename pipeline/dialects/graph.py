@@ -33,7 +33,8 @@ from pipeline.symbolic import Expr
 # Pointwise functions and their operand counts. Float operands are never float8, and those of
 # `MATH` are f32 or f64. Integers wrap, and `div` and `rem` truncate and give 0 for a divisor of 0.
 # `min` and `max` propagate NaN. Shifting by the width or more is undefined. `fast_div` is within
-# two units in the last place. `mulhi` is the upper half of an unsigned product.
+# two units in the last place, and `fast_exp` of x within 2 + |x|.
+# `mulhi` is the upper half of an unsigned product.
 # `philox(key, low, high, n)`, on i64, is word n of Philox4x32-10 for the counter (low, high).
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 MATH = {
@@ -43,6 +44,7 @@ MATH = {
         "cyl_bessel_i0 cyl_bessel_i1 j0 j1 y0 y1 floor ceil trunc rint".split(),
         1,
     ),
+    "fast_exp": 1,
     **dict.fromkeys(("pow", "atan2", "hypot", "copysign", "nextafter"), 2),
 }
 POINTWISE = {

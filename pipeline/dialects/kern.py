@@ -30,6 +30,7 @@ from pipeline.symbolic import Expr
 
 ALIGNMENT = 16  # bytes in the widest access
 SIZE_MULTIPLE = 8  # elements in the widest access to a 16-bit type
+_LONGEST_HELD_ROW = 32768
 
 
 @dataclass(frozen=True)
@@ -45,15 +46,17 @@ class Facts:
         return Facts(1 if address % ALIGNMENT else ALIGNMENT)
 
     @staticmethod
-    def of_size(size: int) -> "Facts":
-        """The class of a size: there are two for each power of two."""
+    def of_size(size: int, fine: bool = False) -> "Facts":
+        """The class of a size: there are two for each power of two, or eight if `fine`."""
         if size < 0:
             return Facts(1, -(1 << (-size - 1).bit_length()), -1)
         if size <= 1:
             return Facts(1, size, size)
         high = 1 << (size - 1).bit_length()
         multiple = 1 if size % SIZE_MULTIPLE else SIZE_MULTIPLE
-        return Facts(multiple, high // 2 + 1, min(high, 2**63 - 1))
+        step = high // 8 if fine and 32 < high <= _LONGEST_HELD_ROW else high // 2
+        high = -(-size // step) * step
+        return Facts(multiple, high - step + 1, min(high, 2**63 - 1))
 
 
 def facts_of(kernel: ir.Op) -> tuple[Facts, ...]:
@@ -139,6 +142,7 @@ class FuncOp(
 ):
     """A kernel. It takes pointers, then scalars, and has `facts` for each (see `Facts`).
 
+    `fine` lists the arguments that are lengths of rows, whose facts are narrower.
     `backwards = true` is a hint to run the programs in falling order. A tiled one also has
     `tile`, the lanes in each dimension; `warps`; and `grid`, the programs in
     up to three dimensions, as expressions over the arguments `a0, a1, ...`.

@@ -10,10 +10,13 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from torch.fx.experimental.symbolic_shapes import guard_or_false
+
 from pipeline import torch_private
 from pipeline.frontend import fx_compile, random, statistics
 from pipeline.frontend.registry import aten, prims, rule_for
 from pipeline.options import Options
+from pipeline.passes.fuse.groups import MAX_NESTED_ROW
 
 _VIEWS = {
     *(aten.view, aten._unsafe_view, aten.alias, aten.detach, aten.squeeze, aten.unsqueeze),
@@ -42,11 +45,25 @@ def partition(
     if fx_compile.has_kernels_on(device, options):
         random.split_seeds(joint.graph, device)
         statistics.split_statistics(joint.graph, device)
+        _bound_weights(joint)
     nodes = [node for node in joint.graph.nodes if node.op == "call_function"]
     cheap = {_op(node) for node in nodes if _is_cheap(node)}
     fused = cheap | {_op(node) for node in nodes if rule_for(node.target)}
     with torch_private.partitioner_ops(fused, cheap, _VIEWS):
         return torch_private.min_cut_rematerialization_partition(joint, inputs, **settings)
+
+
+def _bound_weights(joint: GraphModule) -> None:
+    """Guards that a weight of symbolic length stays short enough for a program to hold a row.
+
+    A norm's backward pass can then sum its weight's gradient in the one pass over the rows.
+    """
+    values = (node.meta.get("val") for node in joint.graph.find_nodes(op="placeholder"))
+    floats = [x for x in values if isinstance(x, torch.Tensor) and x.is_floating_point()]
+    widths = {str(x.shape[-1]) for x in floats if x.ndim > 1}
+    for weight in floats:
+        if weight.ndim == 1 and str(weight.shape[0]) in widths:
+            guard_or_false(weight.shape[0] <= MAX_NESTED_ROW)
 
 
 def _op(node: Node) -> Any:

@@ -125,6 +125,8 @@ def _repeat(kernel: ir.Op, name: str, count: int) -> ir.Op:
     totals = {key: ir.get(kernel, key, 0) * count for key in ("flops", "bytes_moved")}
     new = top.op("kern.func", attributes={"sym_name": name, **totals}, regions=1)
     kern.set_facts(new, facts[:pointers] * count + facts[pointers:])
+    if fine := ir.get(kernel, "fine"):
+        ir.put(new, fine=[at + pointers * (count - 1) for at in fine])
     types = [argument.type for argument in old]
     block = top.block(new, types[:pointers] * count + types[pointers:])
     build, arguments = ir.Builder(block, kernel.location), list(block.arguments)

@@ -45,7 +45,7 @@ def identity(build: ir.Builder, kind: str, types: Sequence[str]) -> list[ir.Valu
 
 
 def combine(build: ir.Builder, kind: str, a: State, b: State, scan: bool = False) -> list[ir.Value]:
-    """In a scan, `a` comes before `b`. "softmax" has no such form: see `tile.reductions`."""
+    """In a scan, `a` comes before `b`."""
     op = Arithmetic(build)
     if kind in ("argmax", "argmin"):
         takes_b = _beats(op, "gt" if kind == "argmax" else "lt", a, b, scan)
@@ -59,6 +59,11 @@ def combine(build: ir.Builder, kind: str, a: State, b: State, scan: bool = False
             op("fma", weighted, delta, op("add", a[1], b[1])),
             count,
         ]
+    if kind == "softmax":
+        top = op("max", a[0], b[0])
+        shift = op.shift(top)
+        old, new = (op("fast_exp", op("sub", state[0], shift)) for state in (a, b))
+        return [top, op("fma", a[1], old, op("mul", b[1], new))]
     if kind == "logaddexp":
         high, low = op("max", a[0], b[0]), op("min", a[0], b[0])
         gap = op("select", op("eq", high, low), 0, op("sub", low, high))  # equal infinities

@@ -321,8 +321,9 @@ class _Generator:
         types = kernel.types[len(addresses) :]
         if sizes := [code for code, type in zip(scalars, types, strict=True) if type == "index"]:
             key = ", ".join([key, *sizes])
-        self.line(f"_pack, _geometry, _function, _start = {launches}[{key}]")
-        self.line(f"_pack(_scratch, 0, _geometry, _stream, {', '.join(addresses + scalars)})")
+        self.line(f"_pack, _geometry, _extra, _function, _start = {launches}[{key}]")
+        arguments = ", ".join(addresses + scalars)
+        self.line(f"_pack(_scratch, 0, _geometry, _stream, _extra, {arguments})")
         start = "_start(_config, _function, _slots, None)"
         self.line(f"if _status := {start}: {launches}.failed(_status, _function)")
 

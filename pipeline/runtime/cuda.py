@@ -18,10 +18,14 @@ from pipeline.dialects.kern import ALIGNMENT
 from pipeline.errors import PipelineError, UnsupportedError
 from pipeline.runtime.kernel import Kernel
 from pipeline.targets.binary import Binary
+from pipeline.targets.gpu import describe
 
-# CUlaunchConfig: the geometry (grid, block, shared bytes, padding), the stream, and no attributes.
+# CUlaunchConfig: the geometry (grid, block, shared bytes, padding), the stream, and the attributes.
 _GEOMETRY = struct.Struct("@7I4x")
-_CONFIG = f"@{_GEOMETRY.size}sP16x"
+_CONFIG = f"@{_GEOMETRY.size}sP16s"
+_ATTRIBUTES = struct.Struct("@PI4x")
+# A CUlaunchAttribute: the kernel may start before the one ahead has ended, and waits by itself.
+_EARLY_START = (c_int * 18)(6, 0, 1)
 _SCALAR_SLOTS = {"i32": "q", "i64": "q", "f32": "f4x", "f64": "d"}  # little-endian, so i32 fits
 _TRITON_SCRATCH = "16x"  # two null pointers end every kernel's arguments
 _SLOTS = 4096  # more than CUDA lets a kernel take
@@ -109,8 +113,9 @@ def enter(device: int, main: Callable[[list[Any]], Any], arguments: list[Any]) -
 
 
 class Launch(NamedTuple):
-    pack: Callable[..., None]  # takes the scratch buffer, 0, geometry, stream and arguments
+    pack: Callable[..., None]  # takes the scratch buffer, 0, geometry, stream, attributes and arguments
     geometry: bytes
+    attributes: bytes
     function: c_void_p | None
     start: Callable[..., int]  # cuLaunchKernelEx
 
@@ -143,12 +148,14 @@ class Launches(dict[Any, tuple[Any, ...]]):
         variant = self.kernel.variant_for(arguments)
         grid = (*variant.grid_for(arguments), 1, 1)[:3]
         if min(grid) <= 0:
-            return Launch(_nothing, b"", None, _nothing)
-        binary = variant.binary(target_of(self.device))
+            return Launch(_nothing, b"", b"", None, _nothing)
+        target = target_of(self.device)
+        binary = variant.binary(target)
         slots = ["P" if type[0] == "!" else _SCALAR_SLOTS[type] for type in variant.signature]
         return Launch(
             struct.Struct(_CONFIG + "".join(slots) + _TRITON_SCRATCH).pack_into,
             _GEOMETRY.pack(*grid, binary.threads, 1, 1, binary.shared_bytes),
+            _ATTRIBUTES.pack(ctypes.addressof(_EARLY_START), describe(target).starts_early),
             _load(binary, self.device),
             driver().cuLaunchKernelEx,
         )

@@ -69,6 +69,7 @@ class Kernel:
     types: tuple[str, ...]  # of the `kern.func`'s arguments: pointers, then scalars
     example_facts: tuple[Facts, ...]
     lower: Callable[[tuple[Facts, ...]], Variant]
+    fine: tuple[int, ...] = ()  # the arguments whose facts are narrow
     variants: dict[tuple[Facts, ...], Variant] = field(default_factory=dict)
 
     def __repr__(self) -> str:
@@ -93,8 +94,8 @@ class Kernel:
 
     def variant_for(self, arguments: Sequence[Any]) -> Variant:
         """The variant for a launch on these addresses and scalars."""
-        pairs = zip(self.types, arguments, strict=True)
-        return self.variant(tuple(_facts(type, value) for type, value in pairs))
+        pairs = enumerate(zip(self.types, arguments, strict=True))
+        return self.variant(tuple(_facts(*pair, at in self.fine) for at, pair in pairs))
 
     def interpret(self, buffers: Sequence[Tensor], scalars: Sequence[Any]) -> None:
         arguments = [*(buffer.data_ptr() for buffer in buffers), *scalars]
@@ -104,7 +105,7 @@ class Kernel:
             variant.interpreter.launch(grid, [*buffers, *scalars])
 
 
-def _facts(type: str, value: Any) -> Facts:
+def _facts(type: str, value: Any, fine: bool) -> Facts:
     if type.startswith("!kern.ptr"):
         return Facts.of_address(value)
-    return Facts.of_size(int(value)) if type == "index" else Facts()
+    return Facts.of_size(int(value), fine) if type == "index" else Facts()

@@ -21,6 +21,11 @@ class Gpu:
     def capability(self) -> int:
         return int(self.name.removeprefix("sm_"))
 
+    @property
+    def starts_early(self) -> bool:
+        """Whether a kernel can be launched while the one before it is still running."""
+        return self.capability >= 90
+
 
 GPUS = {
     gpu.name: gpu

@@ -18,13 +18,23 @@ from pipeline.targets.gpu import WARP, describe
 
 # Eager neither contracts a multiply with another op's add, nor flushes denormals.
 _OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
+_WAIT = "\tgriddepcontrol.wait;\n\tgriddepcontrol.launch_dependents;\n"
 
 
 def fingerprint() -> str:
     """All that decides a binary, apart from the request."""
     settings = sorted(get_cache_invalidating_env_vars().items())
     tools = [knobs.getenv(f"TRITON_{t}_PATH") for t in ("PTXAS", "PTXAS_BLACKWELL", "LIBDEVICE")]
-    return repr((triton.__version__, _OPTIONS, settings, tools, knobs.nvidia.ptxas_options))
+    return repr((triton.__version__, _OPTIONS, _WAIT, settings, tools, knobs.nvidia.ptxas_options))
+
+
+def _wait_first(ptx: str) -> str:
+    """Makes the kernel wait for the one before it, and then let the next one be launched.
+
+    That hides the gap between two kernels. Nothing is read or written before the wait.
+    """
+    start = ptx.index("\n{\n", ptx.index(".visible .entry")) + 3
+    return ptx[:start] + _WAIT + ptx[start:]
 
 
 def compile_ttir(request: Request) -> Binary:
@@ -46,7 +56,10 @@ def compile_ttir(request: Request) -> Binary:
     del stages["ttir"]  # the clean-up of what Triton's own front end emits
     metadata, made = {"target": target, **vars(options)}, {}
     for name, stage in stages.items():
-        code = made[name] = stage(code, metadata)
+        code = stage(code, metadata)
+        if name == "ptx" and describe(request.target).starts_early:
+            code = _wait_first(code)
+        made[name] = code
     if metadata["global_scratch_size"] or metadata["profile_scratch_size"]:
         raise RuntimeError("the kernel needs scratch memory, which launches do not provide")
     threads = metadata["num_warps"] * WARP

@@ -16,7 +16,7 @@ from pipeline.symbolic import INF, Bounds
 _COSTS = {
     **dict.fromkeys(graph.MATH, 20),
     **dict.fromkeys(("sin", "cos", "tan", "pow", "lgamma", "philox"), 45),
-    **dict.fromkeys(("exp", "div", "rem", "sqrt"), 8),
+    **dict.fromkeys(("exp", "fast_exp", "exp2", "div", "rem", "sqrt"), 8),
     **dict.fromkeys(("rsqrt", "floor", "ceil", "trunc", "rint"), 2),
 }
 _SHARED_COST = 100  # the most that each of several users recomputes

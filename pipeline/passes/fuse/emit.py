@@ -30,12 +30,26 @@ class KernelTable:
             attributes |= {"backwards": True} if kernel.backwards else {}
             op = _Emitter(kernel).run(self._module, attributes)
             facts = [kern.Facts(kern.ALIGNMENT)] * len(kernel.pointers)
-            for type, value in zip(kernel.scalars, launch.scalars):
+            lengths = _row_lengths(kernel)
+            for at, (type, value) in enumerate(zip(kernel.scalars, launch.scalars)):
+                is_size = type == "index"
                 facts.append(
-                    kern.Facts.of_size(bounds.hint(value)) if type == "index" else kern.Facts()
+                    kern.Facts.of_size(bounds.hint(value), at in lengths)
+                    if is_size
+                    else kern.Facts()
                 )
             kern.set_facts(op, facts)
+            if lengths:
+                ir.put(op, fine=[len(kernel.pointers) + at for at in lengths])
         return self._names[kernel]
+
+
+def _row_lengths(kernel: Kernel) -> list[int]:
+    """The size arguments of the innermost axis, if it is reduced whole: they decide its tiles."""
+    inner = len(kernel.sizes) - 1
+    reduced = any(step.op == "reduce" and inner in _axes(step.exprs[0]) for step in kernel.body)
+    whole = reduced and not (kernel.split and inner in _axes(kernel.split[0]))
+    return sorted(int(name[1:]) for name in kernel.sizes[inner].symbols) if whole else []
 
 
 def _label(kernel: Kernel) -> str:

@@ -36,7 +36,10 @@ def count_parts(nest: Nest, gpu: Gpu) -> int:
     whole_rows = any(s.op == "reduce" and s.exprs[0].symbols != reduced for s in nest.steps())
     if whole_rows:  # each program holds a row and the columns' sums, so few fit at once
         width = nest.points([axis for axis in nest.axes if axis not in reduced])
-        wanted, programs = gpu.multiprocessors * max(1, min(8, 8192 // width)), 1
+        wanted, programs = (
+            gpu.multiprocessors * max(1, min(32 if width <= 256 else 8, 8192 // width)),
+            1,
+        )
     else:
         wanted, programs = gpu.multiprocessors * _PROGRAMS, _programs(nest, reduced)
     most = min(nest.traffic() // _LEAST_BYTES // programs, nest.points(reduced) // 4)

@@ -18,7 +18,7 @@ from pipeline.analysis.uniformity import Uniformity
 from pipeline.dialects import kern
 from pipeline.passes.base import KernelPass
 from pipeline.passes.tile.emit import Emitter
-from pipeline.passes.tile.schedules import rank_schedules
+from pipeline.passes.tile.schedules import choose_schedule
 from pipeline.targets.gpu import describe
 
 
@@ -36,6 +36,7 @@ class Tile(KernelPass):
         if nested := next((op for op in ir.walk(kernel) if len(op.regions)), None):
             raise ir.error(nested, "is not supported in an untiled kernel")
         ranges, varies = Ranges(kernel), Uniformity(kernel)
-        schedules = rank_schedules(Footprint(kernel, ranges, varies), describe(self.target))
-        Emitter(kernel, ranges, varies, schedules[min(self.choice, len(schedules) - 1)]).run()
+        footprint = Footprint(kernel, ranges, varies)
+        schedule = choose_schedule(footprint, describe(self.target), self.choice)
+        Emitter(kernel, ranges, varies, schedule).run()
         ir.erase(kernel)

@@ -43,7 +43,7 @@ class _Scope:
         return [binding for binding in self.bindings if wanted & set(binding.piece.dim.axes)]
 
     def lanes(self, axes: Iterable[int]) -> list[int]:
-        return sorted(b.piece.lane for b in self.along(axes) if b.piece.lane is not None)
+        return sorted(lane for binding in self.along(axes) for lane, _ in binding.piece.lanes)
 
 
 class Emitter:
@@ -78,6 +78,7 @@ class Emitter:
             "warps": self.schedule.warps,
         }
         attributes |= {"stages": self.schedule.stages} if self.schedule.stages > 1 else {}
+        attributes |= {"registers": self.schedule.registers} if self.schedule.registers else {}
         old = ir.body(kernel).arguments
         block = top.block(top.op("kern.func", attributes=attributes, regions=1), old.types)
         build = ir.Builder(block, kernel.location)
@@ -190,10 +191,9 @@ class Emitter:
 
         def body(scope: _Scope) -> None:
             for op, new in zip(reductions, self._visit(scope, tasks, reductions)):
-                scope.build.location = op.location
-                scope.carried[op] = accumulate(
-                    scope.build, ir.get(op, "kind"), scope.carried[op], new
-                )
+                scope.build.location, kind = op.location, ir.get(op, "kind")
+                new = self._fold(scope, op, new)
+                scope.carried[op] = accumulate(scope.build, kind, scope.carried[op], new)
                 lanes.append(list(new.axes))
 
         root.carried = {
@@ -247,10 +247,10 @@ class Emitter:
     def _index(self, build: ir.Builder, index: Expr | int) -> ir.Value:
         return build_index(build, self.ranges.bounds.simplify(symbolic.expr(index)), self.symbols)
 
-    def _live(self, scope: _Scope, axes: Iterable[int]) -> list[ir.Value]:
-        margins = [
-            margin for binding in scope.along(axes) for margin in binding.margins if margin != 0
-        ]
+    def _live(
+        self, scope: _Scope, axes: Iterable[int], at: dict[str, Expr] | None = None
+    ) -> list[ir.Value]:
+        margins = [m.substitute(at or {}) for b in scope.along(axes) for m in b.margins if m != 0]
         return [
             build_guard(scope.build, self.ranges.bounds.simplify(m), self.symbols) for m in margins
         ]
@@ -313,6 +313,30 @@ class Emitter:
         live = conjunction(scope.build, self._live(scope, axes))
         return Partial([scope.values[operand] for operand in op.operands], scope.lanes(axes), live)
 
+    def _fold(self, scope: _Scope, op: ir.Op, new: Partial) -> Partial:
+        """Combines the lanes that lie in one thread, so that it carries fewer states."""
+        binding, build, kind = scope.bindings[-1], scope.build, ir.get(op, "kind")
+        lane, count = binding.piece.folded, None
+        if lane is None or (kind == "moments" and ir.constant_of(op.operands[2]) != 1):
+            return new
+        if kind == "moments":
+            first = {f"l{lane}": symbolic.expr(0)}
+            left = binding.margins[0].substitute(first) // dict(binding.piece.lanes)[lane] + 1
+            count = self._number(
+                build, symbolic.minimum(left, self.layout.tile[lane]), op.results[2]
+            )
+            live = conjunction(build, self._live(scope, ir.get(op, "axes"), first))
+            count = Arithmetic(build)("select", live, count, 0)
+        state = finish(build, kind, [Partial(new.state, [lane], new.live)], count, exact=False)
+        return Partial(state, [axis for axis in new.axes if axis != lane])
+
+    def _number(self, build: ir.Builder, count: Expr, like: ir.Value) -> ir.Value:
+        small = self.ranges.bounds.less(count, 2**31)
+        integer = build.value(
+            "arith.index_cast", [self._index(build, count)], "i32" if small else "i64"
+        )
+        return build.value("arith.sitofp", [integer], like.type)
+
     def _finish(self, scope: _Scope, op: ir.Op, partials: list[Partial]) -> None:
         build, kind, count = scope.build, ir.get(op, "kind"), None
         build.location = op.location
@@ -322,10 +346,7 @@ class Emitter:
             and ir.constant_of(op.operands[2]) == 1
             and all(d.parts == 1 for d in dims)
         ):
-            size = self._index(build, symbolic.product(dim.size for dim in dims))
-            count = build.value(
-                "arith.sitofp", [build.value("arith.index_cast", [size], "i64")], op.results[2].type
-            )
+            count = self._number(build, symbolic.product(dim.size for dim in dims), op.results[2])
         scope.values.update(zip(op.results, finish(build, kind, partials, count)))
 
     def _scan(self, scope: _Scope, op: ir.Op) -> State:

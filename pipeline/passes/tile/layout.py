@@ -12,19 +12,24 @@ from pipeline.targets.gpu import MAX_GRID_YZ
 class Dim:
     """One axis, or several flattened, outer first, and how it is covered.
 
-    "grid": each program takes one tile. "held": the program holds it all, in tiles of `widths`.
+    "grid": each program takes one tile. "held": the program holds it all, in `tiles` of them.
     "loop": the program steps through it, taking every `parts`-th tile.
     With `start`, the address of position 0, tiles begin where that is a multiple of `vector`; the
     ragged ends get a small tile of their own. Only the innermost dimension has several tiles.
+    A loop's tile may have two dimensions, the inner of `inner_lanes`. Each iteration then combines
+    the one that `folds` names, "inner" or "outer", which is meant to lie within one thread.
     """
 
     axes: tuple[int, ...]
     sizes: tuple[Expr, ...]
     kind: str
-    widths: tuple[int, ...]
+    width: int
+    tiles: int = 1
     parts: int = 1
     start: Expr | None = None
     vector: int = 1
+    inner_lanes: int = 1
+    folds: str | None = None
 
     @property
     def size(self) -> Expr:
@@ -33,7 +38,7 @@ class Dim:
     @property
     def in_steps(self) -> bool:
         """Whether the body must be repeated to cover it."""
-        return self.kind == "loop" or len(self.widths) > 1 or self.start is not None
+        return self.kind == "loop" or self.tiles > 1 or self.start is not None
 
 
 @dataclass(frozen=True)
@@ -43,15 +48,17 @@ class Schedule:
     prefetch: bool = False  # issue every load that is held before the first reduction
     stages: int = 1  # iterations of a loop whose loads are in flight at once
     streams: bool = False  # mark each last use of data that is read whole
+    registers: int | None = None  # a limit for each thread
 
 
 @dataclass(frozen=True)
 class Piece:
-    """One of a dimension's tiles. `lane` is its dimension of the kernel's tile, if wider than 1."""
+    """One of a dimension's tiles. `lanes` gives the step of each tile dimension that it has."""
 
     dim: Dim
     width: int
-    lane: int | None
+    lanes: tuple[tuple[int, int], ...]
+    folded: int | None = None
     offset: int = 0
     ragged: bool = False
 
@@ -97,12 +104,23 @@ class Layout:
         self.swept = [dim for dim in schedule.dims if dim.in_steps]
 
     def _pieces(self, dim: Dim) -> list[Piece]:
-        shapes = [(width, sum(dim.widths[:at]), False) for at, width in enumerate(dim.widths)]
-        pieces = []
-        for width, offset, ragged in shapes + [(2 * dim.vector, 0, True)] * (dim.start is not None):
-            pieces.append(Piece(dim, width, len(self.tile) if width > 1 else None, offset, ragged))
-            self.tile += [width] * (width > 1)
+        outer = self._lanes(dim.width // dim.inner_lanes, dim.inner_lanes)
+        inner = self._lanes(dim.inner_lanes, 1)
+        folded = next(
+            (n for n, _ in {"inner": inner, "outer": outer}.get(dim.folds or "", ())), None
+        )
+        pieces = [
+            Piece(dim, dim.width, outer + inner, folded, at * dim.width) for at in range(dim.tiles)
+        ]
+        if dim.start is not None:
+            pieces.append(Piece(dim, 2 * dim.vector, self._lanes(2 * dim.vector, 1), ragged=True))
         return pieces
+
+    def _lanes(self, width: int, step: int) -> tuple[tuple[int, int], ...]:
+        if width == 1:
+            return ()
+        self.tile.append(width)
+        return ((len(self.tile) - 1, step),)
 
     @property
     def swept_axes(self) -> Axes:
@@ -121,7 +139,8 @@ class Layout:
     ) -> Binding:
         """`positions` are those of the outer axes. `counter` is the loop's, if the piece loops."""
         dim, binding = piece.dim, Binding(piece)
-        lane = symbolic.expr(0) if piece.lane is None else symbolic.symbol(f"l{piece.lane}")
+        steps = (symbolic.symbol(f"l{number}") * step for number, step in piece.lanes)
+        lane = sum(steps, symbolic.expr(0))
         head, length = self.head(dim, positions)
         if piece.ragged:  # the lanes take the head, then jump the body and take the tail
             flat = lane + length * symbolic.minimum(symbolic.maximum(lane - head + 1, 0), 1)
@@ -137,8 +156,4 @@ class Layout:
 
 
 def _programs(dim: Dim) -> Expr:
-    return (
-        symbolic.ceildiv(dim.size, dim.widths[0])
-        if dim.kind == "grid"
-        else symbolic.expr(dim.parts)
-    )
+    return symbolic.ceildiv(dim.size, dim.width) if dim.kind == "grid" else symbolic.expr(dim.parts)

@@ -1,7 +1,9 @@
 """Reductions over tiles: within each lane through a loop, then once across lanes and pieces."""
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 from pipeline import ir
 from pipeline.passes.combiners import Arithmetic, State, combine, identity
@@ -35,28 +37,32 @@ def across_lanes(
 def _total(
     build: ir.Builder, kind: str, partials: list[Partial], term: Callable[[State], State]
 ) -> State:
-    result = None
+    by_shape: dict[tuple[int, ...], list[State]] = defaultdict(list)
     for partial in partials:
-        masked = _masked(build, kind, term(partial.state), partial.live)
-        reduced = across_lanes(build, kind, masked, partial.axes)
-        result = reduced if result is None else combine(build, kind, result, reduced)
-    assert result is not None
-    return result
+        by_shape[tuple(partial.axes)].append(
+            _masked(build, kind, term(partial.state), partial.live)
+        )
+
+    def joined(states: Iterable[State]) -> State:
+        return reduce(lambda a, b: combine(build, kind, a, b), states)
+
+    return joined(
+        [across_lanes(build, kind, joined(same), axes) for axes, same in by_shape.items()]
+    )
 
 
 def accumulate(build: ir.Builder, kind: str, carried: State, new: Partial) -> State:
     """One iteration of a loop."""
-    if kind != "softmax":
-        return combine(build, kind, carried, _masked(build, kind, new.state, new.live))
-    # The lanes share one running maximum, so each element costs one `exp`.
-    op, (top, total), (x, weight) = Arithmetic(build), carried, new.state
-    higher = op("max", top, _total(build, "max", [new], lambda state: state[:1])[0])
-    shift = op.shift(higher)
-    (term,) = _masked(build, "sum", [op("mul", op("exp", op("sub", x, shift)), weight)], new.live)
-    return [higher, op("fma", total, op("exp", op("sub", top, shift)), term)]
+    return combine(build, kind, carried, _masked(build, kind, new.state, new.live))
 
 
-def finish(build: ir.Builder, kind: str, partials: list[Partial], count: ir.Value | None) -> State:
+def finish(
+    build: ir.Builder,
+    kind: str,
+    partials: list[Partial],
+    count: ir.Value | None,
+    exact: bool = True,
+) -> State:
     """Combines everything. `count` is that of "moments", where it is known beforehand."""
     op = Arithmetic(build)
 
@@ -66,10 +72,14 @@ def finish(build: ir.Builder, kind: str, partials: list[Partial], count: ir.Valu
     if kind == "softmax":
         top = total(lambda state: state[0], "max")
         shift = op.shift(top)
-        return [top, total(lambda s: op("mul", op("exp", op("sub", s[0], shift)), s[1]))]
+        return [top, total(lambda s: op("mul", op("fast_exp", op("sub", s[0], shift)), s[1]))]
     if kind == "moments":
         count = total(lambda state: state[2]) if count is None else count
-        mean = op("div", total(lambda state: op("mul", state[0], state[2])), op("max", count, 1))
+        mean = op(
+            "div" if exact else "fast_div",
+            total(lambda state: op("mul", state[0], state[2])),
+            op("max", count, 1),
+        )
 
         def squares(state: State) -> ir.Value:
             delta = op("sub", state[0], mean)
