@@ -1,0 +1,129 @@
+"""Whole models against eager: shrunken everywhere, and at full size where there is a GPU."""
+
+import fcntl
+from copy import deepcopy
+
+import pytest
+import torch
+import transformers as hf
+from helpers import assert_equal, recording
+from transformers.modeling_attn_mask_utils import _prepare_4d_causal_attention_mask
+
+import pipeline
+from benchmarks import models, shrunken
+from benchmarks.agreement import disagreement, observe, prepared
+
+STRICT = {"fullgraph": True, "options": {"fallback": "error"}}
+CASES = [
+    *(pytest.param(model.__name__, False, id=model.__name__) for model in models.INFERENCE),
+    *(pytest.param(m.__name__, True, id=f"{m.__name__}_training") for m in models.TRAINING),
+]
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def check_model(build, training, device, dtype, reference):
+    """The compiled model is as close as eager to a run in the wider type `reference`."""
+    model, inputs = prepared(build, training, device, dtype)
+    with recording() as record:
+        actual = observe(pipeline.compile(deepcopy(model), **STRICT), inputs, training)
+    eager = observe(deepcopy(model), inputs, training)
+    precise = observe(model.to(reference), inputs, training)
+    assert disagreement(actual, eager, precise) is None
+    assert record.launches and not record.fallbacks
+
+
+@pytest.fixture
+def true_float32():
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
+
+
+@pytest.mark.usefixtures("true_float32")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["float32", "bfloat16"])
+@pytest.mark.parametrize(("name", "training"), CASES)
+def test_shrunken_model(name, training, dtype, device):
+    check_model(getattr(shrunken, name), training, device, dtype, torch.float64)
+
+
+@pytest.fixture
+def gpu_memory(tmp_path_factory, request):
+    """A full-size model takes gigabytes, so parallel test processes take turns, three at a time."""
+    turn = request.node.callspec.indices["name"] % 3
+    with (tmp_path_factory.getbasetemp().parent / f"gpu_{turn}.lock").open("a") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+        torch.cuda.empty_cache()
+
+
+@needs_gpu
+@pytest.mark.gpu_models
+@pytest.mark.usefixtures("true_float32", "gpu_memory")
+@pytest.mark.parametrize(("name", "training"), CASES)
+def test_full_size_model(name, training):
+    check_model(getattr(models, name), training, "cuda", torch.bfloat16, torch.float32)
+
+
+@pytest.mark.slow
+def test_pretrained_gpt2_generates_eagers_tokens():
+    name = "distilbert/distilgpt2"
+    model = hf.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+    prompt = hf.AutoTokenizer.from_pretrained(name)("A compiler is", return_tensors="pt")
+    settings = {"min_new_tokens": 20, "max_new_tokens": 20, "do_sample": False, "use_cache": True}
+    expected = model.generate(**prompt, **settings)
+    options = {"fallback": "error", "interpret": True}
+    model.forward = pipeline.compile(model.forward, fullgraph=True, options=options)
+    with recording() as record:
+        actual = model.generate(**prompt, **settings)
+    assert actual.tolist() == expected.tolist()
+    assert record.launches and len(record.graphs) <= 3  # the prompt, then the growing cache
+
+
+def loss_curve(model, batches, compile):
+    rate = torch.tensor(1e-3, device=batches.device)
+    optimizer = torch.optim.AdamW(model.parameters(), rate, foreach=True, capturable=rate.is_cuda)
+    loss_of = compile(lambda ids: model(input_ids=ids, labels=ids).loss, fullgraph=True)
+    update = compile(optimizer.step, fullgraph=False)  # PyTorch breaks the graph at its start
+    losses = []
+    for ids in batches:
+        loss = loss_of(ids)
+        loss.backward()
+        update()
+        optimizer.zero_grad()
+        losses.append(loss.detach())
+    return torch.stack(losses)
+
+
+def check_loss_curve(device, steps):
+    sizes = {"n_embd": 64, "n_layer": 2, "n_head": 2, "n_positions": 32, "vocab_size": 131}
+    config = hf.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0, use_cache=False)
+    model, _ = prepared(lambda: (hf.GPT2LMHeadModel(config), {}), True, device, torch.float32)
+    starts = torch.randint(131, (steps, 16, 1), device=device)
+    batches = (starts + 7 * torch.arange(32, device=device)) % 131  # a token decides the next
+
+    def compile(fn, fullgraph):
+        return pipeline.compile(fn, fullgraph=fullgraph, options={"fallback": "error"})
+
+    expected = loss_curve(deepcopy(model), batches, lambda fn, fullgraph: fn)
+    with recording() as record:
+        actual = loss_curve(model, batches, compile)
+    assert len(record.graphs) == 3  # forward, backward and the optimizer
+    torch.testing.assert_close(actual, expected, rtol=0.01, atol=0)
+    return expected
+
+
+@needs_gpu
+@pytest.mark.gpu_models
+def test_training_with_adamw_follows_eagers_loss_curve():
+    losses = check_loss_curve("cuda", 200)
+    assert losses[-1] < losses[0] / 4
+
+
+@pytest.mark.filterwarnings("ignore:The attention mask API")
+def test_causal_mask_of_transformers(device):
+    ones = torch.ones(1, 6, dtype=torch.int64, device=device)
+    embeddings = torch.randn(1, 6, 8, dtype=torch.bfloat16, device=device)
+    compiled = pipeline.compile(_prepare_4d_causal_attention_mask, options={"fallback": "error"})
+    with recording() as record:
+        actual = compiled(ones, (1, 6), embeddings, 0)
+    assert_equal(actual, _prepare_4d_causal_attention_mask(ones, (1, 6), embeddings, 0), True)
+    assert record.launches
