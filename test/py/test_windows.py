@@ -54,6 +54,7 @@ RESAMPLINGS = {
     "bilinear_by_2": partial(F.interpolate, scale_factor=2, mode="bilinear"),
     "bilinear": partial(F.interpolate, size=(8, 4), mode="bilinear", align_corners=True),
     "bicubic": partial(F.interpolate, scale_factor=(2, 1.5), mode="bicubic"),
+    "bicubic_by_4": partial(F.interpolate, scale_factor=(4, 1), mode="bicubic"),
     "linear": lambda x: F.interpolate(x[0], size=11, mode="linear"),
     "trilinear": lambda x: F.interpolate(x[None], scale_factor=(1, 4, 0.5), mode="trilinear"),
 }

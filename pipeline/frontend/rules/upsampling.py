@@ -1,9 +1,10 @@
 """Nearest, linear and cubic resampling, with the index arithmetic of eager's CUDA kernels."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -87,8 +88,26 @@ class Resampling:
         below = (at - factor // 2) // factor
         if self.mode == "linear":
             below = symbolic.maximum(below, 0)
-        indices = [symbolic.maximum(below + k, 0) for k in _REACH[self.mode]]
-        return [Tap(symbolic.minimum(i, self.size - 1), w) for i, w in zip(indices, weights)]
+        return [Tap(self._clamped(below + k), w) for k, w in zip(_REACH[self.mode], weights)]
+
+    def blend(self, shape: Shape, at: Expr, read: Callable[[Expr | Tensor], Tensor]) -> Tensor:
+        """The result at `at`, given a way to `read` the source at an index."""
+        taps, factor = self.taps(shape, at), self.factor
+        across_rows = self.g.out.strides[-1] == 1 and at != position(len(shape))[-1]
+        if factor is None or len(taps) == 1 or not across_rows:
+            values = [read(tap.index) for tap in taps]
+        else:
+            # One thread makes the rows that share `at // factor`, so it reads for all and chooses.
+            own, reach = at // factor, _REACH[self.mode]
+            near = [read(self._clamped(own + k)) for k in (reach[0] - 1, *reach)]
+            early = coordinate(self.g, shape, at % factor) < factor // 2
+            if self.mode == "linear":
+                early &= coordinate(self.g, shape, own) > 0
+            values = [early.where(before, after) for before, after in pairwise(near)]
+        return reduce(operator.add, map(_weighted, values, taps))
+
+    def _clamped(self, index: Expr) -> Expr:
+        return symbolic.minimum(symbolic.maximum(index, 0), self.size - 1)
 
 
 def _weights(mode: str, t: Tensor) -> list[Tensor]:
@@ -126,12 +145,10 @@ def _weighted(x: Tensor, tap: Tap) -> Tensor:
 def upsample(mode: str, g: Builder, x: Tensor, size: Shape, *settings: Any) -> Tensor:
     shape, at = g.out.shape, position(x.ndim)
     resamplings = _resamplings(g, mode, x.shape, shape, settings)
-    taps = [resampling.taps(shape, d) for resampling, d in zip(resamplings, at[2:])]
 
     def blend(chosen: list[Expr | Tensor]) -> Tensor:
-        if len(chosen) < x.ndim:
-            terms = (_weighted(blend([*chosen, t.index]), t) for t in taps[len(chosen) - 2])
-            return reduce(operator.add, terms)
+        if (dim := len(chosen)) < x.ndim:
+            return resamplings[dim - 2].blend(shape, at[dim], lambda i: blend([*chosen, i]))
         index: list[Expr] = []
         indices: list[tuple[Tensor, Expr]] = []
         for entry, limit in zip(chosen, x.shape):
