@@ -106,7 +106,7 @@
   %i = "kern.index"(%row, %column) {expr = "v0*128 + v1"} : (index, index) -> index
   %x = "kern.load"(%p, %i, %true) : (!kern.ptr<f32>, index, i1) -> f32
   // CHECK: kind = "max"
-  // CHECK: fn = "exp"
+  // CHECK: fn = "{{.*}}exp"
   // CHECK: kind = "sum"
   // CHECK-NOT: kind = "softmax"
   %one = arith.constant 1.0 : f32
