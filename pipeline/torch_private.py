@@ -171,3 +171,16 @@ def pop_mutated_views(op: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     """From the keywords of `auto_functionalized_v2`: which view of a base each argument is."""
     names, types = auto_functionalize.get_mutable_args(op)
     return auto_functionalize.read_view_information_from_args(names, types, kwargs, [])
+
+
+def is_shared(storage: Any) -> bool:
+    """Whether a tensor or another storage refers to `storage`, besides this Python object."""
+    return torch._C._storage_Use_Count(storage._cdata) > 1
+
+
+def clear_cublas_workspaces() -> None:
+    torch._C._cuda_clearCublasWorkspaces()
+
+
+def end_allocation_to_pool(device: int, pool: Any) -> None:
+    torch._C._cuda_endAllocateToPool(device, pool)

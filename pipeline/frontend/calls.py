@@ -2,9 +2,11 @@
 
 import json
 import math
-from typing import Any
+import operator
+from typing import Any, NamedTuple
 
 import torch
+from torch.fx import Node
 
 from pipeline import ir
 from pipeline.frontend.memory import Placed
@@ -23,6 +25,43 @@ def is_library(target: Any) -> bool:
     namespace = getattr(target, "namespace", "aten")
     name = getattr(getattr(target, "overloadpacket", None), "__name__", "")
     return namespace not in _BUILT_IN or name in _LIBRARY or "attention" in name
+
+
+def is_collective(target: Any) -> bool:
+    """Whether an op starts a transfer, which goes on until `wait_tensor` is given its result."""
+    return getattr(target, "namespace", "") == "_c10d_functional" and not _is_wait(target)
+
+
+def _is_wait(target: Any) -> bool:
+    return str(target) == "_c10d_functional.wait_tensor.default"
+
+
+def awaited_inputs(node: Node) -> list[Node]:
+    """The inputs of the collective that `node` waits for, if it does."""
+    if not _is_wait(node.target):
+        return []
+    (source,) = node.all_input_nodes
+    if source.target is operator.getitem:
+        (source,) = source.all_input_nodes
+    return source.all_input_nodes if is_collective(source.target) else []
+
+
+def is_only_awaited(node: Node) -> bool:
+    """Whether `node` is a collective whose results go straight to `wait_tensor`."""
+    if not is_collective(node.target) or not node.users or node.meta.get("unbacked_bindings"):
+        return False
+    users = (user.users if user.target is operator.getitem else [user] for user in node.users)
+    return all(_is_wait(user.target) for group in users for user in group)
+
+
+class Call(NamedTuple):
+    """What a `host.call` runs. By default its target and its tensors give it a name and a kind."""
+
+    target: Any
+    args: Any
+    kwargs: Any
+    name: str = ""
+    kind: str = ""
 
 
 class Constants:

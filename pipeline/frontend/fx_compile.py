@@ -1,9 +1,9 @@
 """Compiles one functional ATen graph: the step that `torch.compile` and `export` share."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
@@ -13,7 +13,7 @@ from pipeline.frontend.importer import import_graph
 from pipeline.options import Options
 from pipeline.runtime import cuda
 from pipeline.runtime.codegen import Contract
-from pipeline.runtime.graph import CompiledGraph
+from pipeline.runtime.graph import CompiledGraph, Subgraph
 from pipeline.torch_private import pytree, written_arguments
 
 DEFAULT_TARGET = "sm_90"
@@ -57,6 +57,8 @@ def compile_graph(
     """Makes kernels of the ops on `device`. The `target` defaults to that device's own."""
     on_gpu = device is not None and device.type == "cuda"
     target = target or (cuda.target_of(device.index) if device and on_gpu else DEFAULT_TARGET)
+    reads_storage = any("as_strided" in str(node.target) for node in gm.graph.nodes)
+    contract = replace(contract, reads_storage=reads_storage)
     with ir.session():
         imported = import_graph(gm, device, partial(_compile_subgraph, options, device, target))
         if on_import:
@@ -73,12 +75,5 @@ def compile_graph(
 
 def _compile_subgraph(
     options: Options, device: torch.device | None, target: str, gm: GraphModule
-) -> Callable[..., Sequence[Any]]:
-    graph = compile_graph(gm, unguarded(gm), options, device, target)
-
-    def run(*arguments: Any) -> Sequence[Any]:
-        # A program that was exported on the CPU may be running on a GPU.
-        gpus = (a.device for a in arguments if isinstance(a, torch.Tensor) and a.is_cuda)
-        return tuple(graph.entry(next(gpus, None) if device == CPU else None)(list(arguments)))
-
-    return run
+) -> Subgraph:
+    return Subgraph(compile_graph(gm, unguarded(gm), options, device, target))

@@ -9,6 +9,7 @@ import operator
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -20,14 +21,22 @@ from pipeline import ir
 from pipeline.dialects import host
 from pipeline.dialects.base import ELEMENT_BYTES
 from pipeline.errors import UnsupportedError
-from pipeline.frontend import dtypes
+from pipeline.frontend import dtypes, higher_order
 from pipeline.frontend.builder import Builder
-from pipeline.frontend.calls import Arguments, Constants, is_library
-from pipeline.frontend.in_place import mark_in_place
+from pipeline.frontend.calls import (
+    Arguments,
+    Call,
+    Constants,
+    awaited_inputs,
+    is_library,
+    is_only_awaited,
+)
+from pipeline.frontend.in_place import mark_in_place, writable
 from pipeline.frontend.memory import Layout, Placed, Storage
-from pipeline.frontend.registry import aten, rule_for
+from pipeline.frontend.registry import aten, prims, rule_for
 from pipeline.frontend.symbols import Symbols, is_symbolic
 from pipeline.frontend.tensor import Tensor
+from pipeline.torch_private import higher_order_name
 
 log = logging.getLogger(__name__)
 CompileSubgraph = Callable[[GraphModule], Callable[..., Sequence[Any]]]
@@ -47,6 +56,8 @@ def import_graph(
 
 
 def leaves(nested: Any) -> list[Any]:
+    if isinstance(nested, dict):
+        return leaves(list(nested.values()))
     if isinstance(nested, list | tuple):
         return [leaf for item in nested for leaf in leaves(item)]
     return [nested]
@@ -78,7 +89,7 @@ class Importer:
     def __init__(
         self, gm: GraphModule, device: torch.device | None, compile_subgraph: CompileSubgraph
     ) -> None:
-        self.gm, self.compile_subgraph = gm, compile_subgraph
+        self.gm, self.compile_subgraph = gm, cache(compile_subgraph)
         self.module = ir.new_module()
         top = ir.Builder(self.module.body)
         self.function = top.op("func.func", attributes={"sym_name": "main"}, regions=1)
@@ -87,8 +98,10 @@ class Importer:
         self.symbols, self.constants = Symbols(self.build), Constants()
         self.g = Builder(self.build, self.symbols, device)
         self.values: dict[Node, Any] = {}
+        self.numbers: dict[Node, ir.Value] = {}  # the numbers that calls have returned
 
     def run(self) -> Imported:
+        higher_order.unwrap(self.gm.graph)
         mark_in_place(self.gm.graph)
         for node in self.gm.graph.nodes:
             self.build.location = _location(node)
@@ -148,8 +161,14 @@ class Importer:
         fake = node.meta.get("val")
         if node.target is operator.getitem:
             return self._lookup(node.args[0])[node.args[1]]
+        if node.target is aten._assert_tensor_metadata.default:
+            return None  # tracing has checked it
+        if node.target is writable and node.meta["in_place"]:
+            return self._lookup(node.args[0])
         if is_symbolic(fake) or isinstance(fake, int | float):
             reads_data = node.meta.get("unbacked_bindings") or node.target is _ITEM
+            if node.target is _OFFSET and is_symbolic(fake) and not fake.node.has_hint():
+                reads_data = True  # no buffer's type holds its offset, so nothing else binds it
             if not reads_data:
                 return fake
         for attempt in (self._view, self._apply_rule):
@@ -158,7 +177,7 @@ class Importer:
                     return result
             except UnsupportedError as reason:
                 log.debug("%s is left to PyTorch: %s", node.target, reason)
-        return self.call(node.target, *self._lookup((node.args, node.kwargs)), node)
+        return self.call(self._describe_call(node), node)
 
     def _lookup(self, arguments: Any) -> Any:
         return map_arg(arguments, self.values.__getitem__)
@@ -252,34 +271,87 @@ class Importer:
 
     # Calls
 
-    def call(self, target: Any, args: Any, kwargs: Any, node: Node) -> Any:
-        """Has PyTorch compute `node`'s value as `target(*args, **kwargs)`."""
+    def _describe_call(self, node: Node) -> Call:
+        args, kwargs = self._lookup((node.args, node.kwargs))
+        if higher_order_name(node.target):
+            return higher_order.describe_call(node.target, args, kwargs, self.compile_subgraph)
+        if node.target is aten._assert_scalar.default:
+            return Call(node.target, (self._as_run(node.args[0]), *args[1:]), kwargs)
+        if node.target is prims.convert_element_type.default:  # which is slow, being in Python
+            return Call(aten._to_copy.default, args[:1], {"dtype": args[1]})
+        return Call(node.target, args, kwargs)
+
+    def _as_run(self, number: Any) -> Any:
+        """A number, by its own ops. Its fake is of no use in an assertion, which it assumes."""
+        if not isinstance(number, Node):
+            return number
+        if number in self.numbers:
+            return self.numbers[number]
+        is_computed = number.op == "call_function" and number.target is not operator.getitem
+        if not is_computed or isinstance(self.values[number], Placed | ir.Value):
+            return self.values[number]
+        sources = [self.values[source] for source in number.all_input_nodes]
+        if any(isinstance(x, Placed) and x.storage.buffer is None for x in sources):
+            return self.values[number]
+        call = Call(number.target, *map_arg((number.args, number.kwargs), self._as_run))
+        arguments = Arguments(self.symbols, self.constants, call.args, call.kwargs)
+        self.numbers[number] = self._emit(call, "host", arguments, [host.OBJECT], [], [-1]).result
+        return self.numbers[number]
+
+    def call(self, call: Call, node: Node) -> Any:
+        """Has PyTorch compute `node`'s value."""
         fake = node.meta.get("val")
         fakes = [] if fake is None else leaves(fake)
-        arguments = Arguments(self.symbols, self.constants, args, kwargs)
-        written = _written(target, args, kwargs)
+        arguments = Arguments(self.symbols, self.constants, call.args, call.kwargs)
+        written = _written(call.target, call.args, call.kwargs)
         inputs = [(n.meta.get("val"), self.values[n]) for n in node.all_input_nodes]
         aliases = [
             next((arguments.position(v) for f, v in inputs if _shares_memory(f, leaf)), -1)
             for leaf in fakes
         ]
-        is_op = hasattr(target, "_schema")
+        # A transfer reads its inputs until it has been waited for.
+        arguments.sources += [
+            x for x in self._lookup(awaited_inputs(node)) if isinstance(x, Placed)
+        ]
+        if is_only_awaited(node):
+            # Bringing a result to its traced strides would read it before it has arrived.
+            fake = map_aggregate(fake, lambda leaf: object())
+            fakes = leaves(fake)
+        kind = call.kind or self._kind(call.target, [*fakes, *(f for f, _ in inputs)])
+        if kind == "fallback" and getattr(call.target, "is_view", False) and -1 not in aliases:
+            kind = "host"  # a view at a place that depends on data
+        types = list(map(self.type_of, fakes))
+        op = self._emit(call, kind, arguments, types, written, aliases)
+        if is_symbolic(fake):
+            self.numbers[node] = op.result
+        if fake is None:
+            return None
+        results = iter(op.results)
+        return map_aggregate(fake, lambda leaf: self._result(next(results), leaf))
+
+    def _emit(
+        self,
+        call: Call,
+        kind: str,
+        arguments: Arguments,
+        types: list[str],
+        written: list[Placed],
+        aliases: list[int],
+    ) -> ir.Op:
+        target = str(call.target)
+        if not hasattr(call.target, "_schema"):
+            target = self.constants.add(call.target, call.name or call.target.__name__)
         attributes = {
-            "target": str(target) if is_op else self.constants.add(target, target.__name__),
-            "kind": self._kind(target, [*fakes, *(f for f, _ in inputs)]),
+            "target": target,
+            "kind": kind,
             "arguments": arguments.json,
             "writes": [arguments.position(tensor) for tensor in written],
             "aliases": aliases,
         }
-        op = self.build.op("host.call", arguments.operands, map(self.type_of, fakes), attributes)
+        op = self.build.op("host.call", arguments.operands, types, attributes)
         for tensor in written:
             tensor.storage.mutated()
-        results = iter(op.results)
-        return (
-            None
-            if fake is None
-            else map_aggregate(fake, lambda leaf: self._result(next(results), leaf))
-        )
+        return op
 
     def _result(self, value: ir.Value, fake: Any) -> Any:
         return None if fake is None else self.wrap(value, fake)
@@ -291,10 +363,11 @@ class Importer:
         on_host = all(
             t.device.type == "cpu" and t.device != self.g.device and not t.ndim for t in tensors
         )
-        return "host" if on_host or target is _ITEM else "fallback"
+        return "host" if on_host or target in (_ITEM, _OFFSET) else "fallback"
 
 
 _ITEM = aten._local_scalar_dense.default
+_OFFSET = aten.sym_storage_offset.default
 
 
 def _written(target: Any, args: Any, kwargs: Any) -> list[Placed]:

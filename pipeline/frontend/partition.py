@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
-
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from pipeline import torch_private
 from pipeline.frontend import fx_compile, random, statistics
+from pipeline.frontend.duplicates import merge_duplicates
 from pipeline.frontend.registry import aten, prims, rule_for
 from pipeline.options import Options
 from pipeline.passes.fuse.groups import MAX_NESTED_ROW
@@ -41,6 +41,7 @@ _CHEAP = {
 def partition(
     options: Options, joint: GraphModule, inputs: Any, **settings: Any
 ) -> tuple[GraphModule, GraphModule]:
+    merge_duplicates(joint.graph)
     device = fx_compile.main_device(joint)
     if fx_compile.has_kernels_on(device, options):
         random.split_seeds(joint.graph, device)
@@ -49,7 +50,8 @@ def partition(
     nodes = [node for node in joint.graph.nodes if node.op == "call_function"]
     cheap = {_op(node) for node in nodes if _is_cheap(node)}
     fused = cheap | {_op(node) for node in nodes if rule_for(node.target)}
-    with torch_private.partitioner_ops(fused, cheap, _VIEWS):
+    without_cse = torch_private.functorch_config.patch(cse=False)
+    with without_cse, torch_private.partitioner_ops(fused, cheap, _VIEWS):
         return torch_private.min_cut_rematerialization_partition(joint, inputs, **settings)
 
 

@@ -13,7 +13,6 @@ from torch.fx import Graph
 from pipeline.frontend import dtypes
 from pipeline.frontend.builder import Builder
 from pipeline.frontend.editing import insert, replace, results
-from pipeline.frontend.elementwise import fma
 from pipeline.frontend.registry import aten, rule
 from pipeline.frontend.rules import losses, norms, reductions
 from pipeline.frontend.tensor import Tensor
@@ -51,7 +50,8 @@ def cross_entropy_backward(dtype: torch.dtype, grad: Any, y: Any, *loss: Any) ->
 def _cross_entropy_backward(g: Builder, _: Any, grad: Tensor, y: Tensor, *loss: Any) -> Tensor:
     """A row of the loss's gradient holds one number, so that is its sum."""
     is_target, slope = losses.nll_slopes(g, grad, y, *loss)
-    return fma(y.widen().apply("exp"), -slope.widen(), is_target.where(slope.widen(), 0))
+    chance = y.widen().apply("exp")
+    return (is_target.to(chance.dtype) - chance) * slope.widen()
 
 
 def normalized(x: Any, mean: Any, rstd: Any, weight: Any, bias: Any, groups: int) -> torch.Tensor:
@@ -109,9 +109,13 @@ def _split_norm(node: Any) -> None:
         x, weight, bias, *_, groups, _ = node.args
     else:
         (x, _, weight, bias, _), groups = node.args, 0
-    for pick in [pick for number, pick in results(node) if number == 0]:
-        terms = [insert(pick, operator.getitem, (node, at + 1), fakes[at]) for at in range(2)]
-        replace(pick, insert(pick, normalized, (x, *terms, weight, bias, groups), result))
+    if not (picks := results(node)):
+        return
+    place = min(pick for _, pick in picks)
+    terms = [insert(place, operator.getitem, (node, at + 1), fakes[at]) for at in range(2)]
+    new = [insert(place, normalized, (x, *terms, weight, bias, groups), result), *terms]
+    for number, pick in picks:
+        replace(pick, new[number])
 
 
 _SPLITS: dict[Any, Any] = {

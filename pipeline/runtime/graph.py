@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from pipeline.runtime import codegen, cuda
+from pipeline.runtime import autotune, capturable, codegen, cuda, replay
 from pipeline.runtime.kernel import Kernel, assemble
 from pipeline.runtime.plan import Plan
 
@@ -29,7 +29,12 @@ class CompiledGraph:
     @property
     def fallbacks(self) -> list[str]:
         """The ops that are left to PyTorch, library calls aside, each named once."""
-        return list(dict.fromkeys(step.attributes["target"] for step in self.plan.fallbacks))
+        steps = (step for graph in self.with_subgraphs() for step in graph.plan.fallbacks)
+        return list(dict.fromkeys(step.attributes["target"] for step in steps))
+
+    def with_subgraphs(self) -> list["CompiledGraph"]:
+        inner = [value.graph for value in self.constants.values() if isinstance(value, Subgraph)]
+        return [self, *(nested for graph in inner for nested in graph.with_subgraphs())]
 
     def entry(self, device: torch.device | None = None) -> Entry:
         """The function that runs the graph. With a `device`, that one stands in for its own."""
@@ -38,6 +43,19 @@ class CompiledGraph:
             self._entries[device] = self._build(device)
         return self._entries[device]
 
+    def replaying_entry(self, device: torch.device | None = None) -> Entry:
+        """Like `entry`, but it replays CUDA graphs where it can."""
+        device = device or self.device
+        entry = self.entry(device)
+        if device is None or device.type != "cuda" or self.device is None:
+            return entry
+        if reason := capturable.obstacle(self.plan, self.constants, self.device):
+            replay.report(reason)
+            return entry
+        inputs = capturable.inputs(self.plan, self.kernels, self.contract, self.device)
+        draws = capturable.draws_random_numbers(self.plan, self.constants)
+        return replay.Replayer(entry, inputs, draws, device.index)
+
     def assemble(self, target: str) -> None:
         """Makes each kernel's binary for the example inputs."""
         assemble((k.variant(k.example_facts) for k in self.kernels.values()), target)
@@ -45,6 +63,7 @@ class CompiledGraph:
     def _build(self, device: torch.device | None) -> Entry:
         if device is not None and device.type == "cuda":
             self.assemble(cuda.target_of(device.index))
+            autotune.prepare(self.kernels.values(), device.index)
         elif self.kernels:
             _announce_interpreter()
         source = codegen.generate(
@@ -56,6 +75,19 @@ class CompiledGraph:
             Path(file).write_text(text)
         exec(compile(text, file, "exec"), source.globals)
         return source.globals["main"]
+
+
+@dataclass(frozen=True)
+class Subgraph:
+    """A branch or the body of a loop, as a constant of the graph that calls it."""
+
+    graph: CompiledGraph
+
+    def __call__(self, *arguments: Any) -> list[Any]:
+        device = self.graph.device
+        if device is not None and device.type == "cpu":  # an exported program may have moved
+            device = next((x.device for x in arguments if getattr(x, "is_cuda", False)), device)
+        return self.graph.entry(device)(list(arguments))
 
 
 # The driver tells each of every graph that it compiles. Tests and benchmarks count kernels by this.

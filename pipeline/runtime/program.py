@@ -51,7 +51,7 @@ class Program:
     @property
     def kernels(self) -> list[Kernel]:
         """The distinct kernels, each with its name, ttir, ptx, binary, flops and bytes_moved."""
-        return list(self._graph.kernels.values())
+        return [k for graph in self._graph.with_subgraphs() for k in graph.kernels.values()]
 
     @property
     def fallbacks(self) -> list[str]:

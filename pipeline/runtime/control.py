@@ -1,0 +1,43 @@
+"""What host code calls to run higher-order ops. Subgraphs return tuples."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+
+from pipeline.torch_private import pytree
+
+Function: TypeAlias = Callable[..., Sequence[Any]]
+
+
+def cond(condition: Any, then: Function, otherwise: Function, operands: Sequence[Any]) -> Any:
+    return then(*operands) if condition else otherwise(*operands)
+
+
+def invoke_subgraph(subgraph: Function, identifier: str, *operands: Any) -> Any:
+    return subgraph(*operands)
+
+
+def while_loop(test: Function, body: Function, carried: Any, fixed: Sequence[Any]) -> Any:
+    if not test(*carried, *fixed)[0]:
+        return [x.clone() if isinstance(x, torch.Tensor) else x for x in carried]
+    carried = body(*carried, *fixed)
+    while test(*carried, *fixed)[0]:
+        carried = body(*carried, *fixed)
+    return carried
+
+
+def while_loop_stack_output(test: Function, body: Function, carried: Any, fixed: Any) -> Any:
+    """The values after every step, for the backward graph; with no step, the first values."""
+    steps = []
+    while test(*carried, *fixed)[0]:
+        steps.append(carried := body(*carried, *fixed))
+    histories = zip(*(steps or [carried]))
+    return [torch.stack(xs) if isinstance(xs[0], torch.Tensor) else xs[-1] for xs in histories]
+
+
+def call_nested(name: str, structure: Any, *leaves: Any) -> Any:
+    """Calls one of PyTorch's higher-order ops, with its tuples and dicts put together again."""
+    args, kwargs = pytree.tree_unflatten(leaves, structure)
+    result = getattr(torch.ops.higher_order, name)(*args, **kwargs)
+    return list(result.values()) if isinstance(result, dict) else result

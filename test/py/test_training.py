@@ -1,0 +1,188 @@
+"""Forward and backward graphs: what is saved between them, checkpointing, and optimizer steps."""
+
+from copy import deepcopy
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import assert_equal, check, recording
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import pipeline
+
+STRICT = {"fullgraph": True, "options": {"fallback": "error"}}
+ROWS, WIDTH = 24, 96
+
+
+def leaf(device, *shape, dtype=torch.bfloat16):
+    return torch.randn(shape, device=device).to(dtype).requires_grad_()
+
+
+def check_saved(fn, *args):
+    """Checks the gradients. Also returns the sizes of what is saved, the arguments aside."""
+    record = check(fn, *args, backward=True)
+    forward = record.graphs[0].plan
+    saved = [value for value in forward.outputs[1:] if value >= forward.argument_count]
+    views = {step.results[0] for step in forward.named("host.view")}
+    shapes = [forward.buffer(value).shape for value in saved if value not in views]
+    return record, sorted(torch.Size(map(int, shape)).numel() for shape in shapes)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_cross_entropy_saves_row_statistics_and_has_a_pointwise_backward(device, dtype):
+    target = torch.randint(WIDTH, (ROWS,), device=device)
+    target[3] = -100
+    logits = leaf(device, ROWS, WIDTH, dtype=dtype)
+    record, saved = check_saved(lambda x, t: F.cross_entropy(x.float(), t), logits, target)
+    assert saved == [1, ROWS, ROWS]
+    (kernel,) = record.graphs[1].kernels.values()
+    assert "tt.reduce" not in kernel.ttir
+
+
+def test_cross_entropy_with_every_setting(device):
+    def fn(x, target, weight):
+        return (
+            F.cross_entropy(x, target, weight, reduction="none", ignore_index=2),
+            F.cross_entropy(x * 2, target, label_smoothing=0.1, reduction="sum"),
+            F.cross_entropy(x[0], target[0], weight),
+        )
+
+    target, weight = torch.arange(ROWS, device=device) % 5, torch.rand(WIDTH, device=device)
+    check(fn, leaf(device, ROWS, WIDTH, dtype=torch.float32), target, weight, backward=True)
+
+
+def test_rms_norm_in_plain_ops_saves_one_number_a_row(device):
+    def fn(x, weight):
+        wide = x.float()
+        return weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
+
+    assert check_saved(fn, leaf(device, ROWS, WIDTH), leaf(device, WIDTH))[1] == [ROWS]
+
+
+def test_bias_and_gelu_save_only_their_inputs(device):
+    args = leaf(device, ROWS, WIDTH), leaf(device, WIDTH)
+    assert check_saved(lambda x, b: F.gelu(x + b), *args)[1] == []
+
+
+@pytest.mark.parametrize(
+    "fn, statistics",
+    [
+        (lambda x, w: F.silu(F.group_norm(x, 2, w[0, :4], w[1, :4])), [6, 6]),
+        (lambda x, w: F.gelu(F.layer_norm(x, [WIDTH], w[0], w[1])), [12, 12]),
+        (lambda x, w: x.softmax(-1) * w[0], [12, 12]),
+    ],
+)
+def test_a_normalized_tensor_is_recomputed(device, fn, statistics):
+    x, w = (leaf(device, *shape, dtype=torch.float32) for shape in ((3, 4, WIDTH), (2, WIDTH)))
+    assert check_saved(fn, x, w)[1] == statistics
+
+
+def test_a_repeated_value_is_saved_once(device):
+    def fn(x, a, b):
+        return (x.cumsum(0).bfloat16() @ a).float() + (x.cumsum(0).bfloat16()[:, :8] @ b).float()
+
+    x = leaf(device, ROWS, WIDTH, dtype=torch.float32)
+    record = check(fn, x.detach(), leaf(device, WIDTH, 8), leaf(device, 8, 8), backward=True)
+    allocated = [step.results[0] for step in record.graphs[0].plan.named("host.alloc")]
+    sizes = sorted(tuple(map(int, record.graphs[0].plan.buffer(v).shape)) for v in allocated)
+    assert sizes == [(ROWS, 8), (ROWS, WIDTH)]
+
+
+class Block(nn.Module):
+    def __init__(self, checkpointed=False, dropout=0.0):
+        super().__init__()
+        self.norm, self.qkv, self.out = nn.LayerNorm(32), nn.Linear(32, 96), nn.Linear(32, 32)
+        self.checkpointed, self.dropout = checkpointed, dropout
+
+    def attend(self, x):
+        q, k, v = self.qkv(self.norm(x)).unflatten(-1, (3, 2, 16)).permute(2, 0, 3, 1, 4)
+        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, dropout_p=self.dropout)
+        return F.gelu(self.out(mixed.transpose(1, 2).flatten(2)))
+
+    def forward(self, x):
+        if self.checkpointed:
+            return x + checkpoint(self.attend, x, use_reentrant=False)
+        return x + self.attend(x)
+
+
+def test_autocast(device):
+    with torch.autocast(device, torch.bfloat16):
+        block = Block().to(device)
+        eager, fast = deepcopy(block), pipeline.compile(block, **STRICT)
+        x = torch.randn(2, 8, 32, device=device)
+        outputs = eager(x), fast(x)
+    precise = deepcopy(block).double()
+    outputs += (precise(x.double()),)
+    assert outputs[1].dtype == outputs[0].dtype
+    results = []
+    for model, output in zip((eager, block, precise), outputs):
+        grads = torch.autograd.grad(output.square().sum(), list(model.parameters()))
+        results.append(torch.cat([t.flatten() for t in (output, *grads)]))
+    want, got, exact = results
+    assert (got - exact).abs().max() <= 2 * (want - exact).abs().max()
+
+
+def test_checkpointed_attention_stays_a_library_call(device):
+    x = leaf(device, 2, 8, 32, dtype=torch.float32)
+    record = check(Block(checkpointed=True).to(device), x, backward=True)
+    forward = record.graphs[0].plan
+    assert sum("attention" in target for target in record.calls) == 3
+    made = [forward.values[v] for v in forward.outputs[1:] if v >= forward.argument_count]
+    assert all(getattr(value, "dtype", "ui8") == "ui8" for value in made)  # a generator's state
+
+
+def test_checkpointed_fallback_draws_the_same_numbers_again(device):
+    def block(x):
+        return x * torch.poisson(torch.full_like(x, 5))
+
+    x = leaf(device, 64, dtype=torch.float32)
+    y = pipeline.compile(lambda x: checkpoint(block, x, use_reentrant=False), fullgraph=True)(x)
+    assert_equal(torch.autograd.grad(y.sum(), x)[0] * x, y)
+
+
+@pytest.mark.parametrize(
+    "kind, foreach, settings",
+    [
+        (torch.optim.AdamW, True, {}),
+        (torch.optim.Adam, False, {"amsgrad": True}),
+        (torch.optim.SGD, True, {"momentum": 0.9, "weight_decay": 0.1}),
+    ],
+)
+def test_optimizer_step_with_a_schedule(device, kind, foreach, settings):
+    def train(wrap, foreach):
+        torch.manual_seed(0)
+        parameters = [leaf(device, *shape, dtype=torch.float32) for shape in ((5, 7), (7,), ())]
+        optimizer = kind(parameters, torch.tensor(0.1, device=device), **settings)
+        # Adam's foreach form takes a tensor for its rate only if it is capturable.
+        optimizer.param_groups[0].update(foreach=foreach, capturable=foreach)
+        step, counts = wrap(optimizer.step), []
+        with recording() as record:
+            for _ in range(4):
+                for parameter in parameters:
+                    parameter.grad = torch.randn_like(parameter)
+                step()
+                optimizer.param_groups[0]["lr"].mul_(0.5)
+                counts.append(len(record.graphs))
+        return parameters, counts
+
+    expected, _ = train(lambda step: step, False)
+    # Dynamo breaks the graph around an optimizer's step.
+    actual, counts = train(partial(pipeline.compile, options={"fallback": "error"}), foreach)
+    assert counts[1] == counts[3] > 0
+    for got, want in zip(actual, expected):
+        assert_equal(got, want)
+
+
+def test_a_changing_number_is_a_kernel_argument(device):
+    def fn(x, grad, rate, temperature):
+        return x - rate * grad, (x / temperature).softmax(-1)
+
+    fast, args = pipeline.compile(fn, **STRICT), torch.randn(2, 8, 40, device=device).unbind()
+    with recording() as record:
+        for numbers in [(0.1, 0.7), (0.2, 0.8), (0.3, 0.9), (0.05, 1.3), (0.01, 2.5)]:
+            for got, want in zip(fast(*args, *numbers), fn(*args, *numbers)):
+                assert_equal(got, want)
+    assert len(record.graphs) == 2  # Dynamo first takes the numbers for constants
+    assert len(record.variants) == len(record.kernels)
