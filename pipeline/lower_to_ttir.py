@@ -356,7 +356,7 @@ def _across(
 @_rule("kern.reduce", "kern.scan")
 def _combine(to: Lowering, op: ir.Op) -> Sequence[ir.Value]:
     name, kind = op.name.removeprefix("kern."), ir.get(op, "kind")
-    if kind in ("softmax", "moments"):
+    if kind in ("softmax", "fast_softmax", "moments"):
         raise ir.error(op, f"of kind '{kind}' must be rewritten by tile")
     axes = to.varies.joined(list(op.operands)) | to.lanes(op)
     values = [to.at(operand, axes) for operand in op.operands]

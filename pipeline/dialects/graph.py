@@ -60,10 +60,10 @@ POINTWISE = {
 # Each reduction combines tuples of this length into one, so it can also combine its own results.
 #   argmax, argmin: (value, position); the first NaN wins, then the lowest position.
 #   moments: (mean, sum of squared deviations, count).
-#   softmax: (m, s), standing for s * exp(m); m is the largest one.
+#   softmax: (m, s), standing for s * exp(m); m is the largest one. fast_softmax uses fast_exp.
 REDUCTIONS = {
     **dict.fromkeys(("sum", "prod", "max", "min"), 1),
-    **dict.fromkeys(("argmax", "argmin", "softmax"), 2),
+    **dict.fromkeys(("argmax", "argmin", "softmax", "fast_softmax"), 2),
     "moments": 3,
 }
 # argmax and argmin scans take the last of equal values, as `cummax` does.

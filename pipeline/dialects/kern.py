@@ -363,7 +363,7 @@ class BarrierOp(Dialect.Operation, name="barrier"):
 class ReduceOp(Dialect.Operation, name="reduce", traits=[Pure]):
     """Combines all points of `axes`, live or not, by `kind`, one of `graph.REDUCTIONS`.
 
-    Integers count as signed. `tile` rewrites "moments" and "softmax" in terms of the others.
+    Integers count as signed. `tile` rewrites "moments" and the softmaxes in terms of the others.
     """
 
     states: Operands

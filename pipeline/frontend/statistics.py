@@ -20,15 +20,15 @@ from pipeline.frontend.tensor import Tensor
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
-def softmax_terms(x: torch.Tensor, dim: int) -> tuple[torch.Tensor, torch.Tensor]:
+def softmax_terms(x: torch.Tensor, dim: int, fast: bool) -> tuple[torch.Tensor, torch.Tensor]:
     x = x.to(dtypes.compute_type(x.dtype))
     shift = x.amax(dim, keepdim=True).nan_to_num(torch.nan, torch.inf, 0)
     return shift, (x - shift).exp().sum(dim, keepdim=True)
 
 
 @rule(softmax_terms)
-def _softmax_terms(g: Builder, x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    return x.softmax_terms(dim)
+def _softmax_terms(g: Builder, x: Tensor, dim: int, fast: bool) -> tuple[Tensor, Tensor]:
+    return x.softmax_terms(dim, fast)
 
 
 def softmax_from(x: Any, shift: Any, total: Any, log: bool, dtype: torch.dtype) -> torch.Tensor:
@@ -88,9 +88,9 @@ def _split_softmax(node: Any) -> None:
     shape = list(fake.shape)
     shape[dim] = 1
     fakes = tuple(fake.new_empty(shape, dtype=dtypes.compute_type(fake.dtype)) for _ in range(2))
-    both = insert(node, softmax_terms, (x, dim), fakes)
-    terms = [insert(node, operator.getitem, (both, at), fakes[at]) for at in range(2)]
     log = node.target is aten._log_softmax.default
+    both = insert(node, softmax_terms, (x, dim, log or fake.itemsize == 2), fakes)
+    terms = [insert(node, operator.getitem, (both, at), fakes[at]) for at in range(2)]
     replace(node, insert(node, softmax_from, (x, *terms, log, fake.dtype), fake))
 
 

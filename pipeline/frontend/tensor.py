@@ -217,10 +217,15 @@ class Tensor:
         mean, squares, _ = self.g.reduce("moments", states, self.dims(dims))
         return mean, squares
 
-    def softmax_terms(self, dims: int | Iterable[int] | None) -> tuple[Tensor, Tensor]:
-        """A `shift`, the maximum unless that is -inf, and `sum(exp(x - shift))`, in one pass."""
-        x = self.widen()
-        top, total = self.g.reduce("softmax", [x, self.g.tensor(1, x.dtype)], self.dims(dims))
+    def softmax_terms(
+        self, dims: int | Iterable[int] | None, fast: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """A `shift`, the maximum unless that is -inf, and `sum(exp(x - shift))`, in one pass.
+
+        With `fast`, the sum may be off by a few units in the last place.
+        """
+        x, kind = self.widen(), "fast_softmax" if fast else "softmax"
+        top, total = self.g.reduce(kind, [x, self.g.tensor(1, x.dtype)], self.dims(dims))
         shift = top.eq(float("-inf")).where(0, top)
         return shift, (x - shift).apply("exp") if self.count(dims) == 1 else total
 

@@ -8,6 +8,7 @@ from pipeline.dialects.base import is_float
 from pipeline.passes import scalars
 
 State = Sequence[ir.Value]
+EXPONENTIALS = {"softmax": "exp", "fast_softmax": "fast_exp"}
 
 
 class Arithmetic:
@@ -37,7 +38,7 @@ def identity(build: ir.Builder, kind: str, types: Sequence[str]) -> list[ir.Valu
         "min": highest,
         "argmax": [lowest, highest[-1]],
         "argmin": highest,
-        "softmax": [lowest, 0],
+        **{softmax: [lowest, 0] for softmax in EXPONENTIALS},
         "moments": [0, 0, 0],
         "logaddexp": [lowest],
     }[kind]
@@ -59,10 +60,10 @@ def combine(build: ir.Builder, kind: str, a: State, b: State, scan: bool = False
             op("fma", weighted, delta, op("add", a[1], b[1])),
             count,
         ]
-    if kind == "softmax":
+    if kind in EXPONENTIALS:
         top = op("max", a[0], b[0])
         shift = op.shift(top)
-        old, new = (op("fast_exp", op("sub", state[0], shift)) for state in (a, b))
+        old, new = (op(EXPONENTIALS[kind], op("sub", state[0], shift)) for state in (a, b))
         return [top, op("fma", a[1], old, op("mul", b[1], new))]
     if kind == "logaddexp":
         high, low = op("max", a[0], b[0]), op("min", a[0], b[0])

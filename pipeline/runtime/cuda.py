@@ -5,20 +5,22 @@ The array of pointers to the slots never changes, so a launch is one `pack_into`
 """
 
 import ctypes
+import math
 import struct
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from ctypes import byref, c_char_p, c_int, c_void_p
 from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 
+from pipeline import torch_private
 from pipeline.dialects.kern import ALIGNMENT
 from pipeline.errors import PipelineError, UnsupportedError
-from pipeline.runtime.kernel import Kernel
+from pipeline.runtime.kernel import Kernel, Variant
 from pipeline.targets.binary import Binary
-from pipeline.targets.gpu import describe
+from pipeline.targets.gpu import MAX_EARLY_PROGRAMS, describe
 
 # CUlaunchConfig: the geometry (grid, block, shared bytes, padding), the stream, and the attributes.
 _GEOMETRY = struct.Struct("@7I4x")
@@ -48,6 +50,14 @@ def target_of(device: int) -> str:
         raise UnsupportedError("only NVIDIA GPUs are supported")
     major, minor = torch.cuda.get_device_capability(device)
     return f"sm_{major}{minor}"
+
+
+def name_of(device: int) -> str:
+    return torch.cuda.get_device_name(device)
+
+
+def is_capturing() -> bool:
+    return torch.cuda.is_current_stream_capturing()
 
 
 def _check(status: int, action: str) -> None:
@@ -113,7 +123,9 @@ def enter(device: int, main: Callable[[list[Any]], Any], arguments: list[Any]) -
 
 
 class Launch(NamedTuple):
-    pack: Callable[..., None]  # takes the scratch buffer, 0, geometry, stream, attributes and arguments
+    pack: Callable[
+        ..., None
+    ]  # takes the scratch buffer, 0, geometry, stream, attributes and arguments
     geometry: bytes
     attributes: bytes
     function: c_void_p | None
@@ -141,26 +153,35 @@ class Launches(dict[Any, tuple[Any, ...]]):
         arguments += (sizes.pop(0) if type == "index" else 0 for type in types[len(arguments) :])
         if len(self) >= _MOST_REMEMBERED:
             self.clear()
-        launch = self[key] = tuple(self._prepare(arguments))  # a plain tuple unpacks fastest
+        variant = self.kernel.variant_for(arguments)
+        launch = self[key] = tuple(self.launch_of(variant, arguments))  # a tuple unpacks fastest
         return launch
 
-    def _prepare(self, arguments: list[int]) -> Launch:
-        variant = self.kernel.variant_for(arguments)
+    def launch_of(self, variant: Variant, arguments: Sequence[Any]) -> Launch:
         grid = (*variant.grid_for(arguments), 1, 1)[:3]
         if min(grid) <= 0:
             return Launch(_nothing, b"", b"", None, _nothing)
         target = target_of(self.device)
         binary = variant.binary(target)
+        early = describe(target).starts_early and math.prod(grid) <= MAX_EARLY_PROGRAMS
         slots = ["P" if type[0] == "!" else _SCALAR_SLOTS[type] for type in variant.signature]
         return Launch(
             struct.Struct(_CONFIG + "".join(slots) + _TRITON_SCRATCH).pack_into,
             _GEOMETRY.pack(*grid, binary.threads, 1, 1, binary.shared_bytes),
-            _ATTRIBUTES.pack(ctypes.addressof(_EARLY_START), describe(target).starts_early),
+            _ATTRIBUTES.pack(ctypes.addressof(_EARLY_START), early),
             _load(binary, self.device),
             driver().cuLaunchKernelEx,
         )
 
-    def failed(self, status: int, function: c_void_p) -> None:
+    def start(self, launch: Launch, arguments: Sequence[Any]) -> None:
+        """What host code does in line."""
+        scratch, config, slots = per_thread.state
+        stream = torch_private.current_raw_stream(self.device)
+        launch.pack(scratch, 0, launch.geometry, stream, launch.attributes, *arguments)
+        if status := launch.start(config, launch.function, slots, None):
+            self.failed(status, launch.function)
+
+    def failed(self, status: int, function: c_void_p | None) -> None:
         """Raises for the launch that is still in the scratch buffer, unless a retry succeeds."""
         if status in _WRONG_CONTEXT_ERRORS:
             _enter_context(self.device)

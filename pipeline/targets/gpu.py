@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 WARP = 32
 MAX_WARPS = 32
 MAX_GRID_YZ = 65535
+# Starting early halves the rate at which programs start, so only grids up to this size do.
+MAX_EARLY_PROGRAMS = 16384
 
 
 @dataclass(frozen=True)

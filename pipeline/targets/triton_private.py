@@ -14,11 +14,23 @@ from triton.backends.compiler import GPUTarget, Language
 from triton.compiler.compiler import make_backend
 
 from pipeline.targets.binary import Binary, Request
-from pipeline.targets.gpu import WARP, describe
+from pipeline.targets.gpu import MAX_EARLY_PROGRAMS, WARP, describe
 
 # Eager neither contracts a multiply with another op's add, nor flushes denormals.
 _OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
-_WAIT = "\tgriddepcontrol.wait;\n\tgriddepcontrol.launch_dependents;\n"
+_WAIT = f"""{{
+    .reg .u32 programs, count;
+    .reg .pred few;
+    griddepcontrol.wait;
+    mov.u32 programs, %nctaid.x;
+    mov.u32 count, %nctaid.y;
+    mul.lo.u32 programs, programs, count;
+    mov.u32 count, %nctaid.z;
+    mul.lo.u32 programs, programs, count;
+    setp.le.u32 few, programs, {MAX_EARLY_PROGRAMS};
+    @few griddepcontrol.launch_dependents;
+}}
+"""
 
 
 def fingerprint() -> str:

@@ -172,20 +172,20 @@ def share(x: Tensor, shift: Tensor, total: Tensor) -> Tensor:
 
 @rule(aten._softmax)
 def softmax(g: Builder, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
-    return share(x, *x.softmax_terms(dim))
+    return share(x, *x.softmax_terms(dim, is_half(g)))
 
 
 @rule(aten._safe_softmax)
 def safe_softmax(g: Builder, x: Tensor, dim: int, dtype: Any = None) -> Tensor:
     """A row of nothing but -inf gives zeros."""
     x = x.to(g.out.dtype)
-    shift, total = x.softmax_terms(dim)
+    shift, total = x.softmax_terms(dim, is_half(g))
     return share(x, shift, total.eq(0).where(1, total))
 
 
 @rule(aten._log_softmax)
 def log_softmax(g: Builder, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
-    shift, total = x.softmax_terms(dim)
+    shift, total = x.softmax_terms(dim, fast=True)  # the logarithm hides the sum's last places
     return x.widen() - shift - total.apply("log")
 
 

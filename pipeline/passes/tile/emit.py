@@ -321,7 +321,7 @@ class Emitter:
             return new
         if kind == "moments":
             first = {f"l{lane}": symbolic.expr(0)}
-            left = binding.margins[0].substitute(first) // dict(binding.piece.lanes)[lane] + 1
+            left = binding.margins[0].substitute(first) + 1
             count = self._number(
                 build, symbolic.minimum(left, self.layout.tile[lane]), op.results[2]
             )

@@ -16,8 +16,8 @@ class Dim:
     "loop": the program steps through it, taking every `parts`-th tile.
     With `start`, the address of position 0, tiles begin where that is a multiple of `vector`; the
     ragged ends get a small tile of their own. Only the innermost dimension has several tiles.
-    A loop's tile may have two dimensions, the inner of `inner_lanes`. Each iteration then combines
-    the one that `folds` names, "inner" or "outer", which is meant to lie within one thread.
+    With a `fold`, a loop's tile has an inner dimension of that many lanes, one thread's access,
+    which each iteration combines.
     """
 
     axes: tuple[int, ...]
@@ -28,8 +28,7 @@ class Dim:
     parts: int = 1
     start: Expr | None = None
     vector: int = 1
-    inner_lanes: int = 1
-    folds: str | None = None
+    fold: int = 1
 
     @property
     def size(self) -> Expr:
@@ -104,11 +103,8 @@ class Layout:
         self.swept = [dim for dim in schedule.dims if dim.in_steps]
 
     def _pieces(self, dim: Dim) -> list[Piece]:
-        outer = self._lanes(dim.width // dim.inner_lanes, dim.inner_lanes)
-        inner = self._lanes(dim.inner_lanes, 1)
-        folded = next(
-            (n for n, _ in {"inner": inner, "outer": outer}.get(dim.folds or "", ())), None
-        )
+        outer, inner = self._lanes(dim.width // dim.fold, dim.fold), self._lanes(dim.fold, 1)
+        folded = inner[0][0] if inner else None
         pieces = [
             Piece(dim, dim.width, outer + inner, folded, at * dim.width) for at in range(dim.tiles)
         ]

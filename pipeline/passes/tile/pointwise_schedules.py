@@ -22,13 +22,16 @@ def pointwise(plan: Planner) -> Schedule:
     def poor(axes: list[int]) -> bool:
         if access := plan.ragged(axes):
             size, outer = plan.size(axes), plan.axes[plan.axes.index(axes[0]) - 1]
-            cheap = size.constant is not None or plan.most(axes) <= _LONG_ROW
+            per_row = any(a.axes and inner not in a.axes for a in plan.kernel.accesses)
+            cheap = plan.most(axes) <= _LONG_ROW or (size.constant is not None and not per_row)
             flatten = (cheap and access.stride(outer) == size) != plan.knobs.other_ends
             return flatten or plan.aligned(plan.dim(axes, "grid", 1)).start is None
         return plan.idle(axes, plan.width(axes, least, least)) > 2 * IDLE
 
     *outer, innermost = plan.group_inner(plan.axes, poor)
-    warps, work = plan.warps(4), _work(plan, inner)
+    work = _work(plan, inner)
+    # Programs start at a limited rate, so a large kernel needs enough work in each.
+    warps = plan.warps(8 if work < vector and plan.kernel.points(plan.axes) > 1 << 22 else 4)
     shares_columns = bool(outer and plan.per_column(inner)) != plan.knobs.other_shape
     width = plan.width(
         innermost, WARP * warps * (min(work, vector) if shares_columns else work), least

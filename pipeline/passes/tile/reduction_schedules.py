@@ -87,6 +87,8 @@ def _held_rows(plan: Planner, dims: list[Dim]) -> Schedule:
     warps = clamp2(ceil2(lanes / (WARP * work * 1.25)), 1, min(along_row, MAX_WARPS))
     warps = plan.warps(warps if along_row >= (2 if narrow else 1) else 4)
     count = floor2(WARP * warps * work * 1.25 / lanes)
+    if warps * count == 1 and lanes < 1024 and enough_threads > work:
+        warps, count = 2, 2  # programs so small would start more slowly than they run
     if plan.parallel and plan.contiguous(plan.parallel[-1]) and 64 <= lanes <= 1024:
         count = max(count, 16)  # some access runs across the rows
         warps = clamp2(count * lanes / (WARP * _HELD_WORK), warps, MAX_WARPS)
@@ -102,7 +104,7 @@ def _long_rows(plan: Planner, groups: list[list[int]]) -> Schedule:
     length = kernel.points(plan.reduced) // kernel.parts
     few = kernel.points(plan.parallel) * kernel.parts < 2 * plan.gpu.multiprocessors
     # A row is found in L2 again only if few others were read meanwhile.
-    rereads = 32 if length > 1 << 16 else 16
+    rereads = 32 if length > 1 << 15 else 16
     warps = plan.warps(rereads if kernel.passes > 1 else 16 if few else 4)
     lanes = clamp2(WARP * warps * 2 * vector * plan.knobs.work, WARP, ceil2(length))
     inner = plan.dim(groups[-1], "loop", plan.width(groups[-1], lanes, min(lanes, 256)))
@@ -111,7 +113,7 @@ def _long_rows(plan: Planner, groups: list[list[int]]) -> Schedule:
         inner = _with_ends(plan, inner)
     wide = plan.contiguous(inner.axes[-1]) and not _is_narrow(plan, inner)
     if kernel.stateful and wide and inner.width > vector and not kernel.scans:
-        inner = replace(inner, inner_lanes=vector, folds="inner")
+        inner = replace(inner, fold=vector)
     others, loops = plan.spread(apart(plan.parallel), 1), _share(plan, [*outer, inner])
     return Schedule((*others, *loops), plan.filled(warps, loops))
 
@@ -128,7 +130,6 @@ def columns(plan: Planner) -> Schedule:
     held = [plan.dim([axis], "held", ceil2(plan.most([axis]))) for axis in plan.reduced]
     height = lanes_of(held)
     warps = plan.warps(4 if kernel.split or height < 256 else 8)
-    each = 1 if plan.ragged([inner]) else plan.vector  # columns of each thread
     work = int((4 if len(plan.loads) < 2 else 2) * plan.vector * plan.knobs.work)
     lanes = WARP * warps * work
     wanted = max(plan.line * (2 if plan.knobs.other_shape else 1), lanes // height)
@@ -141,11 +142,7 @@ def columns(plan: Planner) -> Schedule:
         local, depth = held, depth // height
     else:
         depth = min(depth, ceil2(kernel.points(plan.reduced) / kernel.parts))
-        *outer, last = _share(plan, plan.spread(apart(plan.reduced), depth, "loop"))
-        threads = max(1, WARP * warps * each // across.width)  # down a column
-        if last.width > threads and not kernel.scans and not plan.knobs.other_ends:
-            last = replace(last, inner_lanes=threads, folds="outer")
-        local, depth = [*outer, last], 1
+        local, depth = _share(plan, plan.spread(apart(plan.reduced), depth, "loop")), 1
     dims = [*plan.spread(apart(plan.parallel[:-1]), depth), *local, across]
     return Schedule(in_order(dims), plan.filled(warps, dims))
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import reduce
 
 from pipeline import ir
-from pipeline.passes.combiners import Arithmetic, State, combine, identity
+from pipeline.passes.combiners import EXPONENTIALS, Arithmetic, State, combine, identity
 
 
 @dataclass(frozen=True)
@@ -69,10 +69,13 @@ def finish(
     def total(term: Callable[[State], ir.Value], kind: str = "sum") -> ir.Value:
         return _total(build, kind, partials, lambda state: [term(state)])[0]
 
-    if kind == "softmax":
+    if kind in EXPONENTIALS:
         top = total(lambda state: state[0], "max")
         shift = op.shift(top)
-        return [top, total(lambda s: op("mul", op("fast_exp", op("sub", s[0], shift)), s[1]))]
+        return [
+            top,
+            total(lambda s: op("mul", op(EXPONENTIALS[kind], op("sub", s[0], shift)), s[1])),
+        ]
     if kind == "moments":
         count = total(lambda state: state[2]) if count is None else count
         mean = op(
