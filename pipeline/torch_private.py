@@ -184,3 +184,27 @@ def clear_cublas_workspaces() -> None:
 
 def end_allocation_to_pool(device: int, pool: Any) -> None:
     torch._C._cuda_endAllocateToPool(device, pool)
+
+
+def is_mutating(op: Any) -> bool:
+    return op._schema.is_mutable
+
+
+def is_plain_fake(value: Any) -> bool:
+    """Whether `value` is a fake tensor, and neither a subclass's wrapper nor a transform's."""
+    return type(value) is torch._subclasses.FakeTensor and not value.is_nested
+
+
+def was_written(fake: torch.Tensor) -> bool:
+    """Whether tracing has changed a tensor, or a view of it, in place; true if it cannot tell."""
+    return fake.is_inference() or fake._version > 0
+
+
+def intercepted(handler: Callable[[Any, Any, Any], Any]) -> Any:
+    """A context in which `handler(op, args, kwargs)` runs in place of each ATen op."""
+
+    class Interceptor(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            return handler(op, args, kwargs or {})
+
+    return Interceptor()

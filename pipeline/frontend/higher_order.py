@@ -3,7 +3,6 @@
 PyTorch runs any other as it is.
 """
 
-import operator
 import warnings
 from collections.abc import Callable
 from functools import cache, partial
@@ -26,6 +25,7 @@ _CONTROL: dict[str, Callable[..., Any]] = {
     "while_loop": control.while_loop,
     "while_loop_stack_output": control.while_loop_stack_output,
 }
+_BRANCHES = ("cond", "invoke_subgraph")
 # The wrappers that replay a random op under checkpointing, and which of their arguments is the op.
 _REPLAYS = {"run_and_save_rng_state": 0, "run_with_rng_state": 1, "graphsafe_run_with_rng_state": 0}
 _USERS_OWN = (
@@ -37,18 +37,25 @@ _USERS_OWN = (
 
 def describe_call(target: Any, args: Any, kwargs: Any, compile: Callable[[Any], Any]) -> Call:
     """How the host runs a higher-order op. `compile` takes a subgraph."""
+
+    def compiled(values: Any) -> list[Any]:
+        return [compile(value) if isinstance(value, GraphModule) else value for value in values]
+
     name = higher_order_name(target)
     label = f"higher_order.{name}"
     if name in _CONTROL:
-        compiled = [compile(arg) if isinstance(arg, GraphModule) else arg for arg in args]
-        return Call(_CONTROL[name], compiled, kwargs, label, "library")
+        return Call(_CONTROL[name], compiled(args), kwargs, label, "library")
     if name == "flex_attention":
-        warnings.warn("pipeline: flex_attention is not fused; PyTorch computes all of its scores")
+        message = "pipeline: flex_attention is not fused; PyTorch computes all of its scores"
+        warnings.warn(message, stacklevel=1)
     library = name.startswith("flex_attention") or name in _USERS_OWN
     if name in _REPLAYS:
         op = args[_REPLAYS[name]]
         label, library = f"{label}({op})", is_library(op)
     leaves, structure = pytree.tree_flatten((args, kwargs))
+    if name == "auto_functionalized_v2" and higher_order_name(args[0]) in _BRANCHES:
+        # A subgraph that changes its operands. PyTorch gives it copies.
+        leaves, library = compiled(leaves), True
     kind = "host" if name == "print" else "library" if library else "fallback"
     return Call(_runner(name, label), [structure, *leaves], {}, label, kind)
 
@@ -81,10 +88,12 @@ def _unwrap_effect(node: Any) -> None:
     _forward_results(node, [token, *[call] * len(call.meta["val"])], first=1)
 
 
-def _forward_results(node: Node, sources: list[Node], first: int) -> None:
-    """Removes `node`. A source with several results gives them in order, from the result `first`."""
+def _forward_results(node: Node, sources: list[Any], first: int) -> None:
+    """Removes `node`. A source with several results gives them in order, from number `first`."""
     for number, pick in results(node):
-        if isinstance(sources[number].meta["val"], tuple):
+        if isinstance(sources[number], list | tuple):
+            _forward_results(pick, sources[number], 0)
+        elif isinstance(sources[number].meta["val"], tuple):
             pick.args = (sources[number], number - first)
         else:
             replace(pick, sources[number])
@@ -96,7 +105,9 @@ def _unwrap_mutation(node: Any) -> None:
     op, kwargs, fakes = node.args[0], dict(node.kwargs), node.meta["val"]
     count = max(len(op._schema.returns), 1)
 
-    def own(base: Node | None, fake: Any) -> Any:
+    def own(base: Any, fake: Any) -> Any:
+        if isinstance(base, list | tuple):
+            return list(map(own, base, fake))
         return base and insert(node, writable, (base,), fake)
 
     if "_all_bases" in kwargs:
@@ -105,8 +116,6 @@ def _unwrap_mutation(node: Any) -> None:
             kwargs[name] = pytree.tree_map(partial(_view, node, changed), views)
     else:
         names = torch_private.mutated_names(op)
-        if any(isinstance(kwargs[name], list | tuple) for name in names):
-            return
         changed = [own(kwargs[name], fake) for name, fake in zip(names, fakes[count:])]
         kwargs.update(zip(names, changed))
     call = insert(node, op, (), tuple(fakes[:count]))
@@ -134,7 +143,6 @@ def _trace_replay(node: Any, name: str) -> None:
     node.meta["val"] = _traced(node.graph, op, args, kwargs)
     if name == "run_and_save_rng_state":
         state = next(pick for pick in node.users if pick.args[1] == 0)
-        assert state.target is operator.getitem
         node.meta["val"] = state.meta["val"], node.meta["val"]
 
 

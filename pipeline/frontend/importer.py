@@ -63,6 +63,10 @@ def leaves(nested: Any) -> list[Any]:
     return [nested]
 
 
+def _map_leaves(nested: Any, function: Callable[[Any], Any]) -> Any:
+    return map_aggregate(nested, function)
+
+
 def _is_strided(value: Any) -> bool:
     if not isinstance(value, torch.Tensor) or value.layout != torch.strided or value.is_nested:
         return False
@@ -191,7 +195,7 @@ class Importer:
         schema, views = getattr(node.target, "_schema", None), leaves(fake)
         if schema is None or schema.is_mutable or node.meta.get("unbacked_bindings"):
             return None
-        if node.target.namespace not in ("aten", "prims") or not views:
+        if schema.name.split("::")[0] not in ("aten", "prims") or not views:
             return None
         base_fake = base.meta["val"]
         if not all(_is_strided(view) and _shares_memory(view, base_fake) for view in views):
@@ -243,12 +247,12 @@ class Importer:
         if not all(map(self._in_kernels, leaves([args, list(kwargs.values()), fake]))):
             return None
         g = self.g
-        g.out = map_aggregate(fake, lambda leaf: self.layout(leaf) if _is_strided(leaf) else None)
+        g.out = _map_leaves(fake, lambda leaf: self.layout(leaf) if _is_strided(leaf) else None)
         g.node, g.in_place, g.destinations = node, node.meta.get("in_place", False), []
         outs = leaves(g.out)
         if all(out is not None and 0 in out.shape for out in outs):
-            return map_aggregate(g.out, lambda out: g.full(out.shape, 0, out.dtype))
-        args, kwargs = map_aggregate((args, kwargs), self._rule_argument)
+            return _map_leaves(g.out, lambda out: g.full(out.shape, 0, out.dtype))
+        args, kwargs = _map_leaves((args, kwargs), self._rule_argument)
         return function(g, *args, **kwargs)
 
     def _apply_rule(self, node: Node, fake: Any) -> Any:
@@ -315,7 +319,7 @@ class Importer:
         ]
         if is_only_awaited(node):
             # Bringing a result to its traced strides would read it before it has arrived.
-            fake = map_aggregate(fake, lambda leaf: object())
+            fake = _map_leaves(fake, lambda leaf: object())
             fakes = leaves(fake)
         kind = call.kind or self._kind(call.target, [*fakes, *(f for f, _ in inputs)])
         if kind == "fallback" and getattr(call.target, "is_view", False) and -1 not in aliases:
@@ -327,7 +331,7 @@ class Importer:
         if fake is None:
             return None
         results = iter(op.results)
-        return map_aggregate(fake, lambda leaf: self._result(next(results), leaf))
+        return _map_leaves(fake, lambda leaf: self._result(next(results), leaf))
 
     def _emit(
         self,

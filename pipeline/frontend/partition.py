@@ -10,9 +10,11 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import guard_or_false
+from torch.utils.checkpoint import CheckpointPolicy
 
 from pipeline import torch_private
-from pipeline.frontend import fx_compile, random, statistics
+from pipeline.frontend import fx_compile, random, rewrites, statistics
+from pipeline.frontend.calls import is_library
 from pipeline.frontend.duplicates import merge_duplicates
 from pipeline.frontend.registry import aten, prims, rule_for
 from pipeline.options import Options
@@ -42,6 +44,7 @@ def partition(
     options: Options, joint: GraphModule, inputs: Any, **settings: Any
 ) -> tuple[GraphModule, GraphModule]:
     merge_duplicates(joint.graph)
+    rewrites.for_training(joint)
     device = fx_compile.main_device(joint)
     if fx_compile.has_kernels_on(device, options):
         random.split_seeds(joint.graph, device)
@@ -50,8 +53,13 @@ def partition(
     nodes = [node for node in joint.graph.nodes if node.op == "call_function"]
     cheap = {_op(node) for node in nodes if _is_cheap(node)}
     fused = cheap | {_op(node) for node in nodes if rule_for(node.target)}
-    without_cse = torch_private.functorch_config.patch(cse=False)
-    with without_cse, torch_private.partitioner_ops(fused, cheap, _VIEWS):
+    config, changes = torch_private.functorch_config, dict[str, Any](cse=False)
+    if drawn := [node for node in nodes if _draws(node)]:
+        # Under a memory budget the partitioner would draw them again, and get other numbers.
+        for node in drawn:
+            node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
+        changes["activation_memory_budget"] = max(config.activation_memory_budget, 1e-9)
+    with config.patch(changes), torch_private.partitioner_ops(fused, cheap, _VIEWS):
         return torch_private.min_cut_rematerialization_partition(joint, inputs, **settings)
 
 
@@ -70,6 +78,11 @@ def _bound_weights(joint: GraphModule) -> None:
 
 def _op(node: Node) -> Any:
     return getattr(node.target, "overloadpacket", node.target)
+
+
+def _draws(node: Node) -> bool:
+    is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    return node.target is random.new_seed or (is_random and not is_library(node.target))
 
 
 def _is_cheap(node: Node) -> bool:

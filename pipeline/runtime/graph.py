@@ -47,14 +47,16 @@ class CompiledGraph:
         """Like `entry`, but it replays CUDA graphs where it can."""
         device = device or self.device
         entry = self.entry(device)
-        if device is None or device.type != "cuda" or self.device is None:
-            return entry
+        return self._replaying(entry, device.index) if device and device.type == "cuda" else entry
+
+    def _replaying(self, entry: Entry, gpu: int) -> Entry:
+        assert self.device is not None
         if reason := capturable.obstacle(self.plan, self.constants, self.device):
             replay.report(reason)
             return entry
         inputs = capturable.inputs(self.plan, self.kernels, self.contract, self.device)
         draws = capturable.draws_random_numbers(self.plan, self.constants)
-        return replay.Replayer(entry, inputs, draws, device.index)
+        return replay.Replayer(entry, inputs, draws, gpu)
 
     def assemble(self, target: str) -> None:
         """Makes each kernel's binary for the example inputs."""

@@ -107,6 +107,16 @@ def test_a_repeated_region_is_compiled_once(device, backward):
     assert len(check(fn, x, w, backward=backward).graphs) == (4 if backward else 2)
 
 
+def test_a_repeated_region_may_change_its_operand(device):
+    @torch.compiler.nested_compile_region
+    def layer(total, x):
+        return total.add_(1) * x
+
+    with torch.no_grad():
+        args = (torch.randn(4, device=device) for _ in range(2))
+        assert len(check(lambda total, x: layer(total, layer(total, x)), *args).graphs) >= 2
+
+
 def test_fallbacks_of_subgraphs_are_listed_and_refused(device):
     def fn(x):
         return torch.cond(x.sum() > 0, lambda: torch.linalg.matrix_exp(x), lambda: x + 1)

@@ -154,6 +154,13 @@ def test_checkpointing_draws_the_same_numbers_again(device):
     assert record.calls == ["aten.randint.low"]
 
 
+def test_a_memory_budget_of_nothing_still_saves_the_seed(device):
+    x = (torch.rand(8, 64, device=device) + 1).requires_grad_()
+    with torch._functorch.config.patch(activation_memory_budget=0.0):
+        y = compiled(lambda x: F.dropout(x, 0.5))(x)
+    assert_equal(torch.autograd.grad(y.sum(), x)[0] * x, y)
+
+
 def test_dropout_of_nothing_and_of_everything(device):
     def fn(x):
         return F.dropout(x, 0.0), F.dropout(x, 1.0), F.dropout(x, 0.5, False), F.dropout2d(x)

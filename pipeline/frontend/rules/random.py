@@ -105,7 +105,7 @@ def rand(g: Builder, like: Any, **settings: Any) -> Tensor:
 
 @rule(aten.normal.Tensor_float, aten.normal.float_Tensor, aten.normal.Tensor_Tensor)
 @rule(aten.normal.float_float)
-def normal(g: Builder, mean: Operand, std: Operand = 1.0, *_: Any, **settings: Any) -> Tensor:
+def normal(g: Builder, mean: Operand, std: Any = 1.0, *_: Any, **settings: Any) -> Tensor:
     _require(g.out.dtype.is_floating_point and (isinstance(std, Tensor) or std >= 0), settings)
     return _gaussian(g, mean, std)
 
