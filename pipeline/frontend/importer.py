@@ -171,7 +171,11 @@ class Importer:
             return self._lookup(node.args[0])
         if is_symbolic(fake) or isinstance(fake, int | float):
             reads_data = node.meta.get("unbacked_bindings") or node.target is _ITEM
-            if node.target is _OFFSET and is_symbolic(fake) and not fake.node.has_hint():
+            if (
+                node.target is _OFFSET
+                and isinstance(fake, torch.SymInt)
+                and not fake.node.has_hint()
+            ):
                 reads_data = True  # no buffer's type holds its offset, so nothing else binds it
             if not reads_data:
                 return fake
