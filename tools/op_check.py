@@ -195,7 +195,8 @@ def serve(device: str) -> None:
     os.dup2(2, 1)
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    cubin.pool.start = lambda count: None  # the other cores have their own entries to compile
+    # The other cores have their own entries to compile.
+    cubin.pool.start = lambda count: None  # type: ignore[method-assign]
     entries = {entry.full_name: entry for entry in operator_database()}
     print(json.dumps(list(entries)), file=replies)
     for line in sys.stdin:

@@ -233,12 +233,8 @@ def _truth(g: Builder, operand: Any) -> Tensor:
     return g.tensor(operand, torch.bool)
 
 
-for _fn, _operator in {
-    "and": operator.and_,
-    "or": operator.or_,
-    "xor": operator.xor,
-    "not": operator.invert,
-}.items():
+for _fn in ("and", "or", "xor", "not"):
+    _operator = getattr(operator, "invert" if _fn == "not" else f"{_fn}_")
     pointwise(getattr(aten, f"bitwise_{_fn}"), cast=rounded)(_operator)
     pointwise(getattr(aten, f"logical_{_fn}"), cast=_truth)(_operator)
 

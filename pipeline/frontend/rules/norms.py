@@ -215,13 +215,13 @@ def _with_work_space(g: Builder, results: list[Tensor | None]) -> Any:
 
 @rule(aten._native_batch_norm_legit_no_training, aten._batch_norm_no_update)
 def batch_norm_inference(g: Builder, *args: Any) -> Any:
-    settings = (*args[:5], False, *args[5:])
+    settings: Any = (*args[:5], False, *args[5:])
     return _with_work_space(g, _batch_norm(*settings))
 
 
 @rule(aten._batch_norm_with_update_functional)
 def batch_norm_training(g: Builder, *args: Any) -> Any:
-    settings = (*args[:5], True, *args[5:])
+    settings: Any = (*args[:5], True, *args[5:])
     return _with_work_space(g, _batch_norm(*settings))
 
 
@@ -265,5 +265,5 @@ def batch_norm_backward(
 
 @rule(aten.cudnn_batch_norm_backward)
 def cudnn_batch_norm_backward(g: Builder, x: Tensor, grad: Tensor, *args: Any) -> Any:
-    settings = (*args[:5], True, args[5])
+    settings: Any = (*args[:5], True, args[5])
     return batch_norm_backward(g, grad, x, *settings)
