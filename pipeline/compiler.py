@@ -23,6 +23,8 @@ from pipeline.runtime.graph import CompiledGraph, observers
 from pipeline.runtime.kernel import Kernel, Variant
 from pipeline.runtime.plan import Plan, read_plan
 
+_TUNED_SCHEDULES = 6
+
 _dump_numbers = itertools.count()
 
 
@@ -94,7 +96,10 @@ def _refuse_fallbacks(plan: Plan) -> None:
 def _kernel(function: ir.Op, target: str, options: Options, dump_folder: Path | None) -> Kernel:
     name = ir.get(function, "sym_name")
     alone = _module_of(function)
-    passes = kernel_passes(target, options.schedule)
+    lower = partial(_lower, name, ir.text(alone, locations=True), dump_folder)
+    # A timed choice could change the order of a sum from one machine's run to the next.
+    tunes = options.autotunes and not torch.are_deterministic_algorithms_enabled()
+    ranks = range(1, _TUNED_SCHEDULES if tunes else 1)
     return Kernel(
         name,
         ir.get(function, "flops"),
@@ -102,16 +107,28 @@ def _kernel(function: ir.Op, target: str, options: Options, dump_folder: Path | 
         target,
         tuple(ir.type_of(argument) for argument in ir.body(function).arguments),
         kern.facts_of(function),
-        partial(_lower, name, ir.text(alone, locations=True), passes, dump_folder),
+        partial(lower, kernel_passes(target, options.schedule)),
         fine=ir.get(function, "fine", ()),
+        written=_written(function),
+        alternatives=tuple(partial(lower, kernel_passes(target, rank)) for rank in ranks),
     )
+
+
+def _written(function: ir.Op) -> tuple[int, ...]:
+    """The numbers of the arguments that a kernel stores through."""
+    pointers: set[ir.Value] = set()
+    for op in ir.walk(function):
+        if op.name == "kern.store":
+            pick = ir.definition(op.operands[0])
+            pointers.update([op.operands[0]] if pick is None else list(pick.operands)[1:])
+    return tuple(n for n, value in enumerate(ir.body(function).arguments) if value in pointers)
 
 
 def _lower(
     name: str,
     untiled: str,
-    passes: list[Pass],
     dump_folder: Path | None,
+    passes: list[Pass],
     facts: tuple[kern.Facts, ...],
 ) -> Variant:
     dump_folder = dump_folder and _new_folder(dump_folder, name)

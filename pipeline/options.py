@@ -37,6 +37,15 @@ class Options:
             if not holds:
                 raise ValueError(f"option {name!r} must be {expected}, not {getattr(self, name)!r}")
 
+    @property
+    def replays(self) -> bool:
+        """Whether graphs run as CUDA graphs."""
+        return self.mode in ("reduce-overhead", "max-autotune")
+
+    @property
+    def autotunes(self) -> bool:
+        return self.mode.startswith("max-autotune") and not self.schedule
+
     @staticmethod
     def parse(options: Mapping[str, Any] | None = None, mode: str | None = None) -> "Options":
         """Reads `torch.compile`'s `options` and `mode`."""

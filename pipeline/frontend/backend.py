@@ -8,7 +8,7 @@ import torch
 from torch.fx import GraphModule
 
 from pipeline import torch_private
-from pipeline.frontend import fx_compile
+from pipeline.frontend import fx_compile, rewrites
 from pipeline.frontend.decompositions import decompositions
 from pipeline.frontend.in_place import note_inference
 from pipeline.frontend.partition import partition
@@ -44,6 +44,7 @@ def backend(
     settings = Options.parse(options, mode)
     if any(isinstance(value, torch.Tensor) and value.is_cuda for value in example_inputs):
         cubin.pool.start(len(gm.graph.nodes) // _NODES_PER_WORKER)  # while AOTAutograd traces
+    rewrites.before_tracing(gm)
     is_plain, input_count = _has_plain_inputs(example_inputs), len(example_inputs)
     unwrapped: list[Entry] = []
 
@@ -54,6 +55,7 @@ def backend(
         return _compile(graph, fx_compile.unguarded(graph), settings)
 
     def inference(graph: GraphModule, inputs: Sequence[Any]) -> Entry:
+        rewrites.for_inference(graph)
         note_inference(graph.graph)
         entry = forward(graph, inputs)
         if is_plain and len(inputs) == input_count and not torch_private.needs_runtime_wrapper():
@@ -97,6 +99,5 @@ def _has_plain_inputs(inputs: Sequence[Any]) -> bool:
 def _compile(gm: GraphModule, contract: Contract, options: Options) -> Entry:
     device = fx_compile.main_device(gm)
     kernel_device = device if fx_compile.has_kernels_on(device, options) else None
-    return torch_private.boxed(
-        fx_compile.compile_graph(gm, contract, options, kernel_device).entry()
-    )
+    graph = fx_compile.compile_graph(gm, contract, options, kernel_device)
+    return torch_private.boxed(graph.replaying_entry() if options.replays else graph.entry())

@@ -11,7 +11,7 @@ from torch.fx import GraphModule, Node, map_arg
 
 from pipeline import compiler, ir, torch_private
 from pipeline.errors import UnsupportedError
-from pipeline.frontend import fx_compile
+from pipeline.frontend import fx_compile, rewrites
 from pipeline.frontend.decompositions import decompositions
 from pipeline.frontend.tracing import whole_upsampling
 from pipeline.options import Options
@@ -42,6 +42,7 @@ def export(
     traced = _trace(model, args, dict(kwargs or {}), dynamic_shapes)
     state, interface = _state(traced), _interface(traced, tuple(kwargs or ()))
     gm = _plain_graph(traced)
+    rewrites.for_export(gm)
     given = [name for number, name in enumerate(interface.names) if number not in interface.fixed]
     contract = Contract(
         dict(enumerate(given, len(state))),
@@ -59,7 +60,7 @@ def export(
 
     def entry_on(place: torch.device) -> Entry:
         if fx_compile.has_kernels_on(place, settings):
-            return graph.entry(place)
+            return graph.replaying_entry(place) if settings.replays else graph.entry(place)
         return fx_compile.compile_graph(gm, contract, settings, None, target).entry()
 
     text_after = partial(compiler.text_after, texts[0], target, settings)

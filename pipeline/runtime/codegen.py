@@ -14,7 +14,7 @@ import torch
 from pipeline import symbolic, torch_private
 from pipeline.dialects.host import Buffer
 from pipeline.dialects.kern import ALIGNMENT
-from pipeline.runtime import calls, cuda, tensors
+from pipeline.runtime import autotune, calls, cuda, tensors
 from pipeline.runtime.kernel import Kernel
 from pipeline.runtime.plan import Plan, Step
 from pipeline.runtime.source import Source, tuple_of
@@ -31,6 +31,7 @@ class Contract:
     mutated: frozenset[int] = frozenset()
     from_user: bool = False  # those may be anything, not only differ in their strides
     conditions: tuple[Any, ...] = ()  # on symbols: the names of some, and Python over them
+    reads_storage: bool = False  # as `as_strided` may, beyond the elements of an argument
 
 
 def generate(
@@ -62,6 +63,7 @@ class _Generator:
         self.source = Source()
         self.line, self.refer = self.source.line, self.source.refer
         self.launches: dict[str, cuda.Launches] = {}
+        self.tuners: dict[str, autotune.Tuner] = {}
         self.aligned: set[int] = set()
         self.addressed: set[int] = set()  # the values whose `_p` variable is set
         self.live = set(range(plan.argument_count))  # the values whose `_v` variable is set
@@ -321,11 +323,21 @@ class _Generator:
         types = kernel.types[len(addresses) :]
         if sizes := [code for code, type in zip(scalars, types, strict=True) if type == "index"]:
             key = ", ".join([key, *sizes])
+        if kernel.alternatives:
+            self._tune(step, key, addresses + scalars)
         self.line(f"_pack, _geometry, _extra, _function, _start = {launches}[{key}]")
         arguments = ", ".join(addresses + scalars)
         self.line(f"_pack(_scratch, 0, _geometry, _stream, _extra, {arguments})")
         start = "_start(_config, _function, _slots, None)"
         self.line(f"if _status := {start}: {launches}.failed(_status, _function)")
+
+    def _tune(self, launch: Step, key: str, arguments: list[str]) -> None:
+        name = launch.attributes["kernel"]
+        tuner = self.refer(self.tuners.setdefault(name, autotune.Tuner(self.launches[name])))
+        owners = [self.virtual[v].operands[0] if v in self.virtual else v for v in launch.operands]
+        tensors = tuple_of(f"_v{value}" for value in owners)
+        self.line(f"if ({key}) not in {tuner}:")
+        self.line(f"    {tuner}.tune(({key}), {tensors}, {tuple_of(arguments)})")
 
     def _address(self, value: int) -> str:
         if value not in self.addressed:

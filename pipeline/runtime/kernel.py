@@ -70,7 +70,12 @@ class Kernel:
     example_facts: tuple[Facts, ...]
     lower: Callable[[tuple[Facts, ...]], Variant]
     fine: tuple[int, ...] = ()  # the arguments whose facts are narrow
+    written: tuple[int, ...] = ()  # the pointers that it stores through
     variants: dict[tuple[Facts, ...], Variant] = field(default_factory=dict)
+    # For autotuning: `lower` with other schedules, what those made, and which facts are settled.
+    alternatives: tuple[Callable[[tuple[Facts, ...]], Variant], ...] = ()
+    candidates: dict[tuple[Facts, ...], dict[int, Variant]] = field(default_factory=dict)
+    tuned: set[tuple[Facts, ...]] = field(default_factory=set)
 
     def __repr__(self) -> str:
         return f"Kernel({self.name}, flops={self.flops}, bytes_moved={self.bytes_moved})"
@@ -94,8 +99,11 @@ class Kernel:
 
     def variant_for(self, arguments: Sequence[Any]) -> Variant:
         """The variant for a launch on these addresses and scalars."""
+        return self.variant(self.facts_for(arguments))
+
+    def facts_for(self, arguments: Sequence[Any]) -> tuple[Facts, ...]:
         pairs = enumerate(zip(self.types, arguments, strict=True))
-        return self.variant(tuple(_facts(*pair, at in self.fine) for at, pair in pairs))
+        return tuple(_facts(*pair, at in self.fine) for at, pair in pairs)
 
     def interpret(self, buffers: Sequence[Tensor], scalars: Sequence[Any]) -> None:
         arguments = [*(buffer.data_ptr() for buffer in buffers), *scalars]

@@ -74,7 +74,7 @@ def read_plan(function: ir.Op) -> Plan:
 
 _ATTRIBUTES = {
     "host.view": ("offset",),
-    "host.call": ("target", "kind", "arguments", "writes"),
+    "host.call": ("target", "kind", "arguments", "writes", "aliases"),
     "host.eval": ("code",),
     "host.constant": ("key",),
     "host.launch": ("kernel", "scalars"),

@@ -131,3 +131,7 @@ def _may_overlap(shape: Sizes, strides: Sizes) -> bool:
             return True
         extent += (size - 1) * stride
     return False
+
+
+def bytes_of(storage: Any) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)

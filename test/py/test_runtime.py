@@ -159,7 +159,7 @@ def launching_graph():
 def test_a_launch_packs_its_geometry_stream_and_arguments(driver):
     (run, _), x = launching_graph(), torch.ones(24)
     (out,) = run([x, 0.5])
-    config = (3, 3, 1, 128, 1, 1, 512, 1 << 41, 0, 0)
+    config = (3, 3, 1, 128, 1, 1, 512, 1 << 41, ctypes.addressof(cuda._EARLY_START), 1)
     arguments = [x.data_ptr() + 16, out.data_ptr(), 20, 0.5, 0, 0]
     assert driver.launches == [(config, 1 << 40, arguments, None)]
 

@@ -1,0 +1,169 @@
+"""`mode="max-autotune"`: times a kernel's best schedules at a variant's first launch.
+
+The trials write to copies, so they harm neither a mutated input nor the target of an atomic.
+"""
+
+import logging
+import statistics
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from pipeline.dialects.kern import ALIGNMENT, Facts
+from pipeline.errors import PipelineError
+from pipeline.runtime import cuda, tensors
+from pipeline.runtime.kernel import Kernel, Variant, assemble
+from pipeline.targets import cache
+from pipeline.targets.gpu import describe
+
+log = logging.getLogger(__name__)
+
+_ROUNDS = 11
+_MARGIN = 0.985  # a smaller gain over the cost model's choice is noise
+_MOST_REMEMBERED = 1024
+
+_lock = threading.Lock()  # trials that overlap would time each other
+
+
+class Tuner(set[Any]):
+    """The keys of `launches` whose schedule is settled."""
+
+    def __init__(self, launches: cuda.Launches) -> None:
+        self.launches = launches
+
+    def tune(self, key: Any, owners: Sequence[torch.Tensor], arguments: Sequence[Any]) -> None:
+        """`owners` has, for each pointer among the `arguments`, a tensor on the same storage."""
+        if cuda.is_capturing():
+            return
+        kernel, facts = self.launches.kernel, self.launches.kernel.facts_for(arguments)
+        with _lock:
+            if facts not in kernel.tuned:
+                try:
+                    best = self._best(facts, owners, arguments)
+                except torch.OutOfMemoryError:
+                    log.info("%s is not tuned: there is no memory for the trials", kernel.name)
+                    best = kernel.variant(facts)
+                if best is None:
+                    return
+                kernel.variants[facts] = best
+                kernel.tuned.add(facts)
+                kernel.candidates.pop(facts, None)
+            self.launches.pop(key, None)
+            if len(self) >= _MOST_REMEMBERED:
+                self.clear()
+            self.add(key)
+
+    def _best(
+        self, facts: tuple[Facts, ...], owners: Sequence[torch.Tensor], arguments: Sequence[Any]
+    ) -> Variant | None:
+        kernel, device = self.launches.kernel, self.launches.device
+        if min(kernel.variant(facts).grid_for(arguments)) <= 0:
+            return None
+        key, candidates = _key(kernel.variant(facts), device), _candidates(kernel, facts, device)
+        if len(candidates) == 1:
+            return next(iter(candidates.values()))
+        _assemble(candidates.values(), device)
+        trial = _Trial(kernel, owners, arguments)
+        launches = {}
+        for rank, variant in candidates.items():
+            try:
+                launch = self.launches.launch_of(variant, arguments)
+                trial.reset()
+                self.launches.start(launch, trial.arguments)
+                launches[rank] = launch
+            except PipelineError as reason:  # such as too many registers for its threads
+                if rank == 0:
+                    raise
+                log.info("schedule %d of %s cannot run: %s", rank, kernel.name, reason)
+        times = dict(zip(launches, _time(self.launches, list(launches.values()), trial)))
+        best = min(times, key=lambda rank: times[rank] / (_MARGIN if rank else 1))
+        log.info("%s takes schedule %d; the times in ms were %s", kernel.name, best, times)
+        cache.write("schedules", key, str(best).encode())
+        return candidates[best]
+
+
+def prepare(kernels: Iterable[Kernel], device: int) -> None:
+    """Compiles the candidates of all `kernels` together, which keeps more workers busy."""
+
+    def variants() -> Iterator[Variant]:
+        for kernel in kernels:
+            if kernel.alternatives and kernel.example_facts not in kernel.tuned:
+                yield from _candidates(kernel, kernel.example_facts, device).values()
+
+    _assemble(variants(), device)
+
+
+def _assemble(variants: Iterable[Variant], device: int) -> None:
+    with suppress(PipelineError):  # the trial finds out which one Triton refuses
+        assemble(variants, cuda.target_of(device))
+
+
+def _key(first: Variant, device: int) -> str:
+    return cache.key_of(_identity(first), cuda.name_of(device))
+
+
+def _identity(variant: Variant) -> tuple[str, int, str]:
+    return variant.ttir, variant.warps, str(variant.grid)
+
+
+def _candidates(kernel: Kernel, facts: tuple[Facts, ...], device: int) -> dict[int, Variant]:
+    """The distinct variants by their rank; only the winner, if the cache knows it."""
+    if facts not in kernel.candidates:
+        first = kernel.variant(facts)
+        known = cache.read("schedules", _key(first, device))
+        ranks = [int(known)] if known else range(1 + len(kernel.alternatives))
+        distinct: dict[Any, tuple[int, Variant]] = {}
+        for rank in ranks:
+            try:
+                variant = kernel.alternatives[rank - 1](facts) if rank else first
+                distinct.setdefault(_identity(variant), (rank, variant))
+            except PipelineError as reason:
+                log.info("schedule %d of %s does not compile: %s", rank, kernel.name, reason)
+        kernel.candidates[facts] = dict(distinct.values()) or {0: first}
+    return kernel.candidates[facts]
+
+
+class _Trial:
+    """A launch's arguments, with a copy in place of each storage that the kernel writes."""
+
+    def __init__(
+        self, kernel: Kernel, owners: Sequence[torch.Tensor], arguments: Sequence[Any]
+    ) -> None:
+        self.copies: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        for number in kernel.written:
+            original = tensors.bytes_of(owners[number].untyped_storage())
+            start, size = original.data_ptr(), len(original)
+            if start not in self.copies or size > len(self.copies[start][0]):
+                room = original.new_empty(size + ALIGNMENT)
+                self.copies[start] = room[(start - room.data_ptr()) % ALIGNMENT :][:size], original
+        self.arguments = list(arguments)
+        for number, owner in enumerate(owners):
+            if (start := owner.untyped_storage().data_ptr()) in self.copies:
+                self.arguments[number] += self.copies[start][0].data_ptr() - start
+
+    def reset(self) -> None:
+        """Every run sees the real values, which may be indices."""
+        for copy, original in self.copies.values():
+            copy.copy_(original)
+
+
+def _time(launcher: cuda.Launches, launches: list[cuda.Launch], trial: _Trial) -> list[float]:
+    """The median time of each launch, in milliseconds, from a cold L2."""
+    # Reading this leaves no dirty line in L2, and lets the host queue a launch well ahead.
+    size = max(4 * describe(cuda.target_of(launcher.device)).l2_bytes, 128 << 20)
+    other_data = torch.zeros(size // 4, dtype=torch.float32, device=f"cuda:{launcher.device}")
+    spans: list[list[Any]] = [[] for _ in launches]
+    for _ in range(_ROUNDS):
+        for launch, events in zip(launches, spans):
+            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            trial.reset()
+            other_data.sum()
+            start.record()
+            launcher.start(launch, trial.arguments)
+            end.record()
+            events.append((start, end))
+    torch.cuda.current_stream().synchronize()
+    return [statistics.median(start.elapsed_time(end) for start, end in each) for each in spans]

@@ -1,0 +1,224 @@
+"""One CUDA graph, with a memory pool of its own, and the outputs that it lends.
+
+An output is handed out on a new storage that refers to the recording's own. So the recording can
+tell whether anything still uses that memory, and the memory outlives the recording if so.
+"""
+
+import gc
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cache
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+
+from pipeline import torch_private
+from pipeline.errors import UnsupportedError
+from pipeline.runtime import tensors
+from pipeline.runtime.tensors import Sizes, Tensor
+
+# Results such as a loss are often kept for long. As copies, they do not hold up the recording.
+_SMALL_OUTPUT_BYTES, _MOST_COPIED_OUTPUTS = 1 << 20, 4
+
+
+@cache
+def _capture_stream(device: int) -> Any:
+    return torch.cuda.Stream(device)
+
+
+class CudaGraph:
+    """Captures what `function` does on the current device. It runs only when replayed."""
+
+    # Captures and replays all set one seed and offset in the GPU's memory, for each device.
+    _last_to_draw: ClassVar[dict[int, Any]] = {}
+
+    def __init__(self, function: Callable[[], None], draws: bool) -> None:
+        self._stream, self._draws = torch.cuda.current_stream(), draws
+        device = self._stream.device_index
+        torch.cuda.synchronize()
+        # The workspace of cuBLAS must be in this pool, and be used by this graph alone.
+        torch_private.clear_cublas_workspaces()
+        torch.cuda.empty_cache()  # during a capture the allocator cannot make room
+        before, collects = torch.cuda.memory_reserved(), gc.isenabled()
+        gc.disable()  # destroying another graph would spoil the capture
+        try:
+            with torch.cuda.stream(_capture_stream(device)), warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "The CUDA Graph is empty")
+                self._graph = _capture(function, device)
+        finally:
+            if collects:
+                gc.enable()
+            torch_private.clear_cublas_workspaces()
+            _capture_stream(device).synchronize()
+        self.bytes = max(0, torch.cuda.memory_reserved() - before)
+
+    def replay(self) -> None:
+        if self._draws:
+            stream = self._stream
+            if (last := self._last_to_draw.get(stream.device_index, stream)) != stream:
+                stream.wait_stream(last)
+            self._last_to_draw[stream.device_index] = stream
+        self._graph.replay()
+
+    @staticmethod
+    def budget(device: int) -> int:
+        """The bytes that all recordings on a device may hold before no more are made."""
+        return torch.cuda.get_device_properties(device).total_memory // 4
+
+
+def _capture(function: Callable[[], None], device: int) -> Any:
+    graph, pool = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()
+    graph.capture_begin(pool, capture_error_mode="thread_local")
+    try:
+        function()
+    finally:
+        try:
+            graph.capture_end()
+        except RuntimeError:
+            # PyTorch leaves its allocator and its generator capturing. A sound capture ends that.
+            with suppress(RuntimeError):
+                torch_private.end_allocation_to_pool(device, pool)
+            empty = torch.cuda.CUDAGraph()
+            empty.capture_begin(capture_error_mode="thread_local")
+            empty.capture_end()
+            raise
+    return graph
+
+
+class _Lent(NamedTuple):
+    """An output in the recording's storage number `storage`."""
+
+    storage: int
+    like: Tensor  # of its type and device
+    layout: tuple[int, Sizes, Sizes]
+
+
+class _Passed(NamedTuple):
+    """An output that is an argument, or a view of one."""
+
+    argument: int
+    view: tuple[Sizes, Sizes, int, torch.dtype] | None
+
+
+class _Repeated(NamedTuple):
+    output: int
+
+
+class Recording:
+    """A call of `entry`, for the arguments at these addresses, but for the `copied` ones."""
+
+    def __init__(
+        self,
+        entry: Callable[[list[Any]], list[Any]],
+        arguments: Sequence[Any],
+        copied: Sequence[int],
+        draws: bool,
+    ) -> None:
+        # With a storage each, an output shows which argument it is a view of.
+        stand_ins = [_apart(x) if isinstance(x, Tensor) else x for x in arguments]
+        self._inputs = []
+        for number in copied:
+            x = arguments[number]
+            with torch.inference_mode(False):
+                stand_ins[number] = x.new_empty_strided(x.shape, x.stride())
+                self._inputs.append((number, _writable(stand_ins[number])))
+        outputs: list[Any] = []
+        self._graph = CudaGraph(lambda: outputs.extend(entry(list(stand_ins))), draws)
+        self.bytes = self._graph.bytes + sum(buffer.nbytes for _, buffer in self._inputs)
+        self.last_use = 0
+        self._storages: list[Any] = []
+        self._outputs = self._describe(outputs, stand_ins)
+        outputs.clear()
+        if any(torch_private.is_shared(storage) for storage in self._storages):
+            raise UnsupportedError("one of its outputs is a constant, or is kept by an op")
+        small = [n for n, s in enumerate(self._storages) if s.nbytes() <= _SMALL_OUTPUT_BYTES]
+        on_cpu = [n for n, s in enumerate(self._storages) if self._graph_skips(s)]
+        self._copied = {
+            n: tensors.bytes_of(self._storages[n]) for n in small[:_MOST_COPIED_OUTPUTS] + on_cpu
+        }
+        self._lent = [s for n, s in enumerate(self._storages) if n not in self._copied]
+
+    @staticmethod
+    def _graph_skips(storage: Any) -> bool:
+        """Whether a replay leaves this memory as it is, so that a caller must not change it."""
+        return storage.device.type == "cpu"
+
+    def _describe(self, outputs: list[Any], arguments: list[Any]) -> list[Any]:
+        owners = {x.untyped_storage(): n for n, x in enumerate(arguments) if isinstance(x, Tensor)}
+        storages: dict[Any, int] = {}
+        firsts: dict[int, int] = {}
+        described: list[Any] = []
+        for number, x in enumerate(outputs):
+            if x is None or type(x) in (int, float, bool):
+                described.append(x)
+            elif not is_plain(x):
+                raise UnsupportedError(f"it returns {tensors.describe(x)}")
+            elif firsts.setdefault(id(x), number) != number:
+                described.append(_Repeated(firsts[id(x)]))
+            elif (owner := owners.get(x.untyped_storage())) is not None:
+                base = arguments[owner]
+                offset = x.storage_offset() - base.storage_offset() * base.itemsize // x.itemsize
+                view = x.shape, x.stride(), offset, x.dtype
+                described.append(_Passed(owner, None if x is base else view))
+            else:
+                storage = storages.setdefault(x.untyped_storage(), len(storages))
+                layout = x.storage_offset(), x.shape, x.stride()
+                described.append(_Lent(storage, x.new_empty(0), layout))
+        self._storages += storages
+        return described
+
+    def is_free(self) -> bool:
+        """Whether all that earlier replays lent has been dropped."""
+        return not any(map(torch_private.is_shared, self._lent))
+
+    def replay(self, arguments: Sequence[Any]) -> list[Any]:
+        for number, buffer in self._inputs:
+            buffer.copy_(_writable(arguments[number]))
+        self._graph.replay()
+        copied = self._copied
+        storages = [
+            copied[n].clone().untyped_storage() if n in copied else storage[:]
+            for n, storage in enumerate(self._storages)
+        ]
+        outputs: list[Any] = []
+        for output in self._outputs:
+            kind = type(output)
+            if kind is _Lent:
+                output = output.like.new_empty(0).set_(storages[output.storage], *output.layout)
+            elif kind is _Passed:
+                output = _view(arguments[output.argument], output.view)
+            elif kind is _Repeated:
+                output = outputs[output.output]
+            outputs.append(output)
+        return outputs
+
+
+def is_plain(x: Any) -> bool:
+    if type(x) not in tensors.PLAIN_TYPES or x.layout != torch.strided:
+        return False
+    return not x.is_neg() and not x.is_conj()
+
+
+def is_lent(x: Tensor) -> bool:
+    """Whether `x` may be the output of a recording, and so keeps its address from call to call."""
+    return not x.untyped_storage().resizable()
+
+
+def _apart(x: Tensor) -> Tensor:
+    return x.new_empty(0).set_(x.untyped_storage()[:], x.storage_offset(), x.shape, x.stride())
+
+
+def _writable(x: Tensor) -> Tensor:
+    """All the memory of `x`, in a form that `copy_` takes even if elements overlap."""
+    if x.is_contiguous():
+        return x
+    return torch_private.reinterpret_tensor(x, (len(tensors.byte_range(x)) // x.itemsize,), (1,), 0)
+
+
+def _view(x: Tensor, view: tuple[Sizes, Sizes, int, torch.dtype] | None) -> Tensor:
+    if view is None:
+        return x
+    if view[3] == x.dtype:
+        return torch_private.reinterpret_tensor(x, *view[:3])
+    return tensors.view_as_dtype(x, *view)
