@@ -124,6 +124,6 @@ def has_distinct_elements(
     left = [(size, stride) for size, stride in zip(shape, strides) if not nonnegative(1 - size)]
     for at, (_, stride) in enumerate(left):
         finer = left[:at] + left[at + 1 :]
-        if nonnegative(stride - 1) and all(nonnegative(stride - n * step) for n, step in finer):
+        if nonnegative(stride - 1 - sum((n - 1) * step for n, step in finer)):
             return has_distinct_elements([n for n, _ in finer], [s for _, s in finer], nonnegative)
     return not left

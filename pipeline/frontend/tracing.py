@@ -50,28 +50,32 @@ def _shaped_like(x: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=order)
 
 
-def _scatter_into_expanded(op: Any, base: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-    """Eager gives each element of the result its own address; tracing would keep a stride of 0."""
+def _view_scatter(op: Any, base: torch.Tensor, source: torch.Tensor, *view: Any) -> Any:
+    _require_equal(source.shape, VIEW_SCATTERS[op](base, *view).shape)
+    # Eager gives each element of the result its own address; tracing would keep a stride of 0.
     steps = zip(base.shape, base.stride())
     if any(
         statically_known_true(step == 0) and not statically_known_true(n <= 1) for n, step in steps
     ):
-        return op(base.clone(), *args, **kwargs)
+        return op(base.clone(), source, *view)
     return NotImplemented
 
 
-def _pad_on_cpu(op: Any, x: torch.Tensor, padding: Any) -> Any:
+def _keep_channels_last(op: Any, x: torch.Tensor, *args: Any) -> Any:
     """Unlike the CUDA kernels, and unlike tracing, the CPU's keep an image channels-last."""
     order = torch_private.suggest_memory_format(x)
+    if x.device.type != "cpu" or order == torch.contiguous_format or x.is_contiguous():
+        return NotImplemented
+    return op(x.contiguous(), *args).contiguous(memory_format=order)
+
+
+def _pad(op: Any, x: torch.Tensor, padding: Any) -> Any:
     batched = x.ndim == len(padding) // 2 + 2
-    if (
-        x.device.type == "cpu"
-        and batched
-        and order != torch.contiguous_format
-        and not x.is_contiguous()
-    ):
-        return op(x.contiguous(), padding).contiguous(memory_format=order)
-    return NotImplemented
+    return _keep_channels_last(op, x, padding) if batched else NotImplemented
+
+
+def _roll(x: torch.Tensor, shifts: Any, dims: Sequence[int] = ()) -> Any:
+    return _keep_channels_last(aten.roll, x, shifts, dims) if dims else NotImplemented
 
 
 def _guard_index_put(base: torch.Tensor, indices: Any, values: torch.Tensor, *_: Any) -> Any:
@@ -94,14 +98,24 @@ def _guard_slices(base: torch.Tensor, dim: int, index: Any, source: Any, *_: Any
     return NotImplemented
 
 
+def _guard_put(base: Any, index: torch.Tensor, source: torch.Tensor, *_: Any) -> Any:
+    _require_equal([source.numel()], [index.numel()])
+    return NotImplemented
+
+
+def _guard_nll_loss2d(x: torch.Tensor, target: torch.Tensor, *_: Any) -> Any:
+    _require_equal(target.shape, [x.shape[0], *x.shape[2:]])
+    return NotImplemented
+
+
 def _require_broadcast(found: Sequence[int], wanted: Sequence[int]) -> None:
     pairs = [pair for pair in zip(found[::-1], wanted[::-1]) if not guard_or_false(pair[0] == 1)]
     _require_equal([size for size, _ in pairs[::-1]], [size for _, size in pairs[::-1]])
 
 
 def _require_equal(found: Sequence[int], wanted: Sequence[int]) -> None:
-    for a, b in zip(found, wanted, strict=True):
-        torch_private.check(a == b, lambda: f"an indexed write needs sizes {wanted}, not {found}")
+    for a, b in [(len(found), len(wanted)), *zip(found, wanted)]:
+        torch_private.check(a == b, lambda: f"an operand needs sizes {[*wanted]}, not {[*found]}")
 
 
 _INDEX_PUTS = (aten.index_put, aten._unsafe_index_put, aten._index_put_impl)
@@ -114,9 +128,12 @@ _IMAGE_PADS = (
 )
 # Decompositions that step aside, for the op's rule, unless they have something to amend.
 AMENDED: dict[Any, Callable[..., Any]] = {
+    aten.put.default: _guard_put,
+    aten.roll.default: _roll,
+    aten.nll_loss2d_forward.default: _guard_nll_loss2d,
     **{op.default: _guard_index_put for op in _INDEX_PUTS},
     **{op.default: _guard_slices for op in _SLICE_WRITES},
     **{getattr(aten, n).vec: partial(_upsample, getattr(aten, n).default) for n in MODES},
-    **{op: partial(_scatter_into_expanded, op) for op in VIEW_SCATTERS},
-    **{op.default: partial(_pad_on_cpu, op) for op in _IMAGE_PADS},
+    **{op: partial(_view_scatter, op) for op in VIEW_SCATTERS},
+    **{op.default: partial(_pad, op) for op in _IMAGE_PADS},
 }

@@ -99,8 +99,9 @@ def test_sizes_that_only_guards_make_equal(device):
     check(fn, x, index, torch.randn(4, device=device), dynamic=True, exact=True)
 
 
-def test_values_of_the_wrong_size_are_an_error(device):
-    compiled = pipeline.compile(lambda x, i, v: x.index_put((i,), v), fullgraph=True, dynamic=True)
+@pytest.mark.parametrize("write", ["index_put((i,), v)", "put(i, v)", "slice_scatter(v, 0, 1, 4)"])
+def test_values_of_the_wrong_size_are_an_error(device, write):
+    compiled = pipeline.compile(eval(f"lambda x, i, v: x.{write}"), fullgraph=True, dynamic=True)
     x, index = torch.zeros(7, device=device), torch.tensor([5, 0, 2], device=device)
     assert compiled(x, index, torch.ones(3, device=device)).sum() == 3
     with pytest.raises(RuntimeError, match="needs sizes"):

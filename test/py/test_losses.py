@@ -32,6 +32,19 @@ def test_mean_over_no_targets_is_nan_with_no_gradient(device):
     )
 
 
+def test_losses_of_an_empty_batch(device):
+    x, target = (
+        torch.randn(0, 3, device=device, requires_grad=True),
+        torch.zeros(0, device=device).long(),
+    )
+    check(
+        lambda x, t: (F.cross_entropy(x, t), F.smooth_l1_loss(x.detach(), x.detach() * 2)),
+        x,
+        target,
+        backward=True,
+    )
+
+
 @each_reduction
 def test_elementwise_losses(device, reduction, dynamic):
     def fn(x, target, weight):

@@ -62,7 +62,9 @@ def test_padding(device, mode, dynamic):
 def test_padding_of_channels_last_images(device):
     def fn(x, volume):
         modes = "constant", "reflect", "replicate", "circular"
-        return [(F.pad(x, (1, 2, 2, 0), m), F.pad(volume, (1,) * 6, m)) for m in modes]
+        return x.roll(1, 2), [
+            (F.pad(x, (1, 2, 2, 0), m), F.pad(volume, (1,) * 6, m)) for m in modes
+        ]
 
     x, volume = torch.randn(2, 4, 5, 3, device=device), torch.randn(2, 3, 4, 3, 2, device=device)
     check(fn, x.movedim(-1, 1), volume.movedim(-1, 1), exact=True)
@@ -89,6 +91,14 @@ def test_replaced_view_of_an_expanded_tensor(device):
         return x.slice_scatter(y[:2], 0, 1, 3), x.select_scatter(y[0], 0, 2).t() + 1
 
     check(fn, torch.randn(9, device=device), torch.randn(5, 9, device=device), exact=True)
+
+
+def test_replaced_view_of_an_overlapping_tensor_is_left_to_pytorch(device):
+    x = torch.randn(9, device=device).unfold(0, 4, 1)
+    record = check(
+        lambda x: x.slice_scatter(x[:1] * 2, 0, 1, 2) + 1, x, fallback="allow", exact=True
+    )
+    assert len(record.fallbacks) == 1
 
 
 def test_replaced_strided_view(device):

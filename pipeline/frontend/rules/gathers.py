@@ -104,5 +104,5 @@ def repeat_interleave(g: Builder, repeats: Tensor, output_size: Any = None) -> T
 
 
 @rule(aten.bucketize)
-def bucketize(g: Builder, values: Operand, boundaries: Tensor, **options: bool) -> Tensor:
+def bucketize(g: Builder, values: Operand, boundaries: Tensor, **options: Any) -> Tensor:
     return searchsorted(g, boundaries, values, **options)

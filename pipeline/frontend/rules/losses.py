@@ -32,7 +32,7 @@ def _spread(grad: Tensor, reduction: int, factor: float = 1) -> Tensor:
     g = grad.g
     count = symbolic.product(g.out.shape if reduction == MEAN else ())
     if count.constant is not None:
-        return grad * (factor / count.constant)
+        return grad * (factor / max(count.constant, 1))
     return grad * (factor / g.tensor(count, grad.dtype))
 
 

@@ -115,7 +115,7 @@ def scatter(
 ) -> Tensor:
     if index.numel == 0:
         return base
-    picked, kind = by_element(base.shape, dim, index), _KINDS.get(reduce, reduce)
+    picked, kind = by_element(base.shape, dim, index), _KINDS[reduce]
     values = _corner(source, picked.shape)
     one_a_row = base.ndim and list(index.shape) == base.reduced_shape(base.dims(dim))
     if one_a_row and not overwrites(g, base):

@@ -52,7 +52,7 @@ class Resampling:
         if self.size == self.count:
             return 1
         ratio = self.count.exact_quotient(self.size)
-        factor = ratio and ratio.constant
+        factor = None if ratio is None else ratio.constant
         if self.align_corners or (self.scale or factor) != factor:
             return None
         return factor if factor in _EXACT_FACTORS.get(self.mode, _POWERS_OF_TWO) else None

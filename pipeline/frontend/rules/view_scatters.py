@@ -42,9 +42,16 @@ def overwrites(g: Builder, base: Placed) -> bool:
     return True
 
 
+def _refuse_overlap(g: Builder) -> None:
+    """The result keeps the old tensor's strides, so one write may change several elements."""
+    if not has_distinct_elements(g.out.shape, g.out.strides, lambda n: g.bounds.hint(n) >= 0):
+        raise UnsupportedError("a result that overlaps itself")
+
+
 def _over_slice(source: Tensor, fill: Operand, dim: int, start: Expr, step: ExprLike = 1) -> Tensor:
     g, at = source.g, position(source.ndim)
     shape, along = g.out.shape, at[dim] - start
+    _refuse_overlap(g)
     if source.shape == shape:
         return source
     padded = source.pad(shape, replaced(at, dim, along // step), fill)
@@ -101,6 +108,7 @@ def select_backward(g: Builder, grad: Tensor, shape: Shape, dim: int, index: Exp
 def _over_diagonal(source: Tensor, fill: Operand, offset: int, dim1: int, dim2: int) -> Tensor:
     g, at = source.g, position(source.ndim + 1)
     row, column = at[dim1], at[dim2]
+    _refuse_overlap(g)
     index = [*(d for d in at if d not in (row, column)), row if offset >= 0 else column]
     on_diagonal = coordinate(g, g.out.shape, column - row).eq(offset)
     return on_diagonal.where(source.pad(g.out.shape, index, 0), fill)
