@@ -1,5 +1,6 @@
 """`pipeline.export`: traces a model once, ahead of time, and compiles it to a `Program`."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -70,7 +71,9 @@ def export(
 class _Function(torch.nn.Module):
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
-        self.forward = function  # with its own signature, which `dynamic_shapes` refers to
+        # It keeps its own signature, which `dynamic_shapes` refers to, if it has one.
+        has_signature = not inspect.isbuiltin(function)
+        self.forward = function if has_signature else lambda *args, **kw: function(*args, **kw)
 
 
 def _trace(

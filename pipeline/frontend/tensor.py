@@ -174,8 +174,11 @@ class Tensor:
     def count(self, dims: int | Iterable[int] | None) -> Expr:
         return symbolic.product(self.shape[dim] for dim in self.dims(dims))
 
-    def reduce(self, kind: str, dims: int | Iterable[int] | None) -> Tensor:
-        """By "sum", "prod", "max" or "min": in 32 bits or more, rounded once to this dtype."""
+    def reduce(self, kind: str, dims: int | Iterable[int] | None, final: bool = False) -> Tensor:
+        """By "sum", "prod", "max" or "min": in 32 bits or more, rounded once to this dtype.
+
+        `final` is a hint that the result will not be broadcast back over `dims`.
+        """
         reduced = self.dims(dims)
         count = self.count(reduced).constant
         if count == 0:
@@ -184,7 +187,9 @@ class Tensor:
         if count == 1:
             return self
         wide = self.accumulator()
-        if count is None or count > UNROLLED_REDUCTION:
+        # Broadcast along a row, an unrolled reduction is recomputed for each of its elements.
+        most = UNROLLED_REDUCTION // (2 if self.ndim - 1 in reduced and not final else 1)
+        if count is None or count > most:
             return self.g.reduce(kind, [wide], reduced)[0].to(self.dtype)
         pieces = [wide]
         for dim in reduced:

@@ -234,7 +234,7 @@ def _truth(g: Builder, operand: Any) -> Tensor:
 
 
 for _fn in ("and", "or", "xor", "not"):
-    _operator = getattr(operator, "invert" if _fn == "not" else f"{_fn}_")
+    _operator = getattr(operator, "invert" if _fn == "not" else f"__{_fn}__")
     pointwise(getattr(aten, f"bitwise_{_fn}"), cast=rounded)(_operator)
     pointwise(getattr(aten, f"logical_{_fn}"), cast=_truth)(_operator)
 

@@ -38,7 +38,8 @@ def average(x: Tensor, dims: Dims) -> Tensor:
 
 
 def _reduce(kind: str, g: Builder, x: Tensor, dim: Dims = None, *_: Any, **dtype: Any) -> Tensor:
-    return x.to(g.out.dtype).reduce(kind, _dims(x, dim)).reshape(g.out.shape)
+    final = len(g.out.shape) < x.ndim
+    return x.to(g.out.dtype).reduce(kind, _dims(x, dim), final).reshape(g.out.shape)
 
 
 rule(aten.prod)(partial(_reduce, "prod"))

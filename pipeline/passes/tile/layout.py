@@ -80,6 +80,7 @@ class Layout:
 
     def __init__(self, schedule: Schedule, bounds: Bounds, backwards: bool) -> None:
         self.tile: list[int] = []
+        self._bounds = bounds
         self.pieces = {dim: self._pieces(dim) for dim in schedule.dims}
         counts = {dim: _programs(dim) for dim in schedule.dims}
         self.program: dict[Dim, Expr] = dict.fromkeys(counts, symbolic.expr(0))
@@ -145,6 +146,14 @@ class Layout:
             base = self.program[dim] * piece.width if counter is None else counter
             flat = head + base + piece.offset + lane
             binding.margins = [head + length - 1 - flat]
+            # This follows from the first, but lets LLVM drop the registers that are never live.
+            most = self._bounds.interval(dim.size)[1]
+            if (
+                dim.kind == "held"
+                and dim.size.constant is None
+                and most < piece.offset + piece.width
+            ):
+                binding.margins.append(most - 1 - piece.offset - lane)
         binding.positions = dict(
             zip((f"x{axis}" for axis in dim.axes), symbolic.unflatten(flat, dim.sizes))
         )

@@ -29,9 +29,7 @@ def pointwise(plan: Planner) -> Schedule:
         return plan.idle(axes, plan.width(axes, least, least)) > 2 * IDLE
 
     *outer, innermost = plan.group_inner(plan.axes, poor)
-    work = _work(plan, inner)
-    # Programs start at a limited rate, so a large kernel needs enough work in each.
-    warps = plan.warps(8 if work < vector and plan.kernel.points(plan.axes) > 1 << 22 else 4)
+    warps, work = plan.warps(4), _work(plan, inner)
     shares_columns = bool(outer and plan.per_column(inner)) != plan.knobs.other_shape
     width = plan.width(
         innermost, WARP * warps * (min(work, vector) if shares_columns else work), least

@@ -17,6 +17,7 @@ from pipeline.passes.tile.planner import (
 from pipeline.targets.gpu import MAX_WARPS, WARP
 
 _MOST_TILES = 8  # of one row; each is a copy of the body
+_LEAST_BYTES = 2048  # that a program should move
 _HELD_WORK = 32  # elements of each thread, where a row is held in registers
 
 
@@ -79,7 +80,7 @@ def _held_rows(plan: Planner, dims: list[Dim]) -> Schedule:
     kernel, vector, lanes = plan.kernel, plan.vector, lanes_of(dims)
     tile = prod(dim.width for dim in dims)
     narrow = _is_narrow(plan, dims[-1])
-    work = (_HELD_WORK if not narrow or lanes > 128 else 16 if lanes > 8 else 8) * plan.knobs.work
+    work = (min(_HELD_WORK, max(4, lanes // 6)) if narrow else _HELD_WORK) * plan.knobs.work
     enough_threads = lanes * kernel.points(plan.parallel) / (WARP * 32 * plan.gpu.multiprocessors)
     work = max(min(work, vector), min(work, enough_threads))
     # Triton lays warps along a row while it can, and each further one adds to a reduction's cost.
@@ -87,8 +88,11 @@ def _held_rows(plan: Planner, dims: list[Dim]) -> Schedule:
     warps = clamp2(ceil2(lanes / (WARP * work * 1.25)), 1, min(along_row, MAX_WARPS))
     warps = plan.warps(warps if along_row >= (2 if narrow else 1) else 4)
     count = floor2(WARP * warps * work * 1.25 / lanes)
-    if warps * count == 1 and lanes < 1024 and enough_threads > work:
-        warps, count = 2, 2  # programs so small would start more slowly than they run
+    if enough_threads > work:  # tiny programs would start more slowly than they run
+        row_bytes = lanes * sum(access.element for access in plan.major)
+        count = max(count, ceil2(_LEAST_BYTES / max(row_bytes, 1) * plan.knobs.work))
+        if warps * count == 1 and lanes < 1024:
+            warps, count = 2, 2
     if plan.parallel and plan.contiguous(plan.parallel[-1]) and 64 <= lanes <= 1024:
         count = max(count, 16)  # some access runs across the rows
         warps = clamp2(count * lanes / (WARP * _HELD_WORK), warps, MAX_WARPS)
@@ -130,7 +134,9 @@ def columns(plan: Planner) -> Schedule:
     held = [plan.dim([axis], "held", ceil2(plan.most([axis]))) for axis in plan.reduced]
     height = lanes_of(held)
     warps = plan.warps(4 if kernel.split or height < 256 else 8)
-    work = int((4 if len(plan.loads) < 2 else 2) * plan.vector * plan.knobs.work)
+    narrow = plan.ragged([inner]) is not None
+    light = len(plan.loads) < 2 and not narrow and not kernel.stateful
+    work = int((4 if light else 2) * plan.vector * plan.knobs.work)
     lanes = WARP * warps * work
     wanted = max(plan.line * (2 if plan.knobs.other_shape else 1), lanes // height)
     programs = kernel.points(plan.parallel) * kernel.parts
@@ -144,7 +150,9 @@ def columns(plan: Planner) -> Schedule:
         depth = min(depth, ceil2(kernel.points(plan.reduced) / kernel.parts))
         local, depth = _share(plan, plan.spread(apart(plan.reduced), depth, "loop")), 1
     dims = [*plan.spread(apart(plan.parallel[:-1]), depth), *local, across]
-    return Schedule(in_order(dims), plan.filled(warps, dims))
+    # Told of no limit, ptxas saves registers by waiting for each narrow load in turn.
+    registers = 64 if narrow and len(kernel.accesses) == 2 and not kernel.stateful else None
+    return Schedule(in_order(dims), plan.filled(warps, dims), registers=registers)
 
 
 def rows_and_columns(plan: Planner) -> Schedule:
