@@ -8,12 +8,13 @@ from typing import Any
 import torch
 
 from pipeline import symbolic
+from pipeline.runtime import products  # noqa: F401 (defines an op that plans call)
 from pipeline.runtime.source import Source
 
 # These bindings parse their arguments faster than `torch.ops` does.
 _DIRECT: dict[str, Callable[..., Any]] = {
     f"aten.{name}.default": getattr(torch, name)
-    for name in ("mm", "bmm", "addmm", "baddbmm", "convolution")
+    for name in ("mm", "bmm", "addmm", "baddbmm", "_addmm_activation", "convolution")
 }
 
 

@@ -1,0 +1,60 @@
+"""Rewrites of FX graphs that make library calls faster, or spare them work.
+
+`before_tracing` sees Dynamo's graph, in which attention has no kernel yet. The others see a
+functional ATen graph. Where they replace a node, the replacement keeps its fake tensor, so that
+the views traced on it, and the strides of the graph's outputs, stay right.
+"""
+
+import torch
+from torch.fx import GraphModule
+
+from pipeline.frontend import fx_compile
+from pipeline.frontend.duplicates import merge_duplicates
+from pipeline.frontend.rewrites.alignment import align_products
+from pipeline.frontend.rewrites.attention import simplify_attention
+from pipeline.frontend.rewrites.channels_last import use_channels_last
+from pipeline.frontend.rewrites.convolutions import simplify_convolutions
+from pipeline.frontend.rewrites.epilogues import fuse_activations, split_matrix_biases
+from pipeline.frontend.rewrites.folding import fold_constants
+
+
+def before_tracing(gm: GraphModule) -> None:
+    if simplify_attention(gm.graph):
+        gm.recompile()
+
+
+def for_training(joint: GraphModule) -> None:
+    """Before the graph is partitioned, so that what is saved suits the backward pass too."""
+    if _suits_gpu_libraries(joint):
+        _arrange_library_calls(joint)
+
+
+def for_inference(gm: GraphModule) -> None:
+    merge_duplicates(gm.graph)  # such as each layer's conversion of one mask
+    if _suits_gpu_libraries(gm):
+        _arrange_library_calls(gm)
+        fuse_activations(gm.graph)
+    fold_constants(gm)
+
+
+def for_export(gm: GraphModule) -> None:
+    """An exported program may move to another device, so this is what holds on any."""
+    simplify_attention(gm.graph, is_exported=True)
+    if _suits_gpu_libraries(gm):
+        _arrange_library_calls(gm)
+    fold_constants(gm)
+
+
+def _suits_gpu_libraries(gm: GraphModule) -> bool:
+    """Whether all that matters is on one GPU. An op on any other device would be PyTorch's."""
+    values = [node.meta.get("val") for node in gm.graph.nodes]
+    devices = {x.device for x in values if isinstance(x, torch.Tensor) and x.ndim}
+    device = fx_compile.main_device(gm)
+    return device.type == "cuda" and devices == {device}
+
+
+def _arrange_library_calls(gm: GraphModule) -> None:
+    simplify_convolutions(gm.graph)
+    use_channels_last(gm.graph)
+    split_matrix_biases(gm.graph)
+    align_products(gm.graph)

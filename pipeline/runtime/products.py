@@ -1,0 +1,39 @@
+"""A matrix product whose result has rows that do not start at aligned addresses.
+
+Padding it would cost a copy of the result. But every eighth row of 16-bit numbers is misaligned
+alike, so each of those eight sets is an aligned product of its own, after a few columns.
+"""
+
+import torch
+from torch import Tensor
+
+ALIGNMENT = 16  # bytes
+
+
+def _wide_mm(a: Tensor, b: Tensor) -> Tensor:
+    (rows, depth), columns = a.shape, b.shape[1]
+    sets = ALIGNMENT // a.itemsize
+    shift, each = -columns % sets, rows // sets
+    width = (columns - shift * (sets - 1)) // sets * sets
+    edge = -((width - columns) // sets) * sets
+    if not each or not 0 < edge <= width:
+        return torch.mm(a, b)
+    result = a.new_empty(rows, columns)
+    (a_row, a_step), (b_step, b_column) = a.stride(), b.stride()
+    # Set i is rows i, i + sets, ... from column i * shift on.
+    torch.bmm(
+        a.as_strided((sets, each, depth), (a_row, sets * a_row, a_step)),
+        b.as_strided((sets, depth, width), (shift * b_column, b_step, b_column)),
+        out=result.as_strided((sets, each, width), (columns + shift, sets * columns, 1)),
+    )
+    result[:, :edge] = torch.mm(a, b[:, :edge])
+    result[:, -edge:] = torch.mm(a, b[:, -edge:])
+    if rows % sets:
+        torch.mm(a[each * sets :], b, out=result[each * sets :])
+    return result
+
+
+_library = torch.library.Library("pipeline", "FRAGMENT")
+_library.define("wide_mm(Tensor a, Tensor b) -> Tensor")
+_library.impl("wide_mm", _wide_mm, "CompositeExplicitAutograd")
+wide_mm = torch.ops.pipeline.wide_mm.default
