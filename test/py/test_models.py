@@ -79,8 +79,7 @@ def test_pretrained_gpt2_generates_eagers_tokens():
 
 
 def loss_curve(model, batches, compile):
-    rate = torch.tensor(1e-3, device=batches.device)
-    optimizer = torch.optim.AdamW(model.parameters(), rate, foreach=True, capturable=rate.is_cuda)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-3, foreach=True)
     loss_of = compile(lambda ids: model(input_ids=ids, labels=ids).loss, fullgraph=True)
     update = compile(optimizer.step, fullgraph=False)  # PyTorch breaks the graph at its start
     losses = []

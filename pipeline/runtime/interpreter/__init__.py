@@ -88,7 +88,7 @@ def _bound(
             raise Fault(f"argument {position} is a pointer, and expects a CPU tensor")
         size = numbers.STORED[element].itemsize
         offset = int(argument.storage_offset()) * argument.element_size()
-        alignment = max(size, parameter.divisibility)
+        alignment = parameter.divisibility  # weights mapped from a file may start at any byte
         if argument.data_ptr() % alignment:
             raise Fault(f"the address of argument {position} is not a multiple of {alignment}")
         storage = argument.untyped_storage()
