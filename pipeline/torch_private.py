@@ -14,6 +14,8 @@ from torch._decomp.decompositions import (
 )
 from torch._dispatch.python import enable_python_dispatcher as enable_python_dispatcher
 from torch._dynamo.backends.common import aot_autograd as aot_autograd
+from torch._dynamo.exc import TensorifyScalarRestartAnalysis
+from torch._dynamo.symbolic_convert import TensorifyState
 from torch._export.utils import _collect_all_valid_cia_ops, _get_decomp_for_cia
 from torch._functorch import config as functorch_config
 from torch._functorch import partitioners
@@ -299,6 +301,7 @@ def tracing_state() -> Any:
         env.settings,
         [guard.expr for guard in env.guards],
         env.var_to_range,
+        sorted(constant_floats()),
         env.var_to_hint_override,
         functorch_config.save_config_portable(),
         torch.fx.experimental._config.save_config_portable(),
@@ -308,9 +311,42 @@ def tracing_state() -> Any:
     )
 
 
+def refuse_donated_buffers() -> None:
+    """No backward graph overwrites a saved tensor. One that may do so cannot run twice."""
+    if (context := TracingContext.try_get()) and context.fw_metadata:
+        context.fw_metadata.bw_donated_idxs = []
+
+
+# Tracing raises this to have Dynamo start again, with more of the Python floats as constants.
+Restart = TensorifyScalarRestartAnalysis
+
+
+def constant_floats() -> set[str]:
+    """Their names, in a set that the caller may add to."""
+    return TensorifyState.force_specializations
+
+
 def shape_environment() -> Any:
     return TracingContext.get().fake_mode.shape_env  # type: ignore[union-attr]
 
 
 def is_view(tensor: torch.Tensor) -> bool:
     return tensor._is_view()
+
+
+def traced_triton_call(call: Any) -> tuple[Any, dict[str, Any]]:
+    """From the keywords of a traced kernel's call: the kernel, and the arguments kept aside."""
+    from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table as table
+
+    return table.get_kernel(call["kernel_idx"]), table.get_constant_args(call["constant_args_idx"])
+
+
+def container_name(kind: Any) -> str | None:
+    """The name under which a class is registered as a pytree, if it has one."""
+    known = pytree.SUPPORTED_SERIALIZED_TYPES.get(kind)
+    name = known and known.serialized_type_name
+    return None if name == pytree.NO_SERIALIZED_TYPE_NAME_FOUND else name
+
+
+def container_named(name: str) -> Any:
+    return pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE.get(name)

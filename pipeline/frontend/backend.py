@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from pipeline import torch_private
-from pipeline.frontend import fx_compile, rewrites
+from pipeline import progress, torch_private
+from pipeline.frontend import fx_compile, graph_cache, rewrites, user_kernels
 from pipeline.frontend.decompositions import decompositions
 from pipeline.frontend.in_place import note_inference
 from pipeline.frontend.partition import partition
 from pipeline.frontend.tracing import whole_upsampling
 from pipeline.options import Options
 from pipeline.runtime.codegen import Contract
-from pipeline.runtime.graph import Entry
+from pipeline.runtime.graph import CompiledGraph, Entry
 from pipeline.runtime.tensors import PLAIN_TYPES
 from pipeline.targets import cubin
 
@@ -42,17 +42,30 @@ def backend(
 ) -> Callable[..., Any]:
     """What `torch.compile(backend="pipeline")` calls with each graph that Dynamo captures."""
     settings = Options.parse(options, mode)
+    slot = graph_cache.Slot()
+    if not _share_memory(example_inputs):  # for which tracing adds guards of another kind
+        slot.find(gm, example_inputs, settings)
+    with progress.shown("tracing"), user_kernels.traceable(fx_compile.DEFAULT_TARGET):
+        return slot.load(partial(_entry, settings)) or _trace(gm, example_inputs, settings, slot)
+
+
+def _trace(
+    gm: GraphModule, example_inputs: Sequence[Any], settings: Options, slot: graph_cache.Slot
+) -> Callable[..., Any]:
     if any(isinstance(value, torch.Tensor) and value.is_cuda for value in example_inputs):
         cubin.pool.start(len(gm.graph.nodes) // _NODES_PER_WORKER)  # while AOTAutograd traces
     rewrites.before_tracing(gm)
     is_plain, input_count = _has_plain_inputs(example_inputs), len(example_inputs)
+    compiled = graph_cache.Compiled()
     unwrapped: list[Entry] = []
 
     def forward(graph: GraphModule, inputs: Sequence[Any]) -> Entry:
-        return _compile(graph, Contract(), settings)
+        torch_private.refuse_donated_buffers()
+        return _compile(graph, Contract(), settings, compiled)
 
     def backward(graph: GraphModule, inputs: Sequence[Any]) -> Entry:
-        return _compile(graph, fx_compile.unguarded(graph), settings)
+        with progress.shown("the backward graph"):
+            return _compile(graph, fx_compile.unguarded(graph), settings, compiled)
 
     def inference(graph: GraphModule, inputs: Sequence[Any]) -> Entry:
         rewrites.for_inference(graph)
@@ -60,6 +73,7 @@ def backend(
         entry = forward(graph, inputs)
         if is_plain and len(inputs) == input_count and not torch_private.needs_runtime_wrapper():
             unwrapped.append(entry)
+            compiled.is_bare = True
         return entry
 
     trace = torch_private.aot_autograd(
@@ -72,13 +86,13 @@ def backend(
     )
     # AOTAutograd merges inputs that share memory, then replays an output's views on the wrong base.
     fixes = {"view_replay_for_aliased_outputs": False} if _share_memory(example_inputs) else {}
-    with torch_private.functorch_config.patch(fixes), whole_upsampling():
+    with torch_private.functorch_config.patch(fixes), whole_upsampling(), slot.keeping(compiled):
         wrapped = trace(gm, example_inputs)
     if not unwrapped:
         return wrapped
     # AOTAutograd's wrappers have nothing to do here, and would take as long as a launch.
     (entry,) = unwrapped
-    return lambda *arguments: entry(list(arguments))
+    return graph_cache.unboxed(entry)
 
 
 def _share_memory(inputs: Sequence[Any]) -> bool:
@@ -96,8 +110,16 @@ def _has_plain_inputs(inputs: Sequence[Any]) -> bool:
     )
 
 
-def _compile(gm: GraphModule, contract: Contract, options: Options) -> Entry:
+def _compile(
+    gm: GraphModule, contract: Contract, options: Options, compiled: graph_cache.Compiled
+) -> Entry:
     device = fx_compile.main_device(gm)
     kernel_device = device if fx_compile.has_kernels_on(device, options) else None
     graph = fx_compile.compile_graph(gm, contract, options, kernel_device)
+    entry = _entry(options, graph)
+    compiled.graphs.append(graph)
+    return entry
+
+
+def _entry(options: Options, graph: CompiledGraph) -> Entry:
     return torch_private.boxed(graph.replaying_entry() if options.replays else graph.entry())

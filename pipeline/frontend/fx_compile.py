@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch.fx import GraphModule, Node
 
-from pipeline import compiler, ir
+from pipeline import compiler, ir, progress
 from pipeline.frontend.importer import import_graph
 from pipeline.options import Options
 from pipeline.runtime import cuda
@@ -59,7 +59,7 @@ def compile_graph(
     target = target or (cuda.target_of(device.index) if device and on_gpu else DEFAULT_TARGET)
     reads_storage = any("as_strided" in str(node.target) for node in gm.graph.nodes)
     contract = replace(contract, reads_storage=reads_storage)
-    with ir.session():
+    with progress.shown(f"compiling {len(gm.graph.nodes)} ops"), ir.session():
         imported = import_graph(gm, device, partial(_compile_subgraph, options, device, target))
         if on_import:
             on_import(imported.module)

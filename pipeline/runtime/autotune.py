@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from pipeline import progress
 from pipeline.dialects.kern import ALIGNMENT, Facts
 from pipeline.errors import PipelineError
 from pipeline.runtime import cuda, tensors
@@ -62,12 +63,12 @@ class Tuner(set[Any]):
         kernel, device = self.launches.kernel, self.launches.device
         if min(kernel.variant(facts).grid_for(arguments)) <= 0:
             return None
-        key, candidates = _key(kernel.variant(facts), device), _candidates(kernel, facts, device)
+        key, candidates = _key(kernel, facts, device), _candidates(kernel, facts, device)
         if len(candidates) == 1:
             return next(iter(candidates.values()))
         _assemble(candidates.values(), device)
         trial = _Trial(kernel, owners, arguments)
-        launches = {}
+        launches, reasons = {}, []
         for rank, variant in candidates.items():
             try:
                 launch = self.launches.launch_of(variant, arguments)
@@ -75,9 +76,10 @@ class Tuner(set[Any]):
                 self.launches.start(launch, trial.arguments)
                 launches[rank] = launch
             except PipelineError as reason:  # such as too many registers for its threads
-                if rank == 0:
-                    raise
+                reasons.append(reason)
                 log.info("schedule %d of %s cannot run: %s", rank, kernel.name, reason)
+        if not launches:
+            raise reasons[0]
         times = dict(zip(launches, _time(self.launches, list(launches.values()), trial)))
         best = min(times, key=lambda rank: times[rank] / (_MARGIN if rank else 1))
         log.info("%s takes schedule %d; the times in ms were %s", kernel.name, best, times)
@@ -91,6 +93,7 @@ def prepare(kernels: Iterable[Kernel], device: int) -> None:
     def variants() -> Iterator[Variant]:
         for kernel in kernels:
             if kernel.alternatives and kernel.example_facts not in kernel.tuned:
+                progress.note(f"other schedules of {kernel.name}")
                 yield from _candidates(kernel, kernel.example_facts, device).values()
 
     _assemble(variants(), device)
@@ -101,19 +104,19 @@ def _assemble(variants: Iterable[Variant], device: int) -> None:
         assemble(variants, cuda.target_of(device))
 
 
-def _key(first: Variant, device: int) -> str:
-    return cache.key_of(_identity(first), cuda.name_of(device))
+def _key(kernel: Kernel, facts: tuple[Facts, ...], device: int) -> str:
+    return cache.key_of(_identity(kernel.variant(facts)), kernel.configs, cuda.name_of(device))
 
 
-def _identity(variant: Variant) -> tuple[str, int, str]:
-    return variant.ttir, variant.warps, str(variant.grid)
+def _identity(variant: Variant) -> tuple[Any, ...]:
+    return variant.ttir, variant.warps, str(variant.grid), variant.options, variant.sources
 
 
 def _candidates(kernel: Kernel, facts: tuple[Facts, ...], device: int) -> dict[int, Variant]:
     """The distinct variants by their rank; only the winner, if the cache knows it."""
     if facts not in kernel.candidates:
         first = kernel.variant(facts)
-        known = cache.read("schedules", _key(first, device))
+        known = cache.read("schedules", _key(kernel, facts, device))
         ranks = [int(known)] if known else range(1 + len(kernel.alternatives))
         distinct: dict[Any, tuple[int, Variant]] = {}
         for rank in ranks:

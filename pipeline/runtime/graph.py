@@ -1,7 +1,7 @@
 """A compiled graph: its plan, kernels and constants, and the functions that run them."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -9,8 +9,9 @@ from typing import Any, TypeAlias
 
 import torch
 
+from pipeline import progress
 from pipeline.runtime import autotune, capturable, codegen, cuda, replay
-from pipeline.runtime.kernel import Kernel, assemble
+from pipeline.runtime.kernel import Kernel, Variant, assemble
 from pipeline.runtime.plan import Plan
 
 Entry: TypeAlias = Callable[[list[Any]], list[Any]]
@@ -25,6 +26,9 @@ class CompiledGraph:
     device: torch.device | None  # the one whose ops became kernels
     dump_folder: Path | None = None
     _entries: dict[torch.device | None, Entry] = field(default_factory=dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_entries": {}}
 
     @property
     def fallbacks(self) -> list[str]:
@@ -60,7 +64,14 @@ class CompiledGraph:
 
     def assemble(self, target: str) -> None:
         """Makes each kernel's binary for the example inputs."""
-        assemble((k.variant(k.example_facts) for k in self.kernels.values()), target)
+
+        def variants() -> Iterator[Variant]:
+            for number, kernel in enumerate(self.kernels.values(), 1):
+                progress.note(f"kernel {number} of {len(self.kernels)}")
+                yield kernel.variant(kernel.example_facts)
+
+        with progress.shown("kernels"):
+            assemble(variants(), target)
 
     def _build(self, device: torch.device | None) -> Entry:
         if device is not None and device.type == "cuda":

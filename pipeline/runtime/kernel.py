@@ -23,6 +23,19 @@ class Variant:
     warps: int
     dump_folder: Path | None = None
     binaries: dict[str, Binary] = field(default_factory=dict)
+    # What each entry of the signature gets: a launch's argument, such as "a3", or a number.
+    sources: tuple[str | int | float, ...] = ()
+    options: tuple[tuple[str, int | None], ...] = ()  # Triton's, for a user's kernel
+    config: int = 0  # which of a user's autotuning configs it has
+
+    def __post_init__(self) -> None:
+        self.sources = self.sources or tuple(f"a{at}" for at in range(len(self.signature)))
+
+    def parameters_for(self, arguments: Sequence[Any]) -> list[Any]:
+        return [arguments[int(x[1:])] if isinstance(x, str) else x for x in self.sources]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "interpreter"}
 
     def grid_for(self, arguments: Sequence[Any]) -> tuple[int, ...]:
         values = {f"a{number}": value for number, value in enumerate(arguments)}
@@ -48,7 +61,7 @@ def assemble(variants: Iterable[Variant], target: str) -> None:
         for variant in variants:
             if target not in variant.binaries:
                 lacking.append(variant)
-                yield Request(variant.ttir, variant.warps, target)
+                yield Request(variant.ttir, variant.warps, target, variant.options)
 
     binaries = cubin.compile_all(requests())
     for variant, binary in zip(lacking, binaries, strict=True):
@@ -76,6 +89,10 @@ class Kernel:
     alternatives: tuple[Callable[[tuple[Facts, ...]], Variant], ...] = ()
     candidates: dict[tuple[Facts, ...], dict[int, Variant]] = field(default_factory=dict)
     tuned: set[tuple[Facts, ...]] = field(default_factory=set)
+    configs: str = ""  # a user's kernel has these, in words, in place of schedules
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "candidates": {}}
 
     def __repr__(self) -> str:
         return f"Kernel({self.name}, flops={self.flops}, bytes_moved={self.bytes_moved})"
@@ -110,7 +127,7 @@ class Kernel:
         variant = self.variant_for(arguments)
         grid = variant.grid_for(arguments)
         if min(grid) > 0:
-            variant.interpreter.launch(grid, [*buffers, *scalars])
+            variant.interpreter.launch(grid, variant.parameters_for([*buffers, *scalars]))
 
 
 def _facts(type: str, value: Any, fine: bool) -> Facts:

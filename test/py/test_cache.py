@@ -1,11 +1,21 @@
 """Triton's compile step, its worker processes and the disk cache."""
 
+import io
+import logging
+import os
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
+from helpers import check
 
-from pipeline import InternalError
+import pipeline
+from pipeline import InternalError, progress
+from pipeline.cache import main
+from pipeline.frontend import backend
 from pipeline.targets import cache, cubin, workers
 from pipeline.targets.binary import Request
 
@@ -72,3 +82,172 @@ def test_tritons_diagnostics_are_in_the_error():
 def test_the_ir_layer_and_the_workers_import_no_torch():
     code = "import sys, pipeline.ir, pipeline.targets.workers; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_readers_see_whole_entries_while_others_write():
+    payloads = [bytes([number]) * 100_000 for number in range(8)]
+
+    def work(payload):
+        return {
+            cache.write("kernels", "k", payload) or cache.read("kernels", "k") for _ in range(9)
+        }
+
+    with ThreadPoolExecutor(8) as threads:
+        assert set().union(*threads.map(work, payloads)) <= set(payloads)
+
+
+def test_the_entries_used_longest_ago_go_first(folder, monkeypatch, capsys):
+    keys = [cache.key_of(number) for number in range(5)]
+    for age, key in enumerate(keys[:4]):
+        cache.write("kernels", key, bytes(250_000))
+        os.utime(folder / key, (age, age))
+    (folder / "notes.txt").write_text("not an entry")
+    cache.read("kernels", keys[0])
+    monkeypatch.setenv("PIPELINE_CACHE_MB", "1")
+    cache.write("graphs", keys[4], bytes(250_000))
+    assert {file.path.name for file in cache.files()} == {keys[0], keys[3], keys[4]}
+    main([])
+    assert "kernels 2 entries 0.5 MB" in " ".join(capsys.readouterr().out.split())
+    main(["--clear"])
+    assert not cache.files() and (folder / "notes.txt").exists()
+
+
+# Whole graphs
+
+
+@pytest.fixture
+def traces(monkeypatch, caplog):
+    """Lists the graphs that the cache did not serve."""
+    seen, trace = [], backend._trace
+    monkeypatch.setattr(backend, "_trace", lambda gm, *rest: seen.append(gm) or trace(gm, *rest))
+    monkeypatch.setattr(cache, "is_source_unchanged", lambda: True)
+    caplog.set_level(logging.INFO, "pipeline")
+    return seen
+
+
+def check_anew(*args, **settings):
+    torch._dynamo.reset()
+    return check(*args, **settings)
+
+
+def update(x, total):
+    total.add_(x.sum(0))
+    return (x * 2).softmax(-1), total[1:]
+
+
+def branch(x, total):
+    return torch.cond(x.sum() > 0, lambda: x + total, lambda: x - torch.tensor([2.0]).to(x))
+
+
+@pytest.mark.parametrize(
+    ("function", "settings"),
+    [
+        (lambda x, y: x * y + torch.tensor([1.0, 2, 3, 4], device=x.device), {}),
+        (update, {"dynamic": True}),
+        (update, {"backward": True}),
+        (lambda x, y: (x @ x.T).relu().sum(0), {"backward": True, "dynamic": True}),
+        (branch, {}),
+    ],
+)
+def test_a_graph_is_traced_once(device, traces, function, settings):
+    x = torch.randn(3, 4, device=device, requires_grad="backward" in settings)
+    cold, warm = (check_anew(function, x, torch.ones(4).to(x), **settings) for _ in range(2))
+    assert len(traces) == 1
+    assert {k.ttir for k in warm.kernels} == {k.ttir for k in cold.kernels} != set()
+
+
+def test_a_cached_graph_keeps_its_guards_and_may_run_backward_twice(device, traces):
+    def function(x):
+        return x.exp().sin().reshape(2, -1)[:, :5] * 2
+
+    for _ in range(2):
+        torch._dynamo.reset()
+        fast = pipeline.compile(function, dynamic=True, fullgraph=True)
+        for size in (16, 6):
+            x = torch.randn(size, device=device, requires_grad=True)
+            ours, theirs = fast(x), function(x)
+            torch.testing.assert_close(ours, theirs)
+            torch.autograd.grad(ours.sum(), x, retain_graph=True)
+            torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (ours, theirs)))
+    assert len(traces) == 2
+
+
+def test_whatever_decides_the_code_is_in_the_key(device, traces, monkeypatch, tmp_path):
+    def function(x):
+        return x @ x, torch.zeros(2, device=x.device) + zero
+
+    x, zero = torch.ones(4, 4, device=device), 0.0
+    check_anew(function, x)
+    check_anew(function, x.t())
+    check_anew(function, x, options={"schedule": 1})
+    for dtype in (torch.float16, torch.bfloat16):
+        with torch.autocast(device, dtype):
+            check_anew(function, x)
+    zero = -0.0
+    check_anew(function, x)
+    (tmp_path / "module.py").write_text("")
+    monkeypatch.setattr(cache, "_SOURCE", cache._hash_source(tmp_path))
+    check_anew(function, x)
+    assert len(traces) == 7 == len([f for f in cache.files() if f.path.parent.name == "graphs"])
+    (tmp_path / "module.py").write_text("#")
+    assert cache._hash_source(tmp_path) != cache._SOURCE
+
+
+def test_a_users_op_is_not_cached_and_a_bad_entry_is_replaced(device, traces, folder):
+    @torch.library.custom_op("cache_test::twice", mutates_args=())
+    def twice(x: torch.Tensor) -> torch.Tensor:
+        return x * 2
+
+    twice.register_fake(torch.empty_like)
+    x, function = torch.ones(4, device=device), lambda x: x + 1
+    check_anew(lambda x: twice(x), x)
+    check_anew(function, x)
+    (entry,) = (folder.parent / "graphs").iterdir()
+    cache.write("graphs", entry.name, b"no pickle")
+    check_anew(function, x)
+    check_anew(function, x)
+    assert len(traces) == 3
+
+
+def train_once(device):
+    model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.LayerNorm(8)).to(device)
+    check(model, torch.randn(3, 8, device=device), dynamic=True, backward=True)
+
+
+_WARM_START = """
+import logging, sys, torch, test_cache
+from pipeline import compiler
+
+logging.basicConfig()
+logging.getLogger("pipeline").setLevel("INFO")
+test_cache.backend._trace = test_cache.cubin._compile_here = None
+if torch.cuda.is_available():
+    compiler._run_passes = None  # for the interpreter, a kernel is lowered at its first launch
+test_cache.train_once(sys.argv[1])
+"""
+
+
+def test_a_warm_start_in_a_new_process_traces_nothing(device, traces):
+    train_once(device)
+    paths = {"PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-c", _WARM_START, device]
+    assert subprocess.run(command, env=os.environ | paths).returncode == 0
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_progress_shows_on_a_terminal_alone(monkeypatch, is_terminal):
+    written = threading.Event()
+
+    class Stream(io.StringIO):
+        def isatty(self):
+            return is_terminal
+
+        def flush(self):
+            written.set()
+
+    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(sys, "stderr", stream := Stream())
+    with progress.shown("tracing"), progress.shown("tracing"):
+        assert not is_terminal or written.wait(60)
+    text = stream.getvalue()
+    assert "pipeline: tracing" in text and text.endswith("\r\x1b[K") if is_terminal else not text

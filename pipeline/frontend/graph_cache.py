@@ -1,0 +1,139 @@
+"""Whole graphs on disk, so that a warm start skips AOTAutograd's tracing, the passes and Triton.
+
+Whatever goes wrong in here, the graph is just compiled. The logger of this module says why.
+"""
+
+import logging
+import pickle
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cache as memoize
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from pipeline import torch_private
+from pipeline.frontend import graph_key
+from pipeline.options import Options
+from pipeline.runtime.graph import CompiledGraph, Entry, observers
+from pipeline.targets import cache
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Compiled:
+    """All that a graph of Dynamo's compiles to."""
+
+    graphs: list[CompiledGraph] = field(default_factory=list)  # forward, then backward
+    is_bare: bool = False  # AOTAutograd's wrappers have nothing to do
+    record: Any = None  # from which they are rebuilt
+    guards: str | None = None  # what the compile assumed of the symbolic sizes
+    restart: set[str] | None = None  # in place of all that: the floats that must be constants
+
+
+@contextmanager
+def _harmless(action: str) -> Iterator[None]:
+    try:
+        with torch_private.unset_fake_temporarily():
+            yield
+    except torch_private.Restart:
+        raise
+    except Exception as reason:
+        log.info("a graph is not %s: %r", action, reason)
+
+
+class Slot:
+    """The place of one graph in the cache. Without a key, it is empty and keeps nothing."""
+
+    def __init__(self) -> None:
+        self._key: str | None = None
+
+    def find(self, gm: GraphModule, inputs: Sequence[Any], options: Options) -> None:
+        with _harmless("cached"):
+            self._sizes = [x for x in inputs if isinstance(x, torch.SymInt) and x.node.has_hint()]
+            self._guard_count = len(torch_private.shape_environment().guards)
+            self._key = graph_key.key_of(gm, inputs, options)
+
+    def load(self, entry_of: Callable[[CompiledGraph], Entry]) -> Callable[..., Any] | None:
+        payload = self._key and cache.read("graphs", self._key)
+        if not payload:
+            return None
+        with _harmless("loaded"):
+            compiled: Compiled = pickle.loads(payload)
+            # The key holds the sizes, so the guards are true. Evaluating them hands them to Dynamo.
+            env = torch_private.shape_environment()
+            if compiled.guards and not env.evaluate_guards_expression(compiled.guards, self._sizes):
+                return None
+            if compiled.restart:
+                torch_private.constant_floats().update(compiled.restart)
+                raise torch_private.Restart
+            return _revive(compiled, entry_of)
+        return None
+
+    @contextmanager
+    def keeping(self, compiled: Compiled) -> Iterator[None]:
+        """Around a trace that fills in `compiled`. Its backward graph may come much later."""
+        if self._key is None:
+            yield
+            return
+        pending: list[Callable[[], Any]] = []
+        keep: Callable[[Callable[[], Any]], None] = pending.append
+        try:
+            with torch_private.autograd_records(lambda record: keep(record)):
+                yield
+        except torch_private.Restart:
+            self._save(Compiled(restart=torch_private.constant_floats()), lambda: None)
+            raise
+        with _harmless("cached"):
+            compiled.guards = self._guards()
+
+            def keep(record: Callable[[], Any]) -> None:
+                self._save(compiled, record)
+
+            for record in pending:
+                keep(record)
+
+    def _guards(self) -> str | None:
+        env = torch_private.shape_environment()
+        known = {symbol for size in self._sizes for symbol in size.node._expr.free_symbols}
+        if any(guard.expr.free_symbols - known for guard in env.guards[self._guard_count :]):
+            raise graph_key.NoKeyError("it guards a number that is no integer input")
+        guards = env.get_pruned_guards(self._sizes)
+        return env.produce_guards_expression(self._sizes, guards=guards) if self._sizes else None
+
+    def _save(self, compiled: Compiled, record: Callable[[], Any]) -> None:
+        with _harmless("cached"):
+            compiled.record = None if compiled.is_bare else record()
+            if self._key and cache.is_source_unchanged():
+                cache.write("graphs", self._key, pickle.dumps(compiled))
+
+
+def _revive(compiled: Compiled, entry_of: Callable[[CompiledGraph], Entry]) -> Callable[..., Any]:
+    def announce(number: int) -> None:
+        for graph in reversed(compiled.graphs[number].with_subgraphs()):
+            for observer in observers:
+                observer(graph)
+
+    @memoize
+    def backward_entry() -> Entry:
+        announce(1)
+        return entry_of(compiled.graphs[1])
+
+    def backward(arguments: list[Any]) -> list[Any]:
+        return backward_entry()(arguments)
+
+    forward = entry_of(compiled.graphs[0])
+    if compiled.is_bare:
+        function = unboxed(forward)
+    else:
+        trains = len(compiled.graphs) > 1
+        function = torch_private.from_autograd_record(compiled.record, forward, trains and backward)
+    announce(0)
+    return function
+
+
+def unboxed(entry: Entry) -> Callable[..., Any]:
+    return lambda *arguments: entry(list(arguments))

@@ -1,0 +1,130 @@
+"""The key of a graph of Dynamo's in the disk cache: all that decides what it compiles to."""
+
+import os
+import sys
+from collections.abc import Sequence
+from types import EllipsisType, NoneType
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_aggregate
+
+from pipeline import torch_private
+from pipeline.options import Options
+from pipeline.runtime.tensors import PLAIN_TYPES
+from pipeline.targets import cache, triton_private
+
+# Those whose `repr` tells any two values apart.
+_LITERALS = (
+    *(NoneType, EllipsisType, bool, int, float, complex, str),
+    *(torch.dtype, torch.device, torch.layout, torch.memory_format),
+)
+# A user's op may have another gradient or shape function tomorrow, under the same name.
+_NAMESPACES = ("aten", "prims", "_c10d_functional")
+_HIGHER_ORDER = ("cond", "while_loop", "tag_activation_checkpoint")
+
+
+class NoKeyError(Exception):
+    """Something that no key can hold has a say in the compile."""
+
+
+def key_of(gm: GraphModule, inputs: Sequence[Any], options: Options) -> str:
+    if torch.compiler.config.force_disable_caches or os.environ.get("PIPELINE_DUMP_DIR"):
+        raise NoKeyError("every graph is to be compiled")
+    if (state := torch_private.tracing_state()) is None:
+        raise NoKeyError("it is traced within another transformation")
+    placeholders = gm.graph.find_nodes(op="placeholder")
+    traced = [_input(node.meta["example_value"]) for node in placeholders]
+    if any(type(x) not in (*PLAIN_TYPES, int, torch.SymInt) for x in inputs):
+        raise NoKeyError("an input is no plain tensor or integer")
+    given = list(map(_input, inputs))
+    return cache.key_of(_graph(gm), traced, given, options, state, _settings(), _machine())
+
+
+def _input(x: Any) -> Any:
+    if not isinstance(x, torch.Tensor):
+        return x, x.node.hint if isinstance(x, torch.SymInt) else None
+    flags = x.requires_grad, x.is_leaf, x.is_conj(), x.is_neg(), x.is_inference()
+    kind = isinstance(x, torch.nn.Parameter), torch_private.is_view(x), x.dtype, x.device
+    storage = x.storage_offset(), x.untyped_storage().nbytes()
+    return kind, flags, x.shape, x.stride(), storage
+
+
+def _graph(gm: GraphModule) -> list[Any]:
+    if [*gm.parameters(), *gm.buffers()] or hasattr(gm, "saved_tensors_hooks_pack_0"):
+        raise NoKeyError("it holds tensors or hooks")
+    if gm.meta.get("_checkpoint_context_fn"):
+        raise NoKeyError("a function decides what it saves")
+    numbers = {node: number for number, node in enumerate(gm.graph.nodes)}
+
+    def leaf(value: Any) -> Any:
+        if isinstance(value, Node):
+            return {numbers[value]}  # no literal is a set
+        if type(value) not in _LITERALS:
+            raise NoKeyError(f"an op takes a {type(value).__name__}")
+        return value
+
+    # The source lines end up in messages and in the binaries' line information.
+    return [
+        (
+            node.op,
+            _target(gm, node),
+            map_aggregate((node.args, node.kwargs), leaf),
+            node.meta.get("stack_trace"),
+            node.meta.get("custom"),
+        )
+        for node in numbers
+    ]
+
+
+def _target(gm: GraphModule, node: Node) -> Any:
+    target: Any = node.target
+    if node.op in ("placeholder", "output"):
+        return None
+    if node.op in ("get_attr", "call_module"):
+        if not isinstance(inner := getattr(gm, target), GraphModule):
+            raise NoKeyError(f"it holds a {type(inner).__name__}")
+        return _graph(inner)
+    if name := torch_private.higher_order_name(target):
+        if name not in _HIGHER_ORDER:
+            raise NoKeyError(f"it calls {name}")
+        return name
+    torch_private.require_cacheable(node)
+    if node.op == "call_method":
+        return target
+    module = getattr(target, "__module__", None) or ""
+    if module.startswith(("torch._ops", "torch.ops")):
+        if str(target).partition(".")[0] not in _NAMESPACES:
+            raise NoKeyError(f"it calls {target}")
+        return str(target)
+    if module.partition(".")[0] not in ("torch", "_operator", "math", "builtins"):
+        raise NoKeyError(f"it calls {target}")
+    return module, target.__qualname__, target.__name__
+
+
+def _settings() -> Any:
+    cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
+    return (
+        (torch.is_grad_enabled(), torch.is_inference_mode_enabled()),
+        (torch.get_default_dtype(), torch.get_default_device()),
+        [(torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in ("cpu", "cuda")],
+        (torch.is_autocast_cache_enabled(), torch.is_anomaly_enabled()),
+        (torch.get_deterministic_debug_mode(), torch.utils.deterministic.fill_uninitialized_memory),  # type: ignore[attr-defined]
+        (cuda.matmul.fp32_precision, cuda.matmul.allow_fp16_reduced_precision_reduction),
+        cuda.matmul.allow_bf16_reduced_precision_reduction,
+        (cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()),
+        (cuda.math_sdp_enabled(), cuda.fp16_bf16_reduction_math_sdp_allowed()),
+        (cudnn.enabled, cudnn.deterministic, cudnn.conv.fp32_precision),  # type: ignore[attr-defined]
+        (torch.backends.mkldnn.enabled, torch.backends.opt_einsum.enabled),
+        (torch.backends.opt_einsum.strategy, torch.compiler.config.cache_key_tag),
+    )
+
+
+def _machine() -> Any:
+    gpus: Any = torch.cuda.is_available()
+    if torch.cuda.is_initialized():
+        names = list(map(torch.cuda.get_device_name, range(torch.cuda.device_count())))
+        gpus = names, torch.cuda.current_device(), torch.backends.cudnn.version()
+    versions = sys.version, torch.__version__, torch.version.git_version
+    return gpus, versions, triton_private.fingerprint()
