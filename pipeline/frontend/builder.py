@@ -155,6 +155,8 @@ class Builder:
         pieces = [piece for piece in pieces if piece.shape[dim] != 0] or pieces[:1]
         if len(pieces) == 1:
             return pieces[0]
+        # Other sizes may be equal only by a guard.
+        pieces = [p.expand([*shape[:dim], p.shape[dim], *shape[dim + 1 :]]) for p in pieces]
         shape[dim] = sum((piece.shape[dim] for piece in pieces), symbolic.expr(0))
         return self.op("cat", pieces, shape, pieces[0].dtype, dim=dim)
 
@@ -212,7 +214,8 @@ class Builder:
 
     def write(self, target: Placed, source: Operand) -> None:
         if not (isinstance(source, Tensor) and target.same_memory(source)):
-            self.ir.op("graph.write", [target.buffer, self.tensor(source, target.dtype).value])
+            value = self.tensor(source, target.dtype).expand(target.shape).value
+            self.ir.op("graph.write", [target.buffer, value])
             target.storage.mutated()
 
     def scatter(

@@ -165,9 +165,41 @@ class _Expansion:
             )
         return result
 
+    def by_reciprocal(self, atom: Atom) -> ir.Value | None:
+        """Divides a program's lanes by a small run-time size with one multiplication each.
+
+        `(x * ceil(2^32 / d)) >> 32` is `x // d` while `x * d < 2^32`, so the uniform part of the
+        dividend is divided first. A size that allows wide accesses is left in Triton's sight.
+        """
+        (dividend, divisor), bounds = atom.args, self.lowering.ranges.bounds
+        lanes = sum((t for t in dividend.summands() if self.spread(t.symbols)[0]), symbolic.expr(0))
+        base, size = dividend - lanes, divisor.substitute(self.meaning)
+        (low, high), (least, most) = (
+            bounds.interval(lanes.substitute(self.meaning)),
+            bounds.interval(size),
+        )
+        narrow = (
+            size.constant is None
+            and bounds.multiple(size) % 2
+            and not self.spread(divisor.symbols)[0]
+        )
+        if not narrow or lanes == 0 or low < 0 or least < 2 or (high + most) * most >= 2**32:
+            return None
+        one, d = self.build.constant(1, "i32"), _resize(self.build, self.sum(divisor), "i32")
+        factor = self.binary(
+            "addi", self.binary("divui", self.build.constant(-1, "i32"), d, "i32"), one, "i32"
+        )
+        x = self.binary("addi", self.sum(base % divisor), self.sum(lanes), "i32")
+        quotient = self.build.value("kern.math", [x, factor], "i32", fn="mulhi")
+        if atom.kind == "%":
+            return self.binary("subi", x, self.binary("muli", quotient, d, "i32"), "i32")
+        return self.binary("addi", self.sum(base // divisor), quotient, self.type_for(atom.expr))
+
     def atom(self, atom: Atom) -> ir.Value:
         if not atom.args:
             return self.lowering.lowered[self.operands[atom]]
+        if atom.kind in ("//", "%") and (result := self.by_reciprocal(atom)) is not None:
+            return result
         type = self.type_for(*atom.args)
         a, b = (_resize(self.build, self.sum(arg), type) for arg in atom.args)
         if atom.kind in ("min", "max"):

@@ -1,14 +1,17 @@
-"""Splits the domain of a tiled kernel, so that `eliminate-masks` can prove masks true in its interior.
+"""Splits the domain of a tiled kernel, so that `eliminate-masks` can decide masks in each part.
 
 A loop whose last tile may be partial becomes a loop over the whole tiles and one over the rest. A
-pointwise kernel whose last program may be partial is copied into both branches of a test:
+pointwise kernel gets a copy for its interior, where no program is partial and none meets a pad's
+border, or one for each segment of a `cat`:
 
     store ... mask(p*1024 + lane < n)    ->    if p*1024 + 1023 < n { store ... } else { store ... }
 
 No mask changes here. Nothing is split where the mask is already proved, or no tile can be whole.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import combinations, combinations_with_replacement
 
 from pipeline import ir, symbolic
 from pipeline.analysis.ranges import Ranges, conjuncts
@@ -17,6 +20,8 @@ from pipeline.passes.indexing import build_guard, build_index, conjunction
 from pipeline.symbolic import Expr
 
 _MAX_OPS = 600  # past this, the copy costs more compile time than masks cost a kernel so long
+_MAX_SEGMENTS = 4
+_MAX_LIMITS = 16
 _SOURCES = ("arith.constant", "kern.program_id", "kern.lane")
 _NOT_POINTWISE = ("scf.for", "scf.if", "kern.reduce", "kern.scan")
 
@@ -38,39 +43,65 @@ class Peel(KernelPass):
                 _peel_loop(kernel, loop)
 
 
-def _in_last_lane(kernel: ir.Op, ranges: Ranges, condition: ir.Value) -> Expr | None:
-    """For an unproved limit on lanes that some tile meets whole, its margin in the worst lane."""
+def _in_worst_lane(kernel: ir.Op, ranges: Ranges, condition: ir.Value) -> Expr | None:
+    """For an unproved limit on lanes, its margin in the lane that is nearest to it."""
     margin, op = ranges.margin(condition), ir.definition(condition)
     if margin is None or op is None or ranges.proves(margin, op):
         return None
-    last = {
-        f"l{axis}": symbolic.expr(width - 1) for axis, width in enumerate(ir.get(kernel, "tile"))
-    }
-    lanes = margin.symbols & last.keys()
-    if not lanes or any(margin.stride(lane) != -1 for lane in lanes):
-        return None
-    worst = margin.substitute(last)
-    return None if ranges.bounds.less(worst, 0) else worst
+    widths = {f"l{axis}": width for axis, width in enumerate(ir.get(kernel, "tile"))}
+    worst = {}
+    for lane in margin.symbols & widths.keys():
+        if (step := margin.stride(lane)) is None or step.constant is None:
+            return None
+        worst[lane] = symbolic.expr(widths[lane] - 1 if step.constant < 0 else 0)
+    return margin.substitute(worst)
+
+
+def _can_hold(margins: Sequence[Expr], ranges: Ranges) -> bool:
+    """False only if one margin, or two together, are negative in every program."""
+    pairs = combinations_with_replacement(margins, 2)
+    return not any(ranges.bounds.less(a + b, 0) for a, b in pairs)
+
+
+def _regions(kernel: ir.Op, ops: list[ir.Op], ranges: Ranges) -> list[tuple[Expr, ...]]:
+    """The parts of the grid that get a copy, each as margins that hold in its programs."""
+
+    def limits(op: ir.Op) -> tuple[Expr, ...]:
+        found = (_in_worst_lane(kernel, ranges, part) for part in conjuncts(op.operands[2]))
+        return tuple(m for m in found if m is not None and all(s[0] in "ap" for s in m.symbols))
+
+    stores = (margin for op in ops if op.name == "kern.store" for margin in limits(op))
+    whole = tuple(margin for margin in dict.fromkeys(stores) if _can_hold([margin], ranges))
+    loads = dict.fromkeys(limits(op) for op in ops if op.name == "kern.load")
+    segments = [tuple(dict.fromkeys(whole + own)) for own in loads if not set(own) <= set(whole)]
+    interior = tuple(dict.fromkeys(sum(segments, whole)))
+    if len(interior) <= _MAX_LIMITS and _can_hold(interior, ranges):
+        return [interior] if interior else []
+    segments = segments if len(segments) <= _MAX_SEGMENTS else []
+    # Of two segments that a tile can be in at once, neither would decide the other's masks.
+    apart = not any(_can_hold(a + b, ranges) for a, b in combinations(segments, 2))
+    segments = [segment for segment in segments if apart and _can_hold(segment, ranges)]
+    return segments or ([whole] if whole else [])
 
 
 def _peel_programs(kernel: ir.Op, ops: list[ir.Op]) -> None:
     ranges = Ranges(kernel)
-    masks = [part for op in ops if op.name == "kern.store" for part in conjuncts(op.operands[2])]
-    found = dict.fromkeys(_in_last_lane(kernel, ranges, mask) for mask in masks)
-    margins = [m for m in found if m is not None and all(name[0] in "ap" for name in m.symbols)]
-    if not margins:
-        return
-    build = ir.Builder(ir.body(kernel), kernel.location)
-    whole = conjunction(build, [build_guard(build, margin, ranges.values) for margin in margins])
-    branch = build.op("scf.if", [whole], regions=2)
-    ends = [ir.Builder(build.block(branch, region=region)).op("scf.yield") for region in (0, 1)]
-    for op in ops:
-        if op.name not in _SOURCES:
+    build, body = (
+        ir.Builder(ir.body(kernel), kernel.location),
+        [op for op in ops if op.name not in _SOURCES],
+    )
+    for margins in _regions(kernel, ops, ranges):
+        inside = conjunction(build, [build_guard(build, m, ranges.values) for m in margins])
+        branch = build.op("scf.if", [inside], regions=2)
+        ends = [ir.Builder(build.block(branch, region=at)).op("scf.yield") for at in (0, 1)]
+        for op in body:
             op.move_before(ends[0])
-    copy = build.clone(branch)
-    for op in ir.ops(ir.body(copy))[:-1]:
-        op.move_before(ends[1])
-    ir.erase(copy)
+        copy = build.clone(branch)
+        body = ir.ops(ir.body(copy))[:-1]
+        for op in body:
+            op.move_before(ends[1])
+        ir.erase(copy)
+        build = ir.Builder(ends[1], kernel.location)
 
 
 def _peel_loop(kernel: ir.Op, loop: ir.Op) -> None:
@@ -78,10 +109,14 @@ def _peel_loop(kernel: ir.Op, loop: ir.Op) -> None:
     low, high, step = (ranges[operand] for operand in list(loop.operands)[:3])
     counter = ranges[ir.body(loop).arguments[0]]
     margins = (
-        _in_last_lane(kernel, ranges, op.result) for op in ir.walk(loop) if op.name == "arith.cmpi"
+        _in_worst_lane(kernel, ranges, op.result) for op in ir.walk(loop) if op.name == "arith.cmpi"
     )
     # The limit must be the loop's own, less a constant: the margin is `high - counter - width`.
-    widths = ((high - counter - margin).constant for margin in margins if margin is not None)
+    widths = (
+        (high - counter - margin).constant
+        for margin in margins
+        if margin is not None and not ranges.bounds.less(margin, 0)
+    )
     width = next((width for width in widths if width and width > 1), None)
     if width is None or not step.constant:
         return

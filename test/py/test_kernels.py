@@ -91,6 +91,25 @@ def test_an_unmasked_interior_where_they_do_not():
     assert "ld.global.v4" in kernel.ptx
 
 
+def test_each_segment_of_a_cat_computes_its_own_piece_alone(device):
+    def fn(a, b):
+        return torch.cat((a.exp(), b.sin()))
+
+    (variant,) = check(fn, *(torch.randn(n, device=device) for n in (5000, 3001))).variants
+    first, second, mixed = re.split(r"\} else \{", variant.ttir)
+    assert "__nv_expf" in first and "__nv_sinf" not in first and loads(first)[0][0] is False
+    assert "__nv_sinf" in second and "__nv_expf" not in second
+    assert [masked for masked, _ in loads(mixed)] == [True, True]
+
+
+@pytest.mark.parametrize("width", [3, 33, 1025, 2047])
+def test_lanes_are_not_divided_by_a_run_time_size(device, width):
+    x, bias = torch.randn(301, width, device=device), torch.randn(width, device=device)
+    (variant,) = check(lambda x, b: x + b, x, bias, dynamic=True, exact=True).variants
+    assert "tt.mulhiui" in variant.ttir
+    assert not re.search(r"arith\.(div|rem)[su]i .*tensor", variant.ttir)
+
+
 def test_a_load_through_one_index_is_one_scalar_load():
     def fn(x, table, slot):
         return x * table.gather(0, slot)

@@ -96,6 +96,8 @@ def check_loss_curve(device, steps):
     sizes = {"n_embd": 64, "n_layer": 2, "n_head": 2, "n_positions": 32, "vocab_size": 131}
     config = hf.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0, use_cache=False)
     model, _ = prepared(lambda: (hf.GPT2LMHeadModel(config), {}), True, device, torch.float32)
+    model.loss_type = "ForCausalLM"  # else it logs a warning, which Dynamo cannot trace
+    model.loss_type = "ForCausalLM"  # else it logs a warning, which breaks the graph
     starts = torch.randint(131, (steps, 16, 1), device=device)
     batches = (starts + 7 * torch.arange(32, device=device)) % 131  # a token decides the next
 

@@ -118,9 +118,9 @@ def test_discrete_distributions_and_narrow_types(device):
 def test_layers_share_a_kernel_but_not_a_mask(device):
     def layers(x, w):
         first = F.dropout(x @ w, 0.25)
-        return first, F.dropout(torch.addmm(x, first, w), 0.25)
+        return first, F.dropout(first @ w, 0.25)
 
-    x, w = torch.ones(256, 64, device=device), torch.eye(64, device=device)
+    x, w = torch.ones(256, 64, device=device), torch.full((64, 64), 1 / 64, device=device)
     with recording() as record:
         first, second = compiled(layers)(x, w)
     assert (record.launches, len(record.kernels)) == (2, 1)

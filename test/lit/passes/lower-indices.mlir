@@ -114,3 +114,30 @@
 ^bb0(%n: index):
   %i = "kern.axis"(%n) {number = 0} : (index) -> index
 }) {sym_name = "untiled", facts = [{}]} : () -> ()
+
+// -----
+
+"kern.func"() ({
+^bb0(%p: !kern.ptr<f32>, %n: index):
+  %true = arith.constant true
+  %program = "kern.program_id"() {dim = 0} : () -> index
+  %lane = "kern.lane"() {axis = 0} : () -> index
+  // CHECK: "kern.math"({{.*}}) {fn = "mulhi"}
+  %i = "kern.index"(%program, %lane, %n) {expr = "(v0*256 + v1) % v2"} : (index, index, index) -> index
+  %x = "kern.load"(%p, %i, %true) : (!kern.ptr<f32>, index, i1) -> f32
+  // CHECK-LABEL: sym_name = "small_divisor_by_its_reciprocal"
+}) {sym_name = "small_divisor_by_its_reciprocal", facts = [{}, {min = 33, max = 64}], grid = "9", tile = [256], warps = 1} : () -> ()
+
+// -----
+
+"kern.func"() ({
+^bb0(%p: !kern.ptr<f32>, %n: index):
+  %true = arith.constant true
+  %program = "kern.program_id"() {dim = 0} : () -> index
+  %lane = "kern.lane"() {axis = 0} : () -> index
+  // CHECK-NOT: mulhi
+  // CHECK: arith.remui
+  %i = "kern.index"(%program, %lane, %n) {expr = "(v0*256 + v1) % v2"} : (index, index, index) -> index
+  %x = "kern.load"(%p, %i, %true) : (!kern.ptr<f32>, index, i1) -> f32
+  // CHECK-LABEL: sym_name = "large_divisor_by_division"
+}) {sym_name = "large_divisor_by_division", facts = [{}, {min = 33, max = 65536}], grid = "9", tile = [256], warps = 1} : () -> ()

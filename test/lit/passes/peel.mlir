@@ -134,3 +134,51 @@
   %total = "kern.reduce"(%sums) {axes = [0], kind = "sum"} : (f32) -> f32
   // CHECK-LABEL: sym_name = "loop_over_1024"
 }) {sym_name = "loop_over_1024", facts = [{}], grid = "1", tile = [256], warps = 1} : () -> ()
+
+// -----
+
+"kern.func"() ({
+^bb0(%a: !kern.ptr<f32>, %b: !kern.ptr<f32>, %out: !kern.ptr<f32>):
+  %true = arith.constant true
+  %cut = arith.constant 300 : index
+  %program = "kern.program_id"() {dim = 0} : () -> index
+  %lane = "kern.lane"() {axis = 0} : () -> index
+  %i = "kern.index"(%program, %lane) {expr = "v0*256 + v1"} : (index, index) -> index
+  %j = "kern.index"(%i, %cut) {expr = "v0 - v1"} : (index, index) -> index
+  %first = arith.cmpi slt, %i, %cut : index
+  %second = arith.cmpi sge, %i, %cut : index
+  // CHECK: scf.if
+  // CHECK: "kern.load"(%arg0, %{{.*}}, %true
+  // CHECK: "kern.load"(%arg1, %{{.*}}, %false
+  // CHECK: } else {
+  // CHECK: scf.if
+  // CHECK: "kern.load"(%arg0, %{{.*}}, %false
+  // CHECK: "kern.load"(%arg1, %{{.*}}, %true
+  // CHECK: } else {
+  // CHECK: arith.select
+  %x = "kern.load"(%a, %i, %first) : (!kern.ptr<f32>, index, i1) -> f32
+  %y = "kern.load"(%b, %j, %second) : (!kern.ptr<f32>, index, i1) -> f32
+  %z = arith.select %first, %x, %y : f32
+  "kern.store"(%out, %i, %true, %z) {axes = [0], kind = "unique"} : (!kern.ptr<f32>, index, i1, f32) -> ()
+  // CHECK-LABEL: sym_name = "two_segments"
+}) {sym_name = "two_segments", facts = [{}, {}, {}], grid = "4", tile = [256], warps = 1} : () -> ()
+
+// -----
+
+"kern.func"() ({
+^bb0(%a: !kern.ptr<f32>, %b: !kern.ptr<f32>, %out: !kern.ptr<f32>):
+  %true = arith.constant true
+  %cut = arith.constant 100 : index
+  %program = "kern.program_id"() {dim = 0} : () -> index
+  %lane = "kern.lane"() {axis = 0} : () -> index
+  %i = "kern.index"(%program, %lane) {expr = "v0*256 + v1"} : (index, index) -> index
+  %j = "kern.index"(%i, %cut) {expr = "v0 - v1"} : (index, index) -> index
+  %first = arith.cmpi slt, %i, %cut : index
+  %second = arith.cmpi sge, %i, %cut : index
+  // CHECK-NOT: scf.if
+  %x = "kern.load"(%a, %i, %first) : (!kern.ptr<f32>, index, i1) -> f32
+  %y = "kern.load"(%b, %j, %second) : (!kern.ptr<f32>, index, i1) -> f32
+  %z = arith.select %first, %x, %y : f32
+  "kern.store"(%out, %i, %true, %z) {axes = [0], kind = "unique"} : (!kern.ptr<f32>, index, i1, f32) -> ()
+  // CHECK-LABEL: sym_name = "segments_within_one_tile"
+}) {sym_name = "segments_within_one_tile", facts = [{}, {}, {}], grid = "1", tile = [256], warps = 1} : () -> ()
