@@ -150,7 +150,7 @@ class _Match:
         return simplify(x.substitute(self.values)) == simplify(y.substitute(self.values))
 
     def _names(self, axes: Expr) -> frozenset[str]:
-        return axes.substitute(self.values).symbols
+        return self.symbols.axes_in(axes.substitute(self.values)).symbols
 
     def fits_one_kernel(self) -> bool:
         """Whether `tile` has a schedule for the two nests together, whatever the sizes are."""

@@ -85,13 +85,15 @@ class Nest:
 
     def substitute(self, values: Mapping[str, Expr]) -> None:
         """Rewrites the steps, but not `axes`."""
-        simplify = self.symbols.bounds.simplify
+        simplify, axes_in = self.symbols.bounds.simplify, self.symbols.axes_in
         for node in self.nodes:
-            node.domain = node.domain.substitute(values)
+            node.domain = axes_in(node.domain.substitute(values))
             for step in node.steps:
-                if step.exprs:
+                if step.op == "reduce":
+                    step.exprs = (axes_in(step.exprs[0].substitute(values)),)
+                elif step.exprs:
                     step.exprs = tuple(simplify(e.substitute(values)) for e in step.exprs)
-        self.split = self.split.substitute(values)
+        self.split = axes_in(self.split.substitute(values))
         self.__dict__.pop("accesses", None)
 
     def absorb(self, other: Nest) -> None:

@@ -8,7 +8,7 @@ from pipeline.dialects import host
 from pipeline.passes.fuse.dag import Dag, Vertex
 from pipeline.passes.fuse.nest import Nest, Node
 from pipeline.passes.fuse.program import Def, HostOp, Program
-from pipeline.passes.fuse.splitting import wants_split
+from pipeline.passes.fuse.splitting import note_inner_dimensions, wants_split
 from pipeline.passes.fuse.steps import PART, Evaluator, Index, Symbols
 from pipeline.targets.gpu import Gpu
 
@@ -24,6 +24,8 @@ def build_nodes(program: Program, gpu: Gpu) -> Dag:
             # A value's own memory is best filled as soon as it is known, which frees its inputs.
             is_home = item.kind == "write" and item.operands[0].home is item
             priority = item.operands[0].order + 0.5 if is_home else item.order
+            if not item.results:
+                note_inner_dimensions(nest)
             split = item.kind == "reduce" and wants_split(nest, gpu)
             for part in [nest, _split(nest, item, gpu)] if split else [nest]:
                 order.add_nest(part, priority)

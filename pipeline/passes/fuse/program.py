@@ -49,6 +49,7 @@ class Def:
     users: list[Def] = field(default_factory=list)
     anchor: bool = False
     home: Def | None = None  # the write that gives this value memory of its own
+    inner: int = -1  # of an anchor, the dimension along which what it is made of is adjacent
 
 
 @dataclass(eq=False)

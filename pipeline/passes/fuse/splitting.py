@@ -1,6 +1,6 @@
 """When a reduction with too few rows to fill the GPU is split over programs, and into how many."""
 
-from pipeline.passes.fuse.nest import Nest
+from pipeline.passes.fuse.nest import Access, Nest
 from pipeline.targets.gpu import Gpu
 
 _PROGRAM_BYTES_PER_US = 40_000  # what a lone program streams
@@ -9,12 +9,32 @@ _PROGRAMS = 8  # for each multiprocessor, once split
 _LEAST_BYTES = 16384  # that a part is worth
 
 
+def _largest_read(nest: Nest) -> Access | None:
+    reads = [a for group in nest.accesses.values() for a in group if not a.writes]
+    return max(reads, key=nest.bytes, default=None)
+
+
+def _is_adjacent(read: Access, axis: str) -> bool:
+    step = read.step
+    follows_sources = step.op == "fetch" and step.data.inner >= 0
+    return (step.exprs[step.data.inner] if follows_sources else read.address).stride(axis) == 1
+
+
+def note_inner_dimensions(nest: Nest) -> None:
+    """An anchor has no strides yet. It will be laid out, or read through, as its sources are."""
+    read = _largest_read(nest)
+    for step in nest.steps():
+        if read and step.op == "define" and len(step.exprs) > 1:
+            for dim, at in enumerate(step.exprs):
+                if any(at.stride(axis) == 1 and _is_adjacent(read, axis) for axis in at.symbols):
+                    step.data.inner = dim
+
+
 def _programs(nest: Nest, reduced: frozenset[str]) -> int:
     """How many programs the axes that are kept can occupy."""
     kept = [axis for axis in nest.axes if axis not in reduced]
-    reads = [a for group in nest.accesses.values() for a in group if not a.writes]
-    largest = max(reads, key=nest.bytes, default=None)
-    if largest is None or not any(largest.address.stride(axis) == 1 for axis in kept):
+    largest = _largest_read(nest)
+    if largest is None or not any(_is_adjacent(largest, axis) for axis in kept):
         return nest.points(kept)
     element = nest.bytes(largest) / max(nest.points(largest.address.symbols & {*nest.axes}), 1)
     return max(1, int(nest.points(kept) * element / _COLUMN_BYTES))

@@ -53,6 +53,12 @@ class Symbols:
         self.sizes[name] = size
         return name
 
+    def axes_in(self, total: Expr) -> Expr:
+        """A sum of axes, without the symbolic sizes that splitting one multiplies into it."""
+        if total.symbols <= self.sizes.keys():
+            return total
+        return sum(map(symbolic.symbol, total.symbols & self.sizes.keys()), symbolic.expr(0))
+
 
 def broadcast(index: Index, shape: Index) -> Index:
     """The index in an operand of `shape` for `index` in the result."""
