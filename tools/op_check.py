@@ -124,6 +124,15 @@ def _generator_states(device: str) -> list[bytes]:
     return [state.numpy().tobytes() for state in states]
 
 
+def _refuse_division_by_zero(op: Any, call: Call) -> None:
+    """It raises on the CPU, and gives an unspecified value on a GPU."""
+    try:
+        call_each(op, pytree.tree_map_only(torch.Tensor, torch.Tensor.cpu, copied([call])))
+    except Exception as failure:
+        if "ZeroDivisionError" in str(failure):
+            raise
+
+
 def make_trial(entry: Any, case: str, device: str) -> Trial | None:
     """None where eager itself has nothing to offer."""
     gradient = case == "gradient"
@@ -145,6 +154,8 @@ def make_trial(entry: Any, case: str, device: str) -> Trial | None:
         call = ((sample.input, *sample.args), sample.kwargs)
         try:
             evaluate(call_each, entry.op, copied([call]))
+            if case == "int64" and device != "cpu":
+                _refuse_division_by_zero(entry.op, call)
         except Exception:
             continue
         calls.append(call)
@@ -195,6 +206,7 @@ def serve(device: str) -> None:
     os.dup2(2, 1)
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
+    torch.backends.cudnn.allow_tf32 = False  # whose errors depend on the algorithm that cuDNN picks
     # The other cores have their own entries to compile.
     cubin.pool.start = lambda count: None  # type: ignore[method-assign]
     entries = {entry.full_name: entry for entry in operator_database()}
