@@ -37,13 +37,13 @@ from pipeline.symbolic import Expr
 # `mulhi` is the upper half of an unsigned product.
 # `philox(key, low, high, n)`, on i64, is word n of Philox4x32-10 for the counter (low, high).
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+_UNARY_MATH = (
+    "exp exp2 expm1 log log2 log10 log1p sqrt rsqrt cbrt sin cos tan asin acos atan sinh cosh tanh "
+    "asinh acosh atanh erf erfc erfcx erfinv erfcinv lgamma normcdf normcdfinv cyl_bessel_i0 "
+    "cyl_bessel_i1 j0 j1 y0 y1 floor ceil trunc rint"
+)
 MATH = {
-    **dict.fromkeys(
-        "exp exp2 expm1 log log2 log10 log1p sqrt rsqrt cbrt sin cos tan asin acos atan sinh cosh "
-        "tanh asinh acosh atanh erf erfc erfcx erfinv erfcinv lgamma normcdf normcdfinv "
-        "cyl_bessel_i0 cyl_bessel_i1 j0 j1 y0 y1 floor ceil trunc rint".split(),
-        1,
-    ),
+    **dict.fromkeys(_UNARY_MATH.split(), 1),
     "fast_exp": 1,
     **dict.fromkeys(("pow", "atan2", "hypot", "copysign", "nextafter"), 2),
 }

@@ -140,12 +140,13 @@ class Tensor:
         return self.view([self.shape[dim] for dim in order], index)
 
     def reshape(self, shape: Shape) -> Tensor:
-        new, index = [symbolic.expr(size) for size in shape], []
+        new = [symbolic.expr(size) for size in shape]
         if tuple(new) == self.shape:
             return self
         if self.numel == 0:
             return self.g.full(new, 0, self.dtype)
         at = position(len(new))
+        index: list[Expr] = []
         for old_dims, new_dims in _matching_runs(self.shape, new):
             steps = [0 if new[dim] == 1 else at[dim] for dim in new_dims]
             flat = symbolic.dot(steps, symbolic.dense_strides([new[dim] for dim in new_dims]))

@@ -1,4 +1,4 @@
-"""Gives buffers their lifetimes: each is allocated just before its first use, and freed after its last.
+"""Allocates each buffer just before its first use, and frees it after its last.
 
 Requires a fused function. A view keeps its source's memory alive by itself.
 

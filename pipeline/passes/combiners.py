@@ -31,7 +31,7 @@ class Arithmetic:
 def identity(build: ir.Builder, kind: str, types: Sequence[str]) -> list[ir.Value]:
     highest = [inf if is_float(type) else 2 ** (int(type[1:]) - 1) - 1 for type in types]
     lowest = -highest[0] - 1
-    numbers = {
+    numbers: dict[str, Sequence[float]] = {
         "sum": [0],
         "prod": [1],
         "max": [lowest],
@@ -41,8 +41,8 @@ def identity(build: ir.Builder, kind: str, types: Sequence[str]) -> list[ir.Valu
         **{softmax: [lowest, 0] for softmax in EXPONENTIALS},
         "moments": [0, 0, 0],
         "logaddexp": [lowest],
-    }[kind]
-    return [build.constant(number, type) for number, type in zip(numbers, types)]
+    }
+    return [build.constant(number, type) for number, type in zip(numbers[kind], types)]
 
 
 def combine(build: ir.Builder, kind: str, a: State, b: State, scan: bool = False) -> list[ir.Value]:

@@ -55,7 +55,7 @@ class _Lowering:
 
     def type_for(self, *exprs: Expr) -> str:
         ends = [end for e in exprs for end in self.ranges.bounds.interval(e)]
-        return "i32" if -(2**31) <= min(ends) and max(ends) < 2**31 else "i64"
+        return "i32" if min(ends) >= -(2**31) and max(ends) < 2**31 else "i64"
 
     def run(self) -> None:
         for argument in ir.body(self.kernel).arguments:

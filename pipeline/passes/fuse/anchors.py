@@ -111,9 +111,9 @@ def _recipe(value: Def, recipes: dict[Def, _Recipe], bounds: Bounds) -> _Recipe:
     parts = {operand: recipes[operand] for operand in value.operands}
     elements = _elements(value, bounds)
     for part in parts.values():
-        for source, size in part.inputs.items():
+        for source, read in part.inputs.items():
             inputs[source] = max(
-                inputs.get(source, 0), min(size, elements * ELEMENT_BYTES[source.dtype])
+                inputs.get(source, 0), min(read, elements * ELEMENT_BYTES[source.dtype])
             )
     own = (
         0

@@ -11,7 +11,7 @@ from pipeline.symbolic import Atom, Expr
 
 
 class Instruction(NamedTuple):
-    """A step whose `args` are positions in the kernel. A load's or a store's data has an argument's.
+    """A step whose `args` are positions in the body, and whose `Place` is an argument's number.
 
     Its expressions name the axes `x0, x1, ...`, the sizes `n0, n1, ...` and indices `y0, y1, ...`.
     """

@@ -1,4 +1,4 @@
-"""Makes a nest of each anchor and each write, and orders them and the host ops by what they touch."""
+"""Makes a nest of each anchor and write, and orders them and the host ops by what they touch."""
 
 from collections import defaultdict
 from typing import Any

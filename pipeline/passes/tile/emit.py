@@ -83,8 +83,8 @@ class Emitter:
         block = top.block(top.op("kern.func", attributes=attributes, regions=1), old.types)
         build = ir.Builder(block, kernel.location)
         self.symbols = {f"a{at}": argument for at, argument in enumerate(block.arguments)}
-        for dim in range(len(layout.grid)):
-            self.symbols[f"p{dim}"] = build.value("kern.program_id", [], "index", dim=dim)
+        for at in range(len(layout.grid)):
+            self.symbols[f"p{at}"] = build.value("kern.program_id", [], "index", dim=at)
         for axis in range(len(layout.tile)):
             self.symbols[f"l{axis}"] = build.value("kern.lane", [], "index", axis=axis)
         part = next(
