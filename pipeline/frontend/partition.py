@@ -36,7 +36,7 @@ _CHEAP = {
     *(aten.gelu, aten.silu, aten.mish, aten.softplus, aten.elu, aten.leaky_relu, aten.glu),
     *(aten.hardtanh, aten.hardswish, aten.hardsigmoid, aten.threshold, aten.masked_fill),
     *(aten.native_dropout_backward, random.seeded, operator.getitem),
-    *(statistics.softmax_from, statistics.normalized),
+    *(statistics.softmax_from, statistics.normalized, rewrites.training.batch_normalized),
 }
 
 

@@ -167,6 +167,8 @@ def test_a_constant_that_a_library_reads_is_folded(device):
 @pytest.fixture
 def as_on_gpu(monkeypatch):
     monkeypatch.setattr(rewrites, "_suits_gpu_libraries", lambda gm: True)
+    with torch.compiler.config.patch(force_disable_caches=True):  # no key holds the patches
+        yield
 
 
 def half(*shape, device):
@@ -203,6 +205,18 @@ def test_convolutions_run_channels_last(dynamic, device):
     calls = [operands(record, f"aten.convolution{end}.default") for end in ("", "_backward")]
     assert list(map(len, calls)) == [2, 2]
     assert all(buffer.strides[1] == 1 for each in calls for call in each for buffer in call)
+
+
+@pytest.mark.usefixtures("as_on_gpu")
+def test_a_stem_saves_one_activation_and_short_indices(device):
+    layers = nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(3, 2, 1)
+    stem, x = nn.Sequential(*layers).to(device), torch.randn(2, 3, 8, 8, device=device)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        check(stem, x, backward=True)
+        output = pipeline.compile(stem, fullgraph=True)(x)
+    saved = output.grad_fn.saved_tensors
+    images = [(tuple(x.shape), x.dtype) for x in saved if x.ndim == 4 and x.shape[:2] == (2, 8)]
+    assert sorted(images) == [((2, 8, 4, 4), torch.int16), ((2, 8, 8, 8), torch.float32)]
 
 
 @pytest.mark.usefixtures("as_on_gpu")

@@ -10,6 +10,7 @@ from torch.fx import GraphModule
 
 from pipeline.frontend import fx_compile
 from pipeline.frontend.duplicates import merge_duplicates
+from pipeline.frontend.rewrites import training
 from pipeline.frontend.rewrites.alignment import align_products
 from pipeline.frontend.rewrites.attention import simplify_attention
 from pipeline.frontend.rewrites.channels_last import use_channels_last
@@ -26,6 +27,9 @@ def before_tracing(gm: GraphModule) -> None:
 def for_training(joint: GraphModule) -> None:
     """Before the graph is partitioned, so that what is saved suits the backward pass too."""
     if _suits_gpu_libraries(joint):
+        training.recompute_relu_masks(joint.graph)
+        training.slim_max_pools(joint.graph)
+        training.gather_counters(joint.graph)
         _arrange_library_calls(joint)
 
 
@@ -48,7 +52,8 @@ def for_export(gm: GraphModule) -> None:
 def _suits_gpu_libraries(gm: GraphModule) -> bool:
     """Whether all that matters is on one GPU. An op on any other device would be PyTorch's."""
     values = [node.meta.get("val") for node in gm.graph.nodes]
-    devices = {x.device for x in values if isinstance(x, torch.Tensor) and x.ndim}
+    floats = [x for x in values if isinstance(x, torch.Tensor) and x.is_floating_point()]
+    devices = {x.device for x in floats if x.ndim and not x.is_meta}
     device = fx_compile.main_device(gm)
     return device.type == "cuda" and devices == {device}
 

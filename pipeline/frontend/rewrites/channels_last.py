@@ -12,11 +12,12 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true as proved
 
-from pipeline.frontend.editing import insert, results
+from pipeline.frontend.editing import insert, replace, results
 from pipeline.frontend.registry import aten, prims, rule_for
 from pipeline.frontend.rewrites.nodes import HALVES, calls_of, emit, fake_of, is_plain, packet_of
+from pipeline.frontend.rewrites.training import batch_normalized
 
-# For each op, the position of its image operand. It is the last but one of the tensors it lays out.
+# The position of each op's image. The operands up to the next one, the weight, are laid out.
 _IMAGE = {aten.convolution.default: 0, aten.convolution_backward.default: 1}
 _ANY_LAYOUT = {
     *(aten._to_copy, prims.convert_element_type, aten.cat, aten.constant_pad_nd),
@@ -29,9 +30,11 @@ _ANY_LAYOUT_FAMILIES = ("batch_norm", "pool2d", "upsample")
 
 def use_channels_last(graph: Graph) -> None:
     convolutions = [node for node in calls_of(graph, *_IMAGE) if _gains(node)]
-    region = _spread(convolutions)
-    for node in sorted(region):
-        _lay_out(node, set(convolutions))
+    if convolutions:
+        _drop_aliases(graph)
+    chosen = set(convolutions)
+    for node in sorted(_spread(convolutions)):
+        _lay_out(node, chosen)
     copies: dict[Node, Node] = {}
     for node in convolutions:
         for operand in _operands(node):
@@ -40,6 +43,13 @@ def use_channels_last(graph: Graph) -> None:
                     order = torch.channels_last
                     copies[operand] = emit(node, aten.clone.default, operand, memory_format=order)
                 node.replace_input_with(operand, copies[operand])
+
+
+def _drop_aliases(graph: Graph) -> None:
+    """Autograd saves a result through these, and as views they would pin its strides."""
+    for node in calls_of(graph, aten.detach.default, aten.alias.default):
+        if is_plain(fake_of(node)) and all(user.op != "output" for user in node.users):
+            replace(node, node.all_input_nodes[0])
 
 
 def _operands(convolution: Node) -> list[Any]:
@@ -70,6 +80,8 @@ def _is_channels_last(fake: torch.Tensor) -> bool:
 
 
 def _takes_any_layout(node: Node) -> bool:
+    if node.target is batch_normalized:
+        return True
     if node.op != "call_function" or not hasattr(node.target, "tags") or not rule_for(node.target):
         return False
     if torch.Tag.nondeterministic_seeded in node.target.tags or packet_of(node) is aten.copy_:

@@ -188,6 +188,11 @@ def _batch_norm(
     return [_normalize_channels(x, mean, rstd, weight, bias), mean, rstd, *running]
 
 
+def normalize_batch(x: Tensor, mean: Tensor, rstd: Tensor, weight: Any, bias: Any) -> Tensor:
+    """The very result of a batch norm, from the statistics that it saved."""
+    return _normalize_channels(x.widen(), *_given_statistics(x.widen(), mean, rstd), weight, bias)
+
+
 def _given_statistics(x: Tensor, mean: Tensor | None, variance: Tensor | None) -> list[Tensor]:
     if mean is None or variance is None:
         raise UnsupportedError("batch norm with no statistics")

@@ -22,6 +22,7 @@ _COSTS = {
 _SHARED_COST = 100  # the most that each of several users recomputes
 _BROADCAST_COST = 40  # the most that is recomputed along a broadcast
 _BROADCAST_INPUTS = 6
+_TINY_BYTES, _TINY_COST = 1 << 14, 3
 _MAX_INPUTS = 24
 _MAX_DEPTH = 64  # bounds the recursion in `steps`
 
@@ -61,6 +62,8 @@ def _pays(value: Def, recipe: _Recipe, size: int, uses: int, broadcast: bool) ->
         return True
     if broadcast and (recipe.cost > _BROADCAST_COST or len(recipe.inputs) > _BROADCAST_INPUTS):
         return True
+    if broadcast and not value.home and size <= _TINY_BYTES and recipe.cost <= _TINY_COST:
+        return False  # such as a channel's scale, which is not worth a launch
     # Reading a value back moves its size once if it is stored anyway, and else twice at most.
     reading_back = size if value.home else 1.5 * size
     return uses > 1 and (sum(recipe.inputs.values()) >= reading_back or recipe.cost > _SHARED_COST)
