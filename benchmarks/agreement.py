@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import Module
 
 Values = dict[str, Tensor]
+_FLOAT32_TOLERANCE = 1.3e-6  # relative, as in `torch.testing`
 
 
 def prepared(
@@ -64,7 +65,7 @@ def disagreement(actual: Values, eager: Values, precise: Values) -> str | None:
     """Describes the first value whose error against `precise` is over twice eager's, if any.
 
     The error is a Euclidean norm: after many layers the largest one is a matter of chance. One
-    unit in the last place is always allowed.
+    unit in the last place is always allowed, and in float32 the usual relative tolerance.
     """
     if actual.keys() != eager.keys():
         return f"it gives {list(actual)}, and eager {list(eager)}"
@@ -78,7 +79,8 @@ def disagreement(actual: Values, eager: Values, precise: Values) -> str | None:
         if not expected.is_floating_point():
             return f"{name} differs"
         error, eagers = _norm(ours - exact), _norm(expected - exact)
-        if not error <= max(2 * eagers, torch.finfo(expected.dtype).eps * _norm(exact)):
+        unit = max(torch.finfo(expected.dtype).eps, _FLOAT32_TOLERANCE)
+        if not error <= max(2 * eagers, unit * _norm(exact)):
             return f"{name} has the error {error:.3g}, and eager's {eagers:.3g}"
     return None
 

@@ -1,4 +1,4 @@
-"""The models of `models.py` at a size that the interpreter runs in seconds, under the same names."""
+"""The models of `models.py` under the same names, so small that the interpreter runs them."""
 
 import torch
 import torchvision
