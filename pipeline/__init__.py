@@ -9,13 +9,23 @@ if TYPE_CHECKING:
     from pipeline.frontend.backend import compile
     from pipeline.frontend.export import export
     from pipeline.runtime.program import Program
+    from pipeline.saving.reader import load
 
-__all__ = ["InternalError", "PipelineError", "Program", "UnsupportedError", "compile", "export"]
+__all__ = [
+    "InternalError",
+    "PipelineError",
+    "Program",
+    "UnsupportedError",
+    "compile",
+    "export",
+    "load",
+]
 
 # Imported on first use: the IR tools and the compile workers start faster without torch.
 _HOMES = {
     "compile": "pipeline.frontend.backend",
     "export": "pipeline.frontend.export",
+    "load": "pipeline.saving.reader",
     "Program": "pipeline.runtime.program",
 }
 

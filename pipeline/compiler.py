@@ -18,6 +18,7 @@ from pipeline.errors import InternalError, UnsupportedError
 from pipeline.options import Options
 from pipeline.passes.base import Pass
 from pipeline.passes.registry import graph_passes, kernel_passes
+from pipeline.runtime import user_kernels
 from pipeline.runtime.codegen import Contract
 from pipeline.runtime.graph import CompiledGraph, observers
 from pipeline.runtime.kernel import Kernel, Variant
@@ -46,7 +47,8 @@ def compile_module(
             _refuse_fallbacks(plan)
         functions = ir.top_level(module, "kern.func")
         kernels = [_kernel(function, target, options, dump_folder) for function in functions]
-    by_name = {kernel.name: kernel for kernel in kernels}
+    plan, constants, users = user_kernels.as_launches(plan, constants, target)
+    by_name = {kernel.name: kernel for kernel in kernels + users}
     graph = CompiledGraph(plan, by_name, constants, contract, device, dump_folder)
     if dump_folder:
         graph.assemble(target)

@@ -103,6 +103,20 @@ class GetProgramIdOp(Dialect.Operation, name="get_program_id", traits=[Pure]):
         require(0 <= ir.get(op, "axis") < 3, "has an axis out of range")
 
 
+class GetNumProgramsOp(Dialect.Operation, name="get_num_programs", traits=[Pure]):
+    """The grid's size along `axis`. Only users' kernels have it."""
+
+    axis: Integer
+    count: ext.Result[mlir.IntegerType[32]]
+
+
+class ReshapeOp(Dialect.Operation, name="reshape", traits=[Pure]):
+    """The same elements in another shape. Only users' kernels have it."""
+
+    source: Operand
+    tensor: Result
+
+
 @checked
 class MakeRangeOp(Dialect.Operation, name="make_range", traits=[Pure]):
     """The integers in `[start, end)`, whose number is a power of two."""

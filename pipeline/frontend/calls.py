@@ -62,6 +62,7 @@ class Call(NamedTuple):
     kwargs: Any
     name: str = ""
     kind: str = ""
+    written: tuple[Placed, ...] = ()  # where the target has no schema to say so
 
 
 class Constants:

@@ -12,7 +12,7 @@ from torch.fx import GraphModule, Node, map_arg
 
 from pipeline import compiler, ir, torch_private
 from pipeline.errors import UnsupportedError
-from pipeline.frontend import fx_compile, rewrites
+from pipeline.frontend import fx_compile, rewrites, user_kernels
 from pipeline.frontend.decompositions import decompositions
 from pipeline.frontend.tracing import whole_upsampling
 from pipeline.options import Options
@@ -40,9 +40,11 @@ def export(
     describe(target)
     if not isinstance(args, tuple):
         raise TypeError(f"args must be a tuple of example inputs, not {type(args).__name__}")
-    traced = _trace(model, args, dict(kwargs or {}), dynamic_shapes)
+    with user_kernels.traceable(target, direct_calls=True):
+        traced = _trace(model, args, dict(kwargs or {}), dynamic_shapes)
     state, interface = _state(traced), _interface(traced, tuple(kwargs or ()))
     gm = _plain_graph(traced)
+    user_kernels.guard_constants(gm)
     rewrites.for_export(gm)
     given = [name for number, name in enumerate(interface.names) if number not in interface.fixed]
     contract = Contract(
@@ -65,7 +67,7 @@ def export(
         return fx_compile.compile_graph(gm, contract, settings, None, target).entry()
 
     text_after = partial(compiler.text_after, texts[0], target, settings)
-    return Program(graph, state, interface, entry_on, text_after)
+    return Program(graph, state, interface, entry_on, text_after, target, settings.replays)
 
 
 class _Function(torch.nn.Module):
@@ -90,7 +92,7 @@ def _trace(
     table.pop(aten.scaled_dot_product_attention.default, None)
     with torch.no_grad(), whole_upsampling():
         traced = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
-        return traced.run_decompositions(table)
+        return traced.run_decompositions(table, decompose_custom_triton_ops=True)
 
 
 def _apart(example: torch.Tensor) -> torch.Tensor:

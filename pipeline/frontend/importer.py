@@ -21,7 +21,7 @@ from pipeline import ir
 from pipeline.dialects import host
 from pipeline.dialects.base import ELEMENT_BYTES
 from pipeline.errors import UnsupportedError
-from pipeline.frontend import dtypes, higher_order
+from pipeline.frontend import dtypes, higher_order, user_kernels
 from pipeline.frontend.builder import Builder
 from pipeline.frontend.calls import (
     Arguments,
@@ -106,6 +106,7 @@ class Importer:
 
     def run(self) -> Imported:
         higher_order.unwrap(self.gm.graph)
+        user_kernels.unwrap(self.gm.graph, self.g.device)
         mark_in_place(self.gm.graph)
         for node in self.gm.graph.nodes:
             self.build.location = _location(node)
@@ -167,6 +168,8 @@ class Importer:
             return self._lookup(node.args[0])[node.args[1]]
         if node.target is aten._assert_tensor_metadata.default:
             return None  # tracing has checked it
+        if node.target is user_kernels.allocate:
+            return self.wrap(self.build.value("host.alloc", [], self.type_of(fake)), fake)
         if node.target is writable and node.meta["in_place"]:
             return self._lookup(node.args[0])
         if is_symbolic(fake) or isinstance(fake, int | float):
@@ -281,6 +284,8 @@ class Importer:
 
     def _describe_call(self, node: Node) -> Call:
         args, kwargs = self._lookup((node.args, node.kwargs))
+        if node.target is user_kernels.launch:
+            return user_kernels.describe_call(args, kwargs, self.symbols, self.constants)
         if higher_order_name(node.target):
             return higher_order.describe_call(node.target, args, kwargs, self.compile_subgraph)
         if node.target is aten._assert_scalar.default:
@@ -311,7 +316,7 @@ class Importer:
         fake = node.meta.get("val")
         fakes = [] if fake is None else leaves(fake)
         arguments = Arguments(self.symbols, self.constants, call.args, call.kwargs)
-        written = _written(call.target, call.args, call.kwargs)
+        written = [*call.written, *_written(call.target, call.args, call.kwargs)]
         inputs = [(n.meta.get("val"), self.values[n]) for n in node.all_input_nodes]
         aliases = [
             next((arguments.position(v) for f, v in inputs if _shares_memory(f, leaf)), -1)

@@ -6,6 +6,7 @@ The array of pointers to the slots never changes, so a launch is one `pack_into`
 
 import ctypes
 import math
+import operator
 import struct
 import threading
 from collections.abc import Callable, Sequence
@@ -20,7 +21,7 @@ from pipeline.dialects.kern import ALIGNMENT
 from pipeline.errors import PipelineError, UnsupportedError
 from pipeline.runtime.kernel import Kernel, Variant
 from pipeline.targets.binary import Binary
-from pipeline.targets.gpu import MAX_EARLY_PROGRAMS, describe
+from pipeline.targets.gpu import MAX_EARLY_PROGRAMS
 
 # CUlaunchConfig: the geometry (grid, block, shared bytes, padding), the stream, and the attributes.
 _GEOMETRY = struct.Struct("@7I4x")
@@ -28,7 +29,8 @@ _CONFIG = f"@{_GEOMETRY.size}sP16s"
 _ATTRIBUTES = struct.Struct("@PI4x")
 # A CUlaunchAttribute: the kernel may start before the one ahead has ended, and waits by itself.
 _EARLY_START = (c_int * 18)(6, 0, 1)
-_SCALAR_SLOTS = {"i32": "q", "i64": "q", "f32": "f4x", "f64": "d"}  # little-endian, so i32 fits
+# Slots are little-endian, so a narrow integer is the start of a wide one.
+_SCALAR_SLOTS = {**dict.fromkeys(("i1", "i8", "i16", "i32", "i64"), "q"), "f32": "f4x", "f64": "d"}
 _TRITON_SCRATCH = "16x"  # two null pointers end every kernel's arguments
 _SLOTS = 4096  # more than CUDA lets a kernel take
 _MOST_REMEMBERED = 1024  # sets of sizes, for each kernel
@@ -161,12 +163,13 @@ class Launches(dict[Any, tuple[Any, ...]]):
         grid = (*variant.grid_for(arguments), 1, 1)[:3]
         if min(grid) <= 0:
             return Launch(_nothing, b"", b"", None, _nothing)
-        target = target_of(self.device)
-        binary = variant.binary(target)
-        early = describe(target).starts_early and math.prod(grid) <= MAX_EARLY_PROGRAMS
+        binary = variant.binary(target_of(self.device))
+        early = binary.waits and math.prod(grid) <= MAX_EARLY_PROGRAMS
         slots = ["P" if type[0] == "!" else _SCALAR_SLOTS[type] for type in variant.signature]
+        pack = struct.Struct(_CONFIG + "".join(slots) + _TRITON_SCRATCH).pack_into
+        in_order = variant.sources == tuple(f"a{at}" for at in range(len(self.kernel.types)))
         return Launch(
-            struct.Struct(_CONFIG + "".join(slots) + _TRITON_SCRATCH).pack_into,
+            pack if in_order else _rearranged(pack, variant, len(self.kernel.types)),
             _GEOMETRY.pack(*grid, binary.threads, 1, 1, binary.shared_bytes),
             _ATTRIBUTES.pack(ctypes.addressof(_EARLY_START), early),
             _load(binary, self.device),
@@ -188,6 +191,18 @@ class Launches(dict[Any, tuple[Any, ...]]):
             _, config, slots = per_thread.state
             status = driver().cuLaunchKernelEx(config, function, slots, None)
         _check(status, f"launching {self.kernel.name}")
+
+
+def _rearranged(pack: Callable[..., None], variant: Variant, count: int) -> Callable[..., None]:
+    """`pack` for a user's kernel, whose parameters are not just the launch's `count` arguments."""
+    ahead = 5  # the scratch, 0, geometry, stream and attributes
+    literals = variant.sources  # the others are never picked
+    positions = [
+        ahead + (int(source[1:]) if isinstance(source, str) else count + at)
+        for at, source in enumerate(variant.sources)
+    ]
+    pick = operator.itemgetter(*range(ahead), *positions)
+    return lambda *given: pack(*pick(given + literals))
 
 
 def _nothing(*_: Any) -> Any:

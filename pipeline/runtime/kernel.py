@@ -1,5 +1,6 @@
 """A kernel and its variants, each compiled when a launch first needs it."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.dialects.kern import Facts
+from pipeline.errors import InvalidIRError, UnsupportedError
 from pipeline.runtime.tensors import Tensor
 from pipeline.symbolic import Expr
 from pipeline.targets import cubin
@@ -50,7 +52,13 @@ class Variant:
     def interpreter(self) -> Any:
         from pipeline.runtime.interpreter import Interpreter
 
-        return Interpreter(self.ttir)
+        try:
+            return Interpreter(self.ttir)
+        except InvalidIRError as failure:
+            if missing := re.search(r"unregistered operation ('.+?')", str(failure)):
+                message = f"the interpreter lacks {missing[1]}: run this kernel on a GPU"
+                raise UnsupportedError(message) from None
+            raise
 
 
 def assemble(variants: Iterable[Variant], target: str) -> None:

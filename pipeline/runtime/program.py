@@ -1,7 +1,9 @@
 """An exported program: a compiled graph, its weights, and how to call it."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -38,7 +40,10 @@ class Program:
         interface: Interface,
         entry_on: Callable[[torch.device], Entry],
         text_after: Callable[[str], str],
+        target: str,
+        replays: bool,
     ) -> None:
+        self._target, self._replays = target, replays
         self._graph, self._state, self._interface = graph, state, interface
         self._entry_on, self._text_after = entry_on, text_after
         self._loaded: dict[torch.device | None, tuple[Entry, list[Any]]] = {}
@@ -61,6 +66,12 @@ class Program:
     def ir(self, after: str = "import") -> str:
         """The MLIR text after "import", or after the pass of that name."""
         return self._text_after(after)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes one file, which `pipeline.load` runs with no tracing and no compile."""
+        from pipeline.saving.writer import save
+
+        save(self, Path(path))
 
     def __repr__(self) -> str:
         return f"Program(kernels={[k.name for k in self.kernels]}, fallbacks={self.fallbacks})"

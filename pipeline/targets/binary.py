@@ -7,6 +7,7 @@ class Request(NamedTuple):
     ttir: str
     warps: int
     target: str
+    options: tuple[tuple[str, int | None], ...] = ()  # Triton's, for a user's kernel
 
 
 class Binary(NamedTuple):
@@ -15,3 +16,4 @@ class Binary(NamedTuple):
     cubin: bytes
     threads: int  # in each program
     shared_bytes: int
+    waits: bool = False  # for the kernel before it, so that it may be started early

@@ -50,11 +50,11 @@ def _compile_here(request: Request) -> Binary | None:
 
 
 def _encode(binary: Binary) -> bytes:
-    header = [binary.name, binary.ptx, binary.threads, binary.shared_bytes]
+    header = [binary.name, binary.ptx, binary.threads, binary.shared_bytes, binary.waits]
     return json.dumps(header).encode() + b"\n" + binary.cubin
 
 
 def _decode(entry: bytes) -> Binary:
     header, _, cubin = entry.partition(b"\n")
-    name, ptx, threads, shared_bytes = json.loads(header)
-    return Binary(name, ptx, cubin, threads, shared_bytes)
+    name, ptx, *launch = json.loads(header)
+    return Binary(name, ptx, cubin, *launch)

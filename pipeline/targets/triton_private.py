@@ -4,14 +4,23 @@ The stages are run directly: `triton.compile` would hash the whole Triton librar
 fail where its own cache cannot be written.
 """
 
+import re
 import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partialmethod
+from types import SimpleNamespace
 from typing import Any
 
 import triton
 from triton import knobs
 from triton._C.libtriton import get_cache_invalidating_env_vars, ir
 from triton.backends.compiler import GPUTarget, Language
-from triton.compiler.compiler import make_backend
+from triton.compiler.compiler import ASTSource, make_backend
+from triton.runtime.autotuner import Autotuner
+from triton.runtime.driver import driver
+from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from pipeline.targets.binary import Binary, Request
 from pipeline.targets.gpu import MAX_EARLY_PROGRAMS, WARP, describe
@@ -49,14 +58,25 @@ def _wait_first(ptx: str) -> str:
     return ptx[:start] + _WAIT + ptx[start:]
 
 
-def compile_ttir(request: Request) -> Binary:
-    """On invalid TTIR, Triton writes the details to stderr and raises a bare RuntimeError."""
-    target = GPUTarget("cuda", describe(request.target).capability, WARP)
-    backend = make_backend(target)
-    options = backend.parse_options({"num_warps": request.warps, **_OPTIONS})
+def _target(name: str) -> Any:
+    return GPUTarget("cuda", describe(name).capability, WARP)
+
+
+def _context(backend: Any) -> Any:
     context = ir.context()
     ir.load_dialects(context)
     backend.load_dialects(context)
+    return context
+
+
+def compile_ttir(request: Request) -> Binary:
+    """On invalid TTIR, Triton writes the details to stderr and raises a bare RuntimeError."""
+    target = _target(request.target)
+    backend = make_backend(target)
+    options = backend.parse_options(
+        {"num_warps": request.warps, **dict(request.options or _OPTIONS)}
+    )
+    context = _context(backend)
     with tempfile.NamedTemporaryFile("w", suffix=".ttir", encoding="utf-8") as file:
         file.write(request.ttir)
         file.flush()
@@ -75,4 +95,107 @@ def compile_ttir(request: Request) -> Binary:
     if metadata["global_scratch_size"] or metadata["profile_scratch_size"]:
         raise RuntimeError("the kernel needs scratch memory, which launches do not provide")
     threads = metadata["num_warps"] * WARP
-    return Binary(metadata["name"], made["ptx"], made["cubin"], threads, metadata["shared"])
+    waits = describe(request.target).starts_early
+    return Binary(metadata["name"], made["ptx"], made["cubin"], threads, metadata["shared"], waits)
+
+
+# Users' kernels. A JITFunction is a kernel, and an Autotuner wraps one.
+
+
+def split_autotuner(kernel: Any) -> tuple[Any, list[dict[str, Any]]]:
+    """The `@triton.jit` function, and the keywords that each of its configs adds to a call."""
+    if isinstance(kernel, Autotuner):
+        return kernel.fn, [config.all_kwargs() for config in kernel.configs]
+    return kernel, [{}]
+
+
+def constexpr_names(function: Any) -> set[str]:
+    return {parameter.name for parameter in function.params if parameter.is_constexpr}
+
+
+@contextmanager
+def without_gpu(target: str) -> Iterator[None]:
+    """Answers PyTorch, which asks for the current GPU to find out what a kernel writes."""
+    saved = driver._active
+    driver.set_active(SimpleNamespace(get_current_target=lambda: _target(target)))
+    try:
+        yield
+    finally:
+        driver.set_active(saved)
+
+
+@contextmanager
+def redirected_launches(wrap: Callable[[Any], Any]) -> Iterator[None]:
+    """On this thread, `kernel[grid](...)` becomes `wrap(kernel)[grid](...)`."""
+    thread, saved = threading.current_thread(), {k: k.run for k in (JITFunction, Autotuner)}
+
+    def run(kernel: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if threading.current_thread() is not thread or kwargs.get("warmup"):
+            return original(kernel, *args, **kwargs)
+        kwargs.pop("warmup", None)
+        return wrap(kernel)[kwargs.pop("grid")](*args, **kwargs)
+
+    for kind, original in saved.items():
+        kind.run = partialmethod(run, original)
+    try:
+        yield
+    finally:
+        for kind, original in saved.items():
+            kind.run = original
+
+
+def user_ttir(
+    function: Any, values: dict[str, Any], multiples: dict[str, int], target: str
+) -> tuple[Request, dict[str, str]]:
+    """Specialises a kernel as Triton would for a call with `values`, which may include options.
+
+    `multiples` adds divisors of integers. Also gives the type of each parameter that is left.
+    """
+    backend = make_backend(_target(target))
+    bind = create_function_from_signature(function.signature, function.params, backend)
+    bound, kinds, given = bind(**values)
+    given.setdefault("debug", bool(function.debug or knobs.runtime.debug))
+    options, signature, constexprs, claims = function._pack_args(backend, given, bound, kinds, None)
+    for parameter in function.params:
+        declines = parameter.do_not_specialize or parameter.do_not_specialize_on_alignment
+        if multiples.get(parameter.name, 1) > 1 and not declines:
+            claims[(parameter.num,)] = [["tt.divisibility", multiples[parameter.name]]]
+    context = _context(backend)
+    helpers = backend.get_codegen_implementation(options), backend.get_module_map()
+    source = ASTSource(function, signature, constexprs, claims)
+    module = source.make_ir(_target(target), options, *helpers, context)
+    module = backend.make_ttir(module, {}, options, describe(target).capability)
+    entry = module.get_function(module.get_entry_func_name())
+    types = [str(entry.args(at).get_type()) for at in range(entry.get_num_args())]
+    names = [name for name, type in signature.items() if type != "constexpr"]
+    settings = tuple(sorted({"num_stages": options.num_stages, **given}.items()))
+    request = Request(_generic_text(module, context), options.num_warps, target, settings)
+    return request, dict(zip(names, types, strict=True))
+
+
+def _generic_text(module: Any, context: Any) -> str:
+    """A module in MLIR's generic form, which the interpreter can parse too.
+
+    The bindings have no flag for that, but MLIR prints so whatever fails to verify.
+    """
+    build = ir.builder(context)
+    invalid = build.get_or_insert_function(
+        module, "invalid.", build.get_function_ty([], []), "private", False
+    )
+    invalid.add_entry_block()  # which lacks a terminator
+    module.push_back(invalid)
+    text = re.sub(r'\n *"tt\.func"[^\n]*"invalid\."(?s:.*?)\}\)[^\n]*', "", module.str(), count=1)
+    lines = text.split("\n")
+    # Our `tt` dialect has no properties. Both parsers take them among the attributes, which follow
+    # an op's regions.
+    for at, line in enumerate(lines):
+        if found := re.fullmatch(r'( *)([^"]*"tt\.\w+"\([^)]*\)) <\{(.*?)\}>( .*)', line):
+            indent, head, properties, rest = found.groups()
+            head = indent + head
+            if rest == " ({":
+                lines[at], head = head + rest, indent + "})"
+                at = next(end for end in range(at, len(lines)) if lines[end].startswith(head))
+                rest = lines[at].removeprefix(head)
+            rest = ", " + rest[2:] if rest.startswith(" {") else "}" + rest
+            lines[at] = f"{head} {{{properties}{rest}"
+    return "\n".join(lines)

@@ -137,7 +137,7 @@ def driver(monkeypatch):
 
 def launching_graph():
     def lower(facts):
-        binaries = {"sm_90": Binary("k", "", b"", 128, 512)}
+        binaries = {"sm_90": Binary("k", "", b"", 128, 512, waits=True)}
         signature = ("!tt.ptr<f32>", "!tt.ptr<f32>", "i32", "f32")
         return Variant("", signature, symbolic.parse_list("(a2 + 7) // 8, 3"), 4, None, binaries)
 

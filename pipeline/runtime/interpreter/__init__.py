@@ -54,7 +54,8 @@ class Interpreter:
                 values, buffers = _bound(kernel.parameters, arguments)
             except Fault as fault:
                 raise fault.at(kernel.place) from None
-            memory = Memory(buffers, extents)
+            # Users update memory in place with no barrier, trusting each thread to keep its lanes.
+            memory = Memory(buffers, extents, barriers=not kernel.is_users)
             end, batch = math.prod(extents) + 1, max(1, _BATCH_LANES // kernel.lanes)
             for first in range(1, end, batch):
                 programs = np.arange(first, min(first + batch, end), dtype=np.int32)

@@ -188,6 +188,10 @@ def _barrier(frame: Frame) -> Sequence[Array]:
     return ()
 
 
+def _program_count(axis: int, frame: Frame) -> Sequence[Array]:
+    return [np.array([frame.memory.grid[axis]], np.int32)]
+
+
 def _program_id(axis: int, frame: Frame) -> Sequence[Array]:
     grid = frame.memory.grid
     if grid[axis] == 1:
@@ -201,6 +205,7 @@ RULES: dict[str, Callable[[ir.Op], Action]] = {
     "tt.atomic_rmw": _atomic_rmw,
     "tt.atomic_cas": _atomic_cas,
     "tt.assert": lambda op: partial(_assert, ir.get(op, "message")),
+    "tt.get_num_programs": lambda op: partial(_program_count, ir.get(op, "axis")),
     "tt.get_program_id": lambda op: partial(_program_id, ir.get(op, "axis")),
     "gpu.barrier": lambda op: _barrier,
 }

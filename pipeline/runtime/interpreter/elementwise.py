@@ -229,6 +229,9 @@ def function(op: ir.Op) -> Function:
         case "tt.expand_dims":
             index = (slice(None),) * (ir.get(op, "axis") + 1) + (None,)
             return lambda x: x[index]
+        case "tt.reshape":
+            old, new = shape_of(op.operands[0]), shape_of(op.result)
+            return lambda x: np.broadcast_to(x, (len(x), *old)).reshape(len(x), *new)
         case "tt.bitcast":
             return _bitcast(element_of(op.operands[0]), type)
         case "tt.extern_elementwise":

@@ -111,7 +111,8 @@ class Access:
 class Memory:
     """The buffers of a launch. Programs are numbered from 1, x fastest."""
 
-    def __init__(self, buffers: list[Buffer], grid: tuple[int, int, int]) -> None:
+    def __init__(self, buffers: list[Buffer], grid: tuple[int, int, int], barriers: bool) -> None:
+        self.needs_barriers = barriers
         self.buffers = buffers
         self.grid = grid
         # How many barriers each program has passed.
@@ -188,7 +189,7 @@ class Memory:
             if early.any():
                 place = access.describe(int(early.argmax()) // ratio)
                 raise Fault(f"stores to {place} after loading it, with no barrier between")
-        elif kind == "load":
+        elif kind == "load" and self.needs_barriers:
             buffer.record("load phase")[cells] = self.phases[programs] + 1
 
         owners = buffer.record(kind)

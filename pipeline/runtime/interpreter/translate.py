@@ -34,6 +34,7 @@ class Kernel:
     body: Block
     constants: list[Any]  # a frame's values before anything runs
     lanes: int  # of its largest tensor
+    is_users: bool
 
 
 def _divisibility(attr: Any) -> int:
@@ -178,4 +179,6 @@ def translate(ttir: str) -> Kernel:
             divisor = claim.get("tt.divisibility", 1)
             parameters.append(Parameter(type, divisor, slot in writable, size))
         translator.slots.clear()  # its handles are released under the lock
-    return Kernel(translator.name, place, parameters, body, translator.constants, translator.lanes)
+        is_users = "noinline" in function.attributes  # which Triton's front end always sets
+    constants, lanes = translator.constants, translator.lanes
+    return Kernel(translator.name, place, parameters, body, constants, lanes, is_users)

@@ -1,0 +1,175 @@
+"""Imports calls of users' `@triton.jit` kernels, which tracing has made functional.
+
+    new = functional(kwargs={"x": x, "out": out}, tensors_to_clone=["out"])["out"]
+
+becomes `new = writable(out)`, which is `out` itself where that is dead, and `launch(x, new)`.
+What cannot be launched so, such as a kernel with tensor descriptors, stays a call to Triton.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+from pipeline import symbolic, torch_private
+from pipeline.dialects import kern
+from pipeline.dialects.base import ELEMENT_BYTES
+from pipeline.frontend import dtypes
+from pipeline.frontend.calls import Call, Constants
+from pipeline.frontend.editing import insert, replace, results
+from pipeline.frontend.in_place import writable
+from pipeline.frontend.memory import Placed
+from pipeline.frontend.symbols import Symbols, is_symbolic
+from pipeline.runtime.user_kernels import Config, UserKernel
+from pipeline.symbolic import Expr
+from pipeline.targets import triton_private
+
+_FUNCTIONAL = "triton_kernel_wrapper_functional"
+_EMPTY = (
+    "empty",
+    "empty_like",
+    "empty_strided",
+    "empty_permuted",
+    "new_empty",
+    "new_empty_strided",
+)
+
+
+def launch(*_: Any, **__: Any) -> None:
+    """Stands in a graph for a kernel that works in place."""
+
+
+def allocate() -> None:
+    """Stands in a graph for memory that a kernel is the first to write."""
+
+
+@contextmanager
+def traceable(target: str, direct_calls: bool = False) -> Iterator[None]:
+    """Lets PyTorch trace kernels with no GPU and, where Dynamo is not used, `direct_calls`."""
+    with ExitStack() as stack:
+        if not torch.cuda.is_available():
+            stack.enter_context(triton_private.without_gpu(target))
+        if direct_calls:
+            stack.enter_context(triton_private.redirected_launches(torch.library.wrap_triton))
+        yield
+
+
+def guard_constants(gm: GraphModule) -> None:
+    """Makes conditions of what heuristics have computed from symbolic sizes."""
+    for module in gm.modules():
+        for node in _calls(module.graph) if isinstance(module, GraphModule) else ():
+            _configs(node.kwargs)
+
+
+def _calls(graph: Graph) -> list[Node]:
+    return [n for n in graph.nodes if torch_private.higher_order_name(n.target) == _FUNCTIONAL]
+
+
+def _configs(call: Any) -> tuple[Any, list[dict[str, Any]]]:
+    """The function, and for each config the keywords that the graph does not hold."""
+    kernel, constants = torch_private.traced_triton_call(call)
+    function, configs = triton_private.split_autotuner(kernel)
+    return function, [
+        {k: guard_scalar(v) if is_symbolic(v) else v for k, v in (constants | config).items()}
+        for config in configs
+    ]
+
+
+def unwrap(graph: Graph, device: torch.device | None) -> None:
+    """Like `higher_order.unwrap`, it leaves nodes that must not be removed as dead."""
+    for node in _calls(graph):
+        if _is_launchable(node, device):
+            _unwrap(node)
+
+
+def _is_launchable(node: Any, device: torch.device | None) -> bool:
+    function, configs = _configs(node.kwargs)
+    values = [v.meta["val"] if isinstance(v, Node) else v for v in node.kwargs["kwargs"].values()]
+    tensors = [value for value in values if isinstance(value, torch.Tensor)]
+    given = [*node.kwargs["kwargs"].items(), *configs[0].items()]
+    constexprs = triton_private.constexpr_names(function)
+    return (
+        bool(tensors)
+        and all(t.device == device and dtypes.NAMES.get(t.dtype) in ELEMENT_BYTES for t in tensors)
+        and not any(isinstance(v, tuple | list) and name not in constexprs for name, v in given)
+        and not node.kwargs["tma_descriptor_metadata"]
+        and "make_tensor_descriptor" not in function.src
+        and all(config.get("num_ctas", 1) == 1 for config in configs)
+        and not any(
+            {"ir_override", "launch_cooperative_grid"} & {*c, *dict(given)} for c in configs
+        )
+    )
+
+
+def _unwrap(node: Any) -> None:
+    given, fakes = dict(node.kwargs["kwargs"]), node.meta["val"]
+    owned: dict[Node, Node] = {}  # a tensor that is passed twice stays one tensor
+    for name in node.kwargs["tensors_to_clone"]:
+        if (source := given[name]) not in owned:
+            is_new = _is_uninitialised(source)
+            target, args = (allocate, ()) if is_new else (writable, (source,))
+            owned[source] = insert(node, target, args, fakes[name])
+    given = {k: owned.get(v, v) if isinstance(v, Node) else v for k, v in given.items()}
+    call = insert(node, launch, tuple(owned.values()), None)
+    call.kwargs = {**node.kwargs, "kwargs": given}
+    for name, pick in results(node):
+        replace(pick, given[name])
+    node.graph.erase_node(node)
+
+
+def _is_uninitialised(node: Any) -> bool:
+    """Whether it is the result of `empty`, or a view of one. Nothing changes a functional node."""
+    while getattr(node.target, "is_view", False):
+        node = node.args[0]
+    is_built_in = getattr(node.target, "namespace", "") == "aten"
+    return is_built_in and node.target.overloadpacket.__name__ in _EMPTY
+
+
+def describe_call(written: Any, call: Any, symbols: Symbols, constants: Constants) -> Call:
+    """The `host.call` for a `launch` node, from the values of its arguments."""
+    function, configs = _configs(call)
+    given, constexprs = call["kwargs"], triton_private.constexpr_names(function)
+    tensors = list({id(v): v for v in given.values() if isinstance(v, Placed)}.values())
+    positions = {id(tensor): at for at, tensor in enumerate(tensors)}
+    scalars: dict[Expr, str] = {}
+
+    def argument(value: Expr, type: str = "index") -> int:
+        scalars.setdefault(value, type)
+        return len(tensors) + list(scalars).index(value)
+
+    def over_arguments(size: Expr) -> Expr:
+        names = sorted(size.symbols)
+        return size.substitute({n: kern.argument(argument(symbolic.symbol(n))) for n in names})
+
+    numbers, known = {}, {}
+    for name, value in given.items():
+        if isinstance(value, Placed):
+            numbers[name] = positions[id(value)]
+        elif not is_symbolic(value):
+            known[name] = value
+        elif name in constexprs or not value.node.expr.free_symbols:
+            known[name] = guard_scalar(value)
+        else:
+            type = {torch.SymInt: "index", torch.SymBool: "i1"}.get(value.__class__, "f64")
+            numbers[name] = argument(symbols.expr(value), type)
+    grids = [tuple(over_arguments(symbols.expr(n)) for n in grid) for grid in call["grid"]]
+    facts = [kern.Facts(kern.ALIGNMENT)] * len(tensors) + [
+        kern.Facts.of_size(symbols.bounds.hint(value)) if type == "index" else kern.Facts()
+        for value, type in scalars.items()
+    ]
+    kernel = UserKernel(
+        function,
+        (*(kern.pointer_type(dtypes.NAMES[t.dtype]) for t in tensors), *scalars.values()),
+        numbers,
+        tuple(Config(config | known, grid) for config, grid in zip(configs, grids, strict=True)),
+        tuple(sorted({positions[id(tensor)] for tensor in written})),
+        tuple(facts),
+    )
+    # Layers that make the same call share a kernel. The text tells 1 from 1.0 and from True.
+    earlier = (other for other in constants.table.values() if isinstance(other, UserKernel))
+    kernel = next((k for k in earlier if k == kernel and repr(k) == repr(kernel)), kernel)
+    name, keywords = f"user_{function.__name__}", {"scalars": symbolic.join(scalars)}
+    return Call(kernel, tensors, keywords, name, "library", tuple(written))

@@ -1,0 +1,168 @@
+"""`pipeline.load`: reads a program file, with no tracing and no compile."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any, NoReturn
+
+import safetensors.torch
+import torch
+
+from pipeline import symbolic
+from pipeline.dialects.host import Buffer
+from pipeline.dialects.kern import Facts
+from pipeline.errors import PipelineError, UnsupportedError
+from pipeline.runtime import calls, cuda
+from pipeline.runtime.codegen import Contract
+from pipeline.runtime.covering import Case, Covered
+from pipeline.runtime.graph import CompiledGraph, Entry, Subgraph
+from pipeline.runtime.kernel import Variant
+from pipeline.runtime.plan import Contents, Plan, Step
+from pipeline.runtime.program import Interface, Program
+from pipeline.saving import archive, structures
+from pipeline.saving.writer import MODULES
+from pipeline.targets.binary import Binary
+from pipeline.targets.gpu import WARP
+
+
+def load(path: str | os.PathLike[str]) -> Program:
+    """The program that `Program.save` wrote. A file is executable code: load only what you trust.
+
+    Where there is no GPU, a program that was traced on one runs on CPU tensors, in the interpreter.
+    """
+    manifest, members = archive.read(Path(path))
+    target, replays = manifest["target"], manifest["cuda_graphs"]
+    reader = _Reader(target, members)
+    graph = reader.graph(manifest["graph"], from_user=True)
+    interface = Interface(
+        structures.decode(manifest["inputs"]),
+        structures.decode(manifest["outputs"]),
+        tuple(manifest["keywords"]),
+        tuple(manifest["names"]),
+        {number: reader.value(value) for number, value in manifest["fixed"]},
+    )
+
+    def entry_on(device: torch.device) -> Entry:
+        if device.type == "cuda" and (found := cuda.target_of(device.index)) != target:
+            raise PipelineError(
+                f"{path} holds binaries for the architecture {target}, but {device} is {found}: "
+                f'export it again with target="{found}"'
+            )
+        return graph.replaying_entry(device) if replays else graph.entry(device)
+
+    assert graph.device is not None
+    if graph.device.type == "cuda":
+        entry_on(graph.device)  # a refusal should come now
+    state = list(map(reader.value, manifest["state"]))
+    return Program(graph, state, interface, entry_on, _no_ir, target, replays)
+
+
+def _no_ir(stage: str) -> NoReturn:
+    raise UnsupportedError("a loaded program keeps no MLIR but its kernels' `ttir`")
+
+
+class _Reader:
+    def __init__(self, target: str, members: dict[str, bytes]) -> None:
+        self.target, self.members = target, members
+        self.weights = safetensors.torch.load(members.pop(archive.WEIGHTS))
+        self.storages: dict[str, Any] = {}
+        self.gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+    def place(self, name: str) -> str:
+        device = torch.device(name)
+        if device.type == "cuda" and 0 < self.gpus <= (device.index or 0):
+            raise PipelineError(f"the program was traced on {name}, which this machine lacks")
+        return "cpu" if device.type == "cuda" and not self.gpus else name
+
+    def graph(self, item: Any, from_user: bool = False) -> CompiledGraph:
+        plan = Plan(
+            tuple(map(self.contents, item["values"])),
+            item["arguments"],
+            tuple(map(self.step, item["steps"])),
+            tuple(item["outputs"]),
+            item["symbols"],
+        )
+        contract = Contract(
+            dict(item["checked"]),
+            frozenset(item["mutated"]),
+            from_user,
+            tuple((set(symbols), code) for symbols, code in item["conditions"]),
+            item["reads_storage"],
+        )
+        constants = {key: self.value(value) for key, value in item["constants"].items()}
+        for target in dict.fromkeys(step.attributes["target"] for step in plan.named("host.call")):
+            try:
+                calls.resolve(target, constants)
+            except AttributeError:
+                message = f"the program calls the op {target}: define it before loading"
+                raise PipelineError(message) from None
+        kernels = {kernel["name"]: self.kernel(kernel) for kernel in item["kernels"]}
+        device = item["device"] and torch.device(self.place(item["device"]))
+        return CompiledGraph(plan, dict(kernels), constants, contract, device)
+
+    def contents(self, item: Any) -> Contents:
+        if not isinstance(item, dict):
+            return None if item is None else symbolic.parse(item)
+        shape, strides = (tuple(map(symbolic.parse, item[key])) for key in ("shape", "strides"))
+        return Buffer(shape, strides, item["dtype"], self.place(item["device"]))
+
+    def step(self, item: Any) -> Step:
+        given = item["attributes"]
+        attributes = {k: tuple(v) if isinstance(v, list) else v for k, v in given.items()}
+        if "arguments" in given:
+            pattern = r'(?<=\{"device": ")[^"]+'
+            attributes["arguments"] = re.sub(
+                pattern, lambda m: self.place(m[0]), given["arguments"]
+            )
+        operands, results = tuple(item["operands"]), tuple(item["results"])
+        return Step(f"host.{item['op']}", operands, results, attributes, item["place"])
+
+    def kernel(self, item: Any) -> Covered:
+        cases = [
+            Case(tuple(Facts(*facts) for facts in variant["facts"]), self.variant(variant))
+            for variant in item["variants"]
+        ]
+        figures = item["name"], item["flops"], item["bytes_moved"]
+        return Covered(*figures, self.target, tuple(item["types"]), tuple(item["written"]), cases)
+
+    def variant(self, item: Any) -> Variant:
+        ttir, ptx, cubin = (self.members[f"{item['code']}.{x}"] for x in ("ttir", "ptx", "cubin"))
+        launch = item["threads"], item["shared_bytes"], item["waits"]
+        return Variant(
+            ttir.decode(),
+            tuple(item["signature"]),
+            tuple(map(symbolic.parse, item["grid"])),
+            item["threads"] // WARP,
+            binaries={self.target: Binary(item["entry"], ptx.decode(), cubin, *launch)},
+            sources=tuple(map(self.value, item["sources"])),
+        )
+
+    def value(self, item: Any) -> Any:
+        match item:
+            case {"float": text}:
+                return float(text)
+            case {"complex": text}:
+                return complex(text)
+            case {"list": items}:
+                return list(map(self.value, items))
+            case {"tuple": items}:
+                return tuple(map(self.value, items))
+            case {"torch": name}:
+                return getattr(torch, name)
+            case {"device": name}:
+                return torch.device(self.place(name))
+            case {"graph": graph}:
+                return Subgraph(self.graph(graph))
+            case {"tensor": tensor}:
+                return self.tensor(tensor)
+            case {"function": name}:
+                module, _, function = name.partition(".")
+                return getattr(MODULES[module], function)
+        return item
+
+    def tensor(self, item: Any) -> torch.Tensor:
+        name, device = item["storage"], self.place(item["device"])
+        if name not in self.storages:  # a copy is aligned as PyTorch's own memory is
+            self.storages[name] = self.weights.pop(name).to(device, copy=True).untyped_storage()
+        tensor = torch.empty(0, dtype=getattr(torch, item["dtype"]), device=device)
+        return tensor.set_(self.storages[name], item["offset"], item["shape"], item["strides"])
