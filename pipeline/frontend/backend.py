@@ -1,6 +1,8 @@
 """The `torch.compile` backend: AOTAutograd makes functional ATen graphs, and each is compiled."""
 
-from collections.abc import Callable, Mapping, Sequence
+import gc
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -45,8 +47,21 @@ def backend(
     slot = graph_cache.Slot()
     if not _share_memory(example_inputs):  # for which tracing adds guards of another kind
         slot.find(gm, example_inputs, settings)
-    with progress.shown("tracing"), user_kernels.traceable(fx_compile.DEFAULT_TARGET):
+    with _compiling("tracing"), user_kernels.traceable(fx_compile.DEFAULT_TARGET):
         return slot.load(partial(_entry, settings)) or _trace(gm, example_inputs, settings, slot)
+
+
+@contextmanager
+def _compiling(activity: str) -> Iterator[None]:
+    """Pauses the garbage collector, which would walk the growing graphs again and again."""
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        with progress.shown(activity):
+            yield
+    finally:
+        if collects:
+            gc.enable()
 
 
 def _trace(
@@ -64,7 +79,7 @@ def _trace(
         return _compile(graph, Contract(), settings, compiled)
 
     def backward(graph: GraphModule, inputs: Sequence[Any]) -> Entry:
-        with progress.shown("the backward graph"):
+        with _compiling("the backward graph"):
             return _compile(graph, fx_compile.unguarded(graph), settings, compiled)
 
     def inference(graph: GraphModule, inputs: Sequence[Any]) -> Entry:

@@ -1,6 +1,8 @@
 """Allocates each buffer just before its first use, and frees it after its last.
 
-Requires a fused function. A view keeps its source's memory alive by itself.
+Requires a fused function. A view keeps its source's memory alive by itself. A temporary that
+one op has used last serves the next op as a new buffer of its type. Nothing else can run in
+between, so the peak of memory stays as it is.
 
     %t = host.alloc                     host.launch "a"(%x, %y)
     host.launch "a"(%x, %y)       ->    host.free %x
@@ -28,6 +30,7 @@ class Bufferize(Pass):
         for function in ir.top_level(module, "func.func"):
             block = ir.body(function)
             _sink(block)
+            _reuse(block)
             _free(block)
 
 
@@ -48,6 +51,51 @@ def _sink(block: ir.Block) -> None:
         for operand in op.operands:
             if operand not in first_user or position[first_user[operand]] >= at:
                 first_user[operand] = op
+
+
+def _reuse(block: ir.Block) -> None:
+    ops = ir.ops(block)
+    lent, dying = _lifetimes(ops)
+    spare: dict[ir.Type, list[ir.Value]] = {}
+    replaced: dict[ir.Value, ir.Value] = {}
+    for op in ops:
+        if op.name == "host.alloc" and spare.get(op.result.type):
+            replaced[op.result] = spare[op.result.type].pop()
+        elif op.name not in _MOVABLE:
+            spare = {}
+            for value in dying.get(op, ()):
+                if value not in lent:
+                    spare.setdefault(value.type, []).append(replaced.get(value, value))
+    for new, old in list(replaced.items()):
+        ir.replace(new.owner.operation, [old])
+
+
+def _lifetimes(ops: list[ir.Op]) -> tuple[set[ir.Value], dict[ir.Op, list[ir.Value]]]:
+    """The allocations that something may go on referring to, and those that each op uses last."""
+    owners: dict[ir.Value, ir.Value] = {}
+    last_user: dict[ir.Value, ir.Op] = {}
+    lent: set[ir.Value] = set()
+    for op in ops:
+        used = {at: owners[value] for at, value in enumerate(op.operands) if value in owners}
+        if op.name == "host.alloc":
+            owners[op.result] = op.result
+        elif op.name == "host.view" and used:
+            owners[op.result] = used[0]
+        last_user.update(dict.fromkeys(used.values(), op))
+        if op.name == "host.call" and _keeps_nothing(op):
+            lent.update(used[at] for at in ir.get(op, "aliases") if at in used)
+        elif op.name not in ("host.launch", "host.view"):
+            lent.update(used.values())
+    dying: dict[ir.Op, list[ir.Value]] = {}
+    for value, op in last_user.items():
+        dying.setdefault(op, []).append(value)
+    return lent, dying
+
+
+def _keeps_nothing(call: ir.Op) -> bool:
+    """A user's op may keep an operand, and a collective goes on reading it."""
+    is_builtin = ir.get(call, "kind") == "library" and ir.get(call, "target").startswith("aten.")
+    return is_builtin and not ir.get(call, "writes")
 
 
 def _free(block: ir.Block) -> None:

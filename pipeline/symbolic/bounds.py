@@ -52,8 +52,9 @@ class Bounds:
 
     def hint(self, value: ExprLike) -> int:
         """A typical value: good for choosing between correct options, and for nothing else."""
+        value = expr(value)
         try:
-            return expr(value).evaluate(self._hints)
+            return value.evaluate(self._hints) if value.constant is None else value.constant
         except ZeroDivisionError:
             return 0
 

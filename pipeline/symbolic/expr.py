@@ -104,11 +104,12 @@ class Expr:
     def __mul__(self, other: ExprLike) -> Expr:
         if not isinstance(other, Expr | int):
             return NotImplemented
-        if other == 1:
-            return self
+        other = expr(other)
+        if (factor := other.constant) is not None:
+            return self if factor == 1 else Expr({m: c * factor for m, c in self.terms.items()})
         terms: dict[Monomial, int] = {}
         for left, a in self.terms.items():
-            for right, b in expr(other).terms.items():
+            for right, b in other.terms.items():
                 monomial = tuple(sorted(left + right)) if left and right else left or right
                 terms[monomial] = terms.get(monomial, 0) + a * b
         return Expr(terms)
@@ -193,6 +194,11 @@ class Expr:
         """Replaces each outermost atom for which `rewrite` gives an expression."""
         terms: dict[Monomial, int] = {}
         for monomial, coefficient in self.terms.items():
+            if len(monomial) == 1:  # as in most addresses
+                new = rewrite(monomial[0])
+                for m, c in ((monomial, 1),) if new is None else new.terms.items():
+                    terms[m] = terms.get(m, 0) + c * coefficient
+                continue
             changes = [(atom, rewrite(atom)) for atom in monomial]
             term = Expr({tuple(atom for atom, new in changes if new is None): coefficient})
             for _, new in changes:
@@ -204,7 +210,7 @@ class Expr:
 
     def substitute(self, values: Mapping[str, Expr]) -> Expr:
         """Replaces symbols, all at once."""
-        if not any(name in values for name in self.symbols):
+        if values.keys().isdisjoint(self.symbols):
             return self
 
         def rewrite(atom: Atom) -> Expr | None:
@@ -274,7 +280,12 @@ def _extreme(kind: str, a: Expr, b: Expr) -> Expr:
 
 
 def expr(value: ExprLike) -> Expr:
-    return value if isinstance(value, Expr) else Expr({(): int(value)})
+    return value if isinstance(value, Expr) else _constant(int(value))
+
+
+@lru_cache(maxsize=4096)
+def _constant(value: int) -> Expr:
+    return Expr({(): value})
 
 
 @lru_cache(maxsize=4096)

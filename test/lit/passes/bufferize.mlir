@@ -80,3 +80,45 @@ func.func @not_fused(%x: !buffer) {
   %a = "graph.read"(%x) : (!buffer) -> !matrix
   return
 }
+
+// -----
+
+!buffer = !host.buffer<"1024, 1024", "1024, 1", f32, "cpu">
+
+// CHECK-LABEL: func.func @two_buffers_serve_a_chain
+func.func @two_buffers_serve_a_chain() -> !buffer {
+  // CHECK: %[[A:.*]] = "host.alloc"
+  // CHECK: %[[B:.*]] = "host.alloc"
+  // CHECK-NEXT: "host.launch"(%[[A]], %[[B]])
+  // CHECK-NEXT: "host.launch"(%[[B]], %[[A]])
+  // CHECK-NEXT: "host.launch"(%[[A]], %[[B]])
+  // CHECK-NEXT: "host.free"(%[[A]])
+  // CHECK-NEXT: return %[[B]]
+  %a = "host.alloc"() : () -> !buffer
+  %b = "host.alloc"() : () -> !buffer
+  %c = "host.alloc"() : () -> !buffer
+  %d = "host.alloc"() : () -> !buffer
+  "host.launch"(%a) {kernel = "k", scalars = ""} : (!buffer) -> ()
+  "host.launch"(%a, %b) {kernel = "k", scalars = ""} : (!buffer, !buffer) -> ()
+  "host.launch"(%b, %c) {kernel = "k", scalars = ""} : (!buffer, !buffer) -> ()
+  "host.launch"(%c, %d) {kernel = "k", scalars = ""} : (!buffer, !buffer) -> ()
+  return %d : !buffer
+}
+
+// CHECK-LABEL: func.func @no_reuse_of_what_may_be_kept_or_is_long_dead
+func.func @no_reuse_of_what_may_be_kept_or_is_long_dead(%x: !buffer) -> (!buffer, !buffer) {
+  // CHECK-COUNT-5: "host.alloc"
+  %viewed = "host.alloc"() : () -> !buffer
+  %aliased = "host.alloc"() : () -> !buffer
+  %kept = "host.alloc"() : () -> !buffer
+  %early = "host.alloc"() : () -> !buffer
+  %last = "host.alloc"() : () -> !buffer
+  %view = "host.view"(%viewed) {offset = "0"} : (!buffer) -> !buffer
+  "host.launch"(%viewed, %view) {kernel = "k", scalars = ""} : (!buffer, !buffer) -> ()
+  %alias = "host.call"(%aliased) {target = "aten.mm.default", kind = "library", arguments = "[[], {}]", writes = [], aliases = [0]} : (!buffer) -> !buffer
+  "host.call"(%kept) {target = "user.op.default", kind = "library", arguments = "[[], {}]", writes = [], aliases = []} : (!buffer) -> ()
+  "host.launch"(%early) {kernel = "k", scalars = ""} : (!buffer) -> ()
+  "host.launch"(%x) {kernel = "k", scalars = ""} : (!buffer) -> ()
+  "host.launch"(%last) {kernel = "k", scalars = ""} : (!buffer) -> ()
+  return %view, %alias : !buffer, !buffer
+}
