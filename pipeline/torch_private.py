@@ -304,7 +304,7 @@ def tracing_state() -> Any:
         sorted(constant_floats()),
         env.var_to_hint_override,
         functorch_config.save_config_portable(),
-        torch.fx.experimental._config.save_config_portable(),
+        torch.fx.experimental._config.save_config_portable(),  # type: ignore[attr-defined]
         torch._C._get_sdp_priority_order(),
         torch.autograd.forward_ad._current_level,
         [type(mode) for mode in torch.overrides._get_current_function_mode_stack()],

@@ -69,7 +69,8 @@ class CudaGraph:
 
 def _capture(function: Callable[[], None], device: int) -> Any:
     graph, pool = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()
-    graph.capture_begin(pool, capture_error_mode="thread_local")
+    with torch.inference_mode(False):  # it may make the generator's tensors, which all graphs use
+        graph.capture_begin(pool, capture_error_mode="thread_local")
     try:
         function()
     finally:
