@@ -2,6 +2,7 @@
 
 import fcntl
 from copy import deepcopy
+from functools import partial
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from transformers.modeling_attn_mask_utils import _prepare_4d_causal_attention_m
 import pipeline
 from benchmarks import models, shrunken
 from benchmarks.agreement import disagreement, observe, prepared
+from benchmarks.step_cases import FineTuning, Generation, Setting
 
 STRICT = {"fullgraph": True, "options": {"fallback": "error"}}
 CASES = [
@@ -61,6 +63,18 @@ def gpu_memory(tmp_path_factory, request):
 @pytest.mark.parametrize(("name", "training"), CASES)
 def test_full_size_model(name, training):
     check_model(getattr(models, name), training, "cuda", torch.bfloat16, torch.float32)
+
+
+@pytest.mark.parametrize(
+    ("trial", "mode"), [(FineTuning, "default"), (Generation, "reduce-overhead")]
+)
+def test_llama_in_use(trial, mode, device):
+    trial = trial(Setting(device, is_shrunken=True))
+    options = {"fallback": "error", "mode": mode}
+    with recording() as record:
+        trial.stepper(partial(pipeline.compile, fullgraph=True, options=options))()
+        assert trial.mismatch() is None
+    assert record.launches and len(record.graphs) <= 3
 
 
 @pytest.mark.slow

@@ -219,6 +219,16 @@ def test_a_stem_saves_one_activation_and_short_indices(device):
     assert sorted(images) == [((2, 8, 4, 4), torch.int16), ((2, 8, 8, 8), torch.float32)]
 
 
+@pytest.mark.parametrize("order", [torch.channels_last, torch.contiguous_format])
+def test_sums_by_channel_are_split_where_channels_are_adjacent(order):
+    def fn(x, y):
+        product = x * y
+        return product - product.sum((0, 2, 3), keepdim=True)
+
+    x, y = (torch.empty(16, 256, 28, 28, memory_format=order) for _ in range(2))
+    assert (len(pipeline.export(fn, (x, y)).kernels) > 1) == (order == torch.channels_last)
+
+
 @pytest.mark.usefixtures("as_on_gpu")
 def test_a_float64_convolution_keeps_its_layout(device):
     x, w = (torch.randn(2, 3, n, n, dtype=torch.float64, device=device) for n in (5, 3))

@@ -18,7 +18,7 @@ from pipeline.frontend.rewrites.nodes import HALVES, calls_of, emit, fake_of, is
 from pipeline.frontend.rewrites.training import batch_normalized
 
 # The position of each op's image. The operands up to the next one, the weight, are laid out.
-_IMAGE = {aten.convolution.default: 0, aten.convolution_backward.default: 1}
+_IMAGE: dict[Any, int] = {aten.convolution.default: 0, aten.convolution_backward.default: 1}
 _ANY_LAYOUT = {
     *(aten._to_copy, prims.convert_element_type, aten.cat, aten.constant_pad_nd),
     *(aten.sum, aten.mean, aten.amax, aten.var_mean, aten.gelu, aten.silu, aten.hardswish),
@@ -64,7 +64,8 @@ def _gains(convolution: Node) -> bool:
     groups = convolution.args[8 if convolution.target is aten.convolution.default else 9]
     if groups != 1 and not proved(weight.size(1) == 1) and not proved(weight.size(1) % 8 == 0):
         return False
-    in_tf32 = image.dtype == torch.float32 and torch.backends.cudnn.conv.fp32_precision == "tf32"
+    precision = torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
+    in_tf32 = image.dtype == torch.float32 and precision == "tf32"
     is_ambiguous = proved(image.size(1) == 1) or proved(image.size(2) * image.size(3) == 1)
     return (image.dtype in HALVES or in_tf32) and not is_ambiguous
 

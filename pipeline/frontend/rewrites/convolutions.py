@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Graph
 
 from pipeline.frontend.editing import insert, replace
 from pipeline.frontend.registry import aten
@@ -30,7 +30,7 @@ def _split_bias(node: Any) -> None:
     replace(node, insert(node, aten.add.Tensor, (result, bias), fake))
 
 
-def _embeds_patches(x: Node, weight: Node, bias: Any, stride: Any, *settings: Any) -> bool:
+def _embeds_patches(x: Any, weight: Any, bias: Any, stride: Any, *settings: Any) -> bool:
     """Whether the windows tile an image, of so few channels that cuDNN would have to pad it."""
     padding, dilation, transposed, _, groups = settings
     image, kernel = fake_of(x), fake_of(weight)
@@ -48,7 +48,7 @@ def _embeds_patches(x: Node, weight: Node, bias: Any, stride: Any, *settings: An
 def _as_product(node: Any) -> None:
     (x, weight, bias, *_), fake = node.args, fake_of(node)
     outputs, channels, height, width = fake_of(weight).shape
-    rows, columns, depth = *fake.shape[2:], channels * height * width
+    (rows, columns), depth = fake.shape[2:], channels * height * width
     x = emit(node, aten.view.default, x, [-1, channels, rows, height, columns, width])
     x = emit(node, aten.permute.default, x, [0, 2, 4, 1, 3, 5])
     x = emit(node, aten.clone.default, x, memory_format=torch.contiguous_format)

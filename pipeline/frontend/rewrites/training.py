@@ -14,7 +14,7 @@ from pipeline.frontend.rewrites.nodes import calls_of, emit, fake_of, is_plain
 from pipeline.frontend.rules import norms
 from pipeline.frontend.tensor import Tensor
 
-_POOL_RANKS = {
+_POOL_RANKS: dict[Any, int] = {
     aten.max_pool2d_with_indices_backward.default: 2,
     aten.max_pool3d_with_indices_backward.default: 3,
 }

@@ -190,7 +190,8 @@ def _batch_norm(
 
 def normalize_batch(x: Tensor, mean: Tensor, rstd: Tensor, weight: Any, bias: Any) -> Tensor:
     """The very result of a batch norm, from the statistics that it saved."""
-    return _normalize_channels(x.widen(), *_given_statistics(x.widen(), mean, rstd), weight, bias)
+    x = x.widen()
+    return _normalize_channels(x, _per_channel(mean, x), _per_channel(rstd, x), weight, bias)
 
 
 def _given_statistics(x: Tensor, mean: Tensor | None, variance: Tensor | None) -> list[Tensor]:
