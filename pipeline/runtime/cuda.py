@@ -125,9 +125,7 @@ def enter(device: int, main: Callable[[list[Any]], Any], arguments: list[Any]) -
 
 
 class Launch(NamedTuple):
-    pack: Callable[
-        ..., None
-    ]  # takes the scratch, 0, geometry, stream, attributes and arguments
+    pack: Callable[..., None]  # takes the scratch, 0, geometry, stream, attributes and arguments
     geometry: bytes
     attributes: bytes
     function: c_void_p | None
