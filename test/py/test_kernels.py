@@ -65,6 +65,11 @@ def test_a_norm_s_backward_reduces_rows_and_columns_in_one_pass(device, dynamic)
     assert record.launches == 3  # forward, backward, and the sum of the weight's parts
 
 
+def test_split_reductions_of_one_kernel_are_finished_by_one(device):
+    x = torch.randn(9000, 72, device=device)
+    assert check(lambda x: (x.amax(0), (x * x).mean(0).sqrt()), x).launches == 2
+
+
 @pytest.mark.parametrize("schedule", range(8))
 def test_every_schedule_gives_the_same_results(device, schedule):
     def fn(long, odd, bias, tall):

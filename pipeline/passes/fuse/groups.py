@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 from pipeline import symbolic
@@ -19,7 +20,11 @@ _ROUNDS = 3
 
 
 def merge_groups(dag: Dag) -> None:
-    pairs = _candidates(dag)
+    _merge_pairs(dag, _candidates(dag))
+    _merge_pairs(dag, _finishers(dag))
+
+
+def _merge_pairs(dag: Dag, pairs: list[tuple[Vertex, Vertex]]) -> None:
     refused: set[tuple[Any, ...]] = set()
     for _ in range(_ROUNDS):
         for first, second in pairs:
@@ -54,6 +59,20 @@ def _candidates(dag: Dag) -> list[tuple[Vertex, Vertex]]:
     return sorted(saved, key=lambda pair: (-saved[pair], abs(pair[0].rank - pair[1].rank)))
 
 
+def _finishers(dag: Dag) -> list[tuple[Vertex, Vertex]]:
+    """Pairs that finish the split reductions of one kernel, and so have as many parts."""
+    pairs: list[tuple[Vertex, Vertex]] = []
+    for vertex in dag.vertices:
+        nest = vertex.item
+        if vertex.merged_into is None and isinstance(nest, Nest) and len(nest.counts) > 1:
+            sizes, counts = nest.symbols.sizes, list(map(symbolic.symbol, nest.counts))
+            later = [v for v in vertex.after if isinstance(v.item, Nest)]
+            axes = {axis: v for v in later for axis in v.item.axes if sizes[axis] in counts}
+            sizes.update(dict.fromkeys(axes, counts[0]))
+            pairs += pairwise(axes.values())
+    return pairs
+
+
 def _match(a: Nest, b: Nest) -> "_Match | None":
     """How to run `b` over the axes of `a`, if that is legal and saves something."""
     if len(a.nodes) + len(b.nodes) > _MAX_NODES or len(a.accesses) + len(b.accesses) > _MAX_TOUCHED:
@@ -72,10 +91,9 @@ def _match(a: Nest, b: Nest) -> "_Match | None":
         return None
     saved = max((a.bytes(x) for (x, _), equal in zip(shared, same) if equal), default=0)
     smaller = min(a.traffic(), b.traffic())
-    pays = (
-        any(_conflict(*pair) for pair in shared) or saved * 8 >= smaller or smaller < _SMALL_BYTES
-    )
-    return match if pays else None
+    # Nests that share nothing are paired only where they are small enough to save a launch.
+    needed = not shared or any(_conflict(*pair) for pair in shared)
+    return match if needed or saved * 8 >= smaller or smaller < _SMALL_BYTES else None
 
 
 def _conflict(x: Access, y: Access) -> bool:

@@ -64,6 +64,8 @@ def _in_tiles(plan: Planner, dim: Dim) -> Dim:
     least = 16 if _is_narrow(plan, dim) else plan.line
     # Exact division takes a slow path on the zeros of dead lanes.
     tolerance = 0.02 if plan.kernel.divides else IDLE
+    if plan.kernel.points(plan.parallel) < 4 * plan.gpu.multiprocessors:
+        tolerance = 1  # few rows are done soonest by many warps, which take a wide tile
     widths = [ceil2(length) >> halvings for halvings in range(4)]
     if plan.knobs.other_shape and length < 4096:
         widths.reverse()
