@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -73,9 +74,23 @@ def export(
 class _Function(torch.nn.Module):
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
-        # It keeps its own signature, which `dynamic_shapes` refers to, if it has one.
-        has_signature = not inspect.isbuiltin(function)
-        self.forward = function if has_signature else lambda *args, **kw: function(*args, **kw)
+        self.forward = _as_forward(function)
+
+
+def _as_forward(function: Any) -> Callable[..., Any]:
+    """Keeps the signature, which `dynamic_shapes` refers to, if there is one."""
+    if inspect.isbuiltin(function):
+        return lambda *args, **kwargs: function(*args, **kwargs)
+    if not inspect.isfunction(function):
+        return function
+    # Export records the source lines of no function but one of this name.
+    code = function.__code__.replace(co_name="forward")
+    renamed = FunctionType(
+        code, function.__globals__, None, function.__defaults__, function.__closure__
+    )
+    renamed.__kwdefaults__ = function.__kwdefaults__
+    vars(renamed).update(vars(function))
+    return renamed
 
 
 def _trace(

@@ -8,6 +8,7 @@ from helpers import assert_equal
 from torch.export import Dim
 
 import pipeline
+from pipeline.errors import UnsupportedError
 from pipeline import ir
 
 STRICT = {"fallback": "error", "interpret": True}
@@ -122,3 +123,12 @@ def test_a_program_from_the_cpu_runs_attention_on_any_device(device):
     assert "aten.scaled_dot_product_attention.default" in program.ir()
     q, k = q.to(device), k.to(device)
     assert_equal(program(q, k), attend(q, k))
+
+
+def test_a_refusal_names_the_line_of_a_plain_function():
+    def spectrum(x, *, scale=2):
+        return torch.fft.rfft(x * scale)
+
+    line = spectrum.__code__.co_firstlineno + 1
+    with pytest.raises(UnsupportedError, match=rf"fft.*test_export.py:{line}"):
+        pipeline.export(spectrum, (torch.ones(8),), options={"fallback": "error"})
