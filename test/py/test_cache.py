@@ -136,7 +136,7 @@ def update(x, total):
 
 
 def branch(x, total):
-    return torch.cond(x.sum() > 0, lambda: x + total, lambda: x - torch.tensor([2.0]).to(x))
+    return torch.cond(x.sum() > 0, lambda: x + total, lambda: x - x.new_tensor([2.0]))
 
 
 @pytest.mark.parametrize(

@@ -62,7 +62,8 @@ class Tied(torch.nn.Module):
 
 
 def test_weights_and_state_survive_with_no_compile(device, tmp_path, monkeypatch):
-    model, x = Tied().to(device), torch.randn(5, 16, device=device)
+    with torch.device(device):  # moving the model would untie its weights
+        model, x = Tied(), torch.randn(5, 16)
     program = pipeline.export(model, (x,), options=STRICT)
     expected, _ = program(x)
     program.save(tmp_path / "program")
