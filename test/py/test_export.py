@@ -8,8 +8,8 @@ from helpers import assert_equal
 from torch.export import Dim
 
 import pipeline
-from pipeline.errors import UnsupportedError
 from pipeline import ir
+from pipeline.errors import UnsupportedError
 
 STRICT = {"fallback": "error", "interpret": True}
 
