@@ -73,6 +73,12 @@ class Program:
 
         save(self, Path(path))
 
+    def save_c(self, folder: str | os.PathLike[str], name: str = "model") -> None:
+        """Writes the sources and weights of a C library, whose functions begin with `name`."""
+        from pipeline.c_host import save
+
+        save(self._graph, self._state, self._target, folder, name)
+
     def __repr__(self) -> str:
         return f"Program(kernels={[k.name for k in self.kernels]}, fallbacks={self.fallbacks})"
 

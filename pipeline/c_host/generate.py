@@ -1,0 +1,255 @@
+"""Turns a plan into program.c, in which the variable `v3` is the address of value number 3.
+
+A buffer lives in an input, an output, the weights or the workspace. A result is computed in its
+output where it fills that exactly; any other is copied there at the end.
+"""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from pipeline import symbolic
+from pipeline.c_host.binaries import Binaries, copy_kernel
+from pipeline.c_host.expressions import literal, string
+from pipeline.c_host.sizes import Sizes
+from pipeline.c_host.support import bounds_of, is_contiguous
+from pipeline.c_host.weights import Weights
+from pipeline.c_host.workspace import Block, pack
+from pipeline.dialects.host import Buffer
+from pipeline.dialects.kern import Facts
+from pipeline.errors import UnsupportedError
+from pipeline.runtime.covering import cover
+from pipeline.runtime.graph import CompiledGraph
+from pipeline.runtime.kernel import Variant
+from pipeline.runtime.plan import Step
+from pipeline.runtime.tensors import DTYPES
+from pipeline.symbolic import Expr
+from pipeline.targets.gpu import describe
+
+_ZERO, _ONE = symbolic.expr(0), symbolic.expr(1)
+_SLOT_FIELDS = {"f32": "f", "f64": "d", **{f"i{bits}": "i" for bits in (1, 8, 16, 32, 64)}}
+
+
+def generate(graph: CompiledGraph, state_count: int, weights: Weights, binaries: Binaries) -> str:
+    return _Generator(graph, state_count, weights, binaries).text()
+
+
+def _dtype(buffer: Buffer) -> str:
+    return "PIPELINE_" + str(DTYPES[buffer.dtype]).removeprefix("torch.").upper()
+
+
+def _itemsize(buffer: Buffer) -> int:
+    return DTYPES[buffer.dtype].itemsize
+
+
+def _contiguous(buffer: Buffer) -> Buffer:
+    return replace(buffer, strides=symbolic.dense_strides(buffer.shape))
+
+
+def _bytes(buffer: Buffer) -> Expr:
+    last = symbolic.dot((size - 1 for size in buffer.shape), buffer.strides)
+    return (last + 1) * _itemsize(buffer)
+
+
+def _tests(facts: Facts, code: str) -> Iterator[str]:
+    if facts.multiple > 1:
+        yield f"{code} % {facts.multiple} == 0"
+    for op, end in ((">=", facts.min), ("<=", facts.max)):
+        if end is not None and abs(end) < 2**62:  # no size is that large
+            yield f"{code} {op} {end}"
+
+
+class _Generator:
+    def __init__(
+        self, graph: CompiledGraph, state_count: int, weights: Weights, binaries: Binaries
+    ) -> None:
+        self.graph, self.plan, self.weights, self.binaries = graph, graph.plan, weights, binaries
+        self.inputs = range(state_count, self.plan.argument_count)
+        self.bounds, self.sizes = bounds_of(self.plan), Sizes(graph, self.inputs)
+        self.cases = cover(self.plan, graph.kernels.values(), binaries.target)
+        self.views = {step.results[0]: step for step in self.plan.named("host.view")}
+        self.blocks: dict[str, Block] = {}
+        self.body: list[str] = []
+        self.position = 0
+        self.homes: dict[int, int] = {}  # the output in which a value is computed
+
+    def text(self) -> str:
+        plan = self.plan
+        for index, value in enumerate(self.inputs):
+            self._define(f"v{value}", f"(Address)c->inputs[{index}].data")
+        for value, offset in self.weights.offsets.items():
+            self._define(f"v{value}", f"c->program->weights + {offset}")
+        copied = [pair for pair in enumerate(plan.outputs) if not self._find_home(*pair)]
+        for self.position, step in enumerate(plan.steps):
+            if step.name not in ("host.eval", "host.constant", "host.free"):
+                getattr(self, "_" + step.name.removeprefix("host."))(step)
+        self.position = len(plan.steps)
+        for index, value in copied:
+            self._copy(f"(Address)c->outputs[{index}].data", self._use(value), plan.buffer(value))
+        outputs = [
+            f"declare_output(c, {index}, {self.sizes.list(plan.buffer(value).shape)});"
+            for index, value in enumerate(plan.outputs)
+        ]
+        lines = [*self.sizes.lines, *outputs, *self._workspace(), "if (!start(c)) return;"]
+        walk = "".join(f"  {line}\n" for line in lines + self.body)
+        return f"{self._description()}\nvoid walk(Call *c) {{\n{walk}}}\n"
+
+    def _description(self) -> str:
+        def port(name: str, value: int, written: bool) -> str:
+            buffer = self.plan.buffer(value)
+            return f"  {{{string(name)}, {_dtype(buffer)}, {len(buffer.shape)}, {int(written)}}},"
+
+        contract, capability = self.graph.contract, describe(self.binaries.target).capability
+        blas_bytes = (32 if capability >= 90 else 4) << 20  # as cuBLAS recommends
+        fields = {
+            "capability": capability,
+            "input_count": len(self.inputs),
+            "output_count": len(self.plan.outputs),
+            "binary_count": len(self.binaries.numbers),
+            "inputs": "inputs",
+            "outputs": "outputs",
+            "weight_bytes": self.weights.size,
+            "weight_crc": hex(self.weights.checksum()),
+            "blas_bytes": blas_bytes if self.plan.named("host.call") else 0,
+        }
+        lines = [
+            '/* Generated: the sizes and steps of one program. */\n#include "host.h"\n',
+            "static const Port inputs[] = {",
+            *(port(contract.names[v], v, v in contract.mutated) for v in self.inputs),
+            "  {0}};\nstatic const Port outputs[] = {",
+            *(port(f"output {n}", v, True) for n, v in enumerate(self.plan.outputs)),
+            "  {0}};\nconst Description description = {",
+            *(f"  .{name} = {value}," for name, value in fields.items()),
+            "};\n",
+        ]
+        return "\n".join(lines)
+
+    # Where buffers live.
+
+    def _root(self, value: int) -> int:
+        return self.views[value].operands[0] if value in self.views else value
+
+    def _find_home(self, index: int, value: int) -> bool:
+        root, buffer = self._root(value), self.plan.buffer(value)
+        if root in self.homes or root in self.inputs or root in self.weights.offsets:
+            return False
+        starts = value == root or symbolic.parse(self.views[value].attributes["offset"]) == 0
+        spare = self.bounds.simplify(_bytes(self.plan.buffer(root)) - _bytes(buffer))
+        if starts and spare == 0 and is_contiguous(buffer, self.bounds):
+            self.homes[root] = index
+        return root in self.homes
+
+    def _define(self, name: str, code: str) -> None:
+        self.body.append(f"MAYBE_UNUSED const Address {name} = {code};")
+
+    def _temporary(self, name: str, buffer: Buffer) -> str:
+        self.blocks[name] = Block(name, _bytes(buffer), self.position, self.position)
+        self._define(name, f"c->workspace + {name}_at")
+        return name
+
+    def _use(self, value: int) -> str:
+        if block := self.blocks.get(f"v{self._root(value)}"):
+            block.last = self.position
+        return f"v{value}"
+
+    def _workspace(self) -> Iterator[str]:
+        for block, below in pack(self.blocks.values(), self.bounds):
+            name, size = block.name, self.sizes.code(block.size)
+            yield f"int64_t {name}_at = description.blas_bytes;"
+            yield from (f"{name}_at = max({name}_at, {other.name}_end);" for other in below)
+            yield f"MAYBE_UNUSED const int64_t {name}_end = reserve(c, {name}_at, {size});"
+
+    def _copy(self, to: str, source: str, layout: Buffer) -> None:
+        itemsize, listed = _itemsize(layout), self.sizes.list
+        binary = self.binaries.number(copy_kernel(itemsize))
+        shape = f"{len(layout.shape)}, {listed(layout.shape)}"
+        self.body.append(
+            f"copy(c, {binary}, {itemsize}, {shape}, {to}, {source}, {listed(layout.strides)});"
+        )
+
+    # One method for each op of the `host` dialect that does something at run time.
+
+    def _alloc(self, step: Step) -> None:
+        (value,) = step.results
+        if value in self.homes:
+            self._define(f"v{value}", f"(Address)c->outputs[{self.homes[value]}].data")
+        else:
+            self._temporary(f"v{value}", self.plan.buffer(value))
+
+    def _view(self, step: Step) -> None:
+        (base,), (value,) = step.operands, step.results
+        offset = symbolic.parse(step.attributes["offset"]) * _itemsize(self.plan.buffer(value))
+        self._define(f"v{value}", f"v{base} + {self.sizes.code(offset)}")
+
+    def _launch(self, step: Step) -> None:
+        """A chain of `if`s takes the first variant whose facts hold."""
+        name, scalars = step.attributes["kernel"], symbolic.parse_list(step.attributes["scalars"])
+        arguments = [*map(self._use, step.operands), *map(self.sizes.code, scalars)]
+        values = {f"a{at}": scalar for at, scalar in enumerate(scalars, len(step.operands))}
+        self.body.append(f"/* {name} */")
+        for number, case in enumerate(self.cases[name]):
+            tests = " && ".join(t for pair in zip(case.facts, arguments) for t in _tests(*pair))
+            grid = [*(size.substitute(values) for size in case.variant.grid), _ONE, _ONE][:3]
+            slots = ", ".join(self._slots(step, case.variant, arguments))
+            binary = self.binaries.number(case.variant)
+            self.body.append(f"{'else ' if number else ''}if ({tests or 'true'})")
+            self.body.append(f"  launch(c, {binary}, {self.sizes.list(grid)}, SLOTS({slots}));")
+        self.body.append(
+            f'else\n    fail(c, "no variant of %s takes these sizes", {string(name)});'
+        )
+
+    def _slots(self, step: Step, variant: Variant, arguments: Sequence[str]) -> Iterator[str]:
+        for type, given in zip(variant.signature, variant.sources, strict=True):
+            if not (field := "p" if type[0] == "!" else _SLOT_FIELDS.get(type)):
+                kernel = f"{step.attributes['kernel']} at {step.place or 'an unknown line'}"
+                raise UnsupportedError(f"C cannot pass the {type} argument of {kernel}")
+            code = arguments[int(given[1:])] if isinstance(given, str) else literal(given).code
+            yield f"{{.{field} = {code}}}"
+
+    def _call(self, step: Step) -> None:
+        """A matrix product. Its result starts as a copy of the term that it adds, if any."""
+        args, kwargs = json.loads(step.attributes["arguments"])
+        *added, a, b = (step.operands[item["operand"]] for item in args)
+        (value,), beta = step.results, kwargs.get("beta", 1) if added else 0
+        result = self.plan.buffer(value)
+        if not is_contiguous(result, self.bounds):
+            call = f"{step.attributes['target']} at {step.place or 'an unknown line'}"
+            raise UnsupportedError(f"C cannot run {call}, whose result is not contiguous")
+        self._alloc(step)
+        if beta != 0:
+            term = self.plan.buffer(added[0])
+            strides = [_ZERO if n == 1 else stride for n, stride in zip(term.shape, term.strides)]
+            spread = (*[_ZERO] * (len(result.shape) - len(strides)), *strides)
+            self._copy(f"v{value}", self._use(added[0]), replace(result, strides=spread))
+        sizes = self.sizes.list([_ONE, *result.shape, self.plan.buffer(a).shape[-1]][-4:])
+        left, right = self._matrix(a, f"left{value}"), self._matrix(b, f"right{value}")
+        alpha, beta = (self._factor(step, factor) for factor in (kwargs.get("alpha", 1), beta))
+        self.body.append(f"product(c, {_dtype(result)}, {sizes}, {alpha}, {left},")
+        self.body.append(f"        {right}, {beta}, v{value});")
+
+    def _factor(self, step: Step, item: Any) -> str:
+        match item:
+            case {"expr": text}:
+                return self.sizes.number(text, step.place).code
+            case {"float": text}:
+                return literal(float(text)).code
+            case {"operand": number}:
+                return self.sizes.number(self.plan.values[step.operands[number]], step.place).code
+        return literal(item).code
+
+    def _matrix(self, value: int, spare: str) -> str:
+        """An operand for cuBLAS, copied first unless its rows or columns are proved contiguous."""
+        buffer, address = self.plan.buffer(value), self._use(value)
+        down, across = list(zip(buffer.shape, buffer.strides))[-2:]
+        if not (self._are_lines(down, across) or self._are_lines(across, down)):
+            self._copy(self._temporary(spare, _contiguous(buffer)), address, buffer)
+            buffer, address = _contiguous(buffer), spare
+        strides = ", ".join(map(self.sizes.code, [_ZERO, *buffer.strides][-3:]))
+        return f"(Matrix){{{address}, {strides}}}"
+
+    def _are_lines(self, outer: tuple[Expr, Expr], inner: tuple[Expr, Expr]) -> bool:
+        """Whether two (size, stride) pairs make contiguous lines that do not overlap."""
+        (count, pitch), (length, step) = outer, inner
+        apart = count == 1 or self.bounds.nonnegative(pitch - length)
+        return apart and (length == 1 or step == 1)

@@ -1,0 +1,131 @@
+/* What the generated program.c and the rest of the library know of each other. */
+#ifndef PIPELINE_HOST_INTERNALS
+#define PIPELINE_HOST_INTERNALS
+
+#include <math.h>
+#include <pthread.h>
+#include <stdbool.h>
+
+#include "include/NAME.h"
+#include "driver.h"
+
+typedef struct {
+  const char *name;
+  int dtype, rank;
+  bool written;
+} Port; /* an input or output */
+
+typedef struct {
+  const char *name;
+  const uint64_t *cubin;
+  unsigned threads, shared_bytes;
+  int64_t most_early_programs; /* a grid up to this size may start before the last kernel ends */
+} Binary;
+
+typedef struct {
+  int capability;
+  int input_count, output_count, binary_count;
+  const Port *inputs, *outputs;
+  uint64_t weight_bytes;
+  uint32_t weight_crc;
+  int64_t blas_bytes; /* at the start of the workspace; 0 if there are no matrix products */
+} Description;
+
+struct NAME_program {
+  Driver driver;
+  int device;
+  void *context, *blas;
+  pthread_mutex_t blas_lock; /* the handle holds one run's stream and workspace */
+  Address weights;
+  struct {
+    void *module, *function;
+  } kernels[];
+};
+
+/* One call of the interface. After a failure, every function that takes it does nothing. */
+typedef struct {
+  bool failed;
+  const pipeline_tensor *inputs;
+  pipeline_tensor *sized; /* receives the outputs' sizes, if not NULL */
+  int64_t needed;         /* bytes of workspace */
+  /* The rest is for a run. */
+  NAME_program *program;
+  const pipeline_tensor *outputs;
+  Address workspace;
+  size_t workspace_bytes;
+  void *stream;
+  bool started;
+} Call;
+
+/* A kernel's argument. The driver reads as many bytes as the parameter has, low ones first. */
+typedef union {
+  int64_t i;
+  Address p;
+  float f;
+  double d;
+} Slot;
+
+typedef struct {
+  Address data;
+  int64_t batch_stride, row_stride, column_stride;
+} Matrix;
+
+#define MAYBE_UNUSED __attribute__((unused))
+#define LIST(...) ((const int64_t[]){__VA_ARGS__})
+#define SLOTS(...) sizeof((Slot[]){__VA_ARGS__}) / sizeof(Slot), (Slot[]){__VA_ARGS__}
+
+/* binaries.c */
+extern const Binary binaries[];
+
+/* program.c */
+extern const Description description;
+void walk(Call *c); /* checks and computes the sizes; then, if `start` agrees, queues the steps */
+
+/* call.c */
+void fail(Call *c, const char *format, ...) __attribute__((format(printf, 2, 3)));
+bool succeeded(Call *c, int status, const char *action, const char *object);
+void expect_input(Call *c, int index, const int64_t *sizes);
+void declare_output(Call *c, int index, const int64_t *sizes);
+int64_t reserve(Call *c, int64_t offset, int64_t bytes); /* gives the end of that workspace */
+bool start(Call *c);
+
+/* steps.c */
+void launch(Call *c, int binary, const int64_t grid[3], size_t count, Slot *arguments);
+void copy(Call *c, int binary, int itemsize, int rank, const int64_t *sizes, Address to,
+          Address from, const int64_t *strides); /* `to` is contiguous */
+/* result = alpha * a @ b + beta * result, where the sizes are batch, rows, columns and depth. */
+void product(Call *c, int dtype, const int64_t sizes[4], double alpha, Matrix a, Matrix b,
+             double beta, Address result);
+
+/* Python's integer arithmetic. Sizes and products stay so far below 2^63 that sums are safe. */
+#define LARGEST (INT64_C(1) << 55)
+
+static inline int64_t mul(Call *c, int64_t a, int64_t b) {
+  int64_t result;
+  if (!__builtin_mul_overflow(a, b, &result) && -LARGEST <= result && result <= LARGEST)
+    return result;
+  fail(c, "the inputs are too large: a size overflows");
+  return 0;
+}
+
+static inline int64_t floordiv(Call *c, int64_t a, int64_t b) {
+  if (b) return a / b - (a % b != 0 && (a < 0) != (b < 0));
+  fail(c, "the inputs' sizes lead to a division by zero");
+  return 0;
+}
+
+static inline int64_t power(Call *c, int64_t base, int64_t exponent) {
+  int64_t result = 1;
+  if (exponent < 0) fail(c, "the inputs' sizes lead to a negative power");
+  for (; exponent > 0; exponent /= 2) {
+    if (exponent % 2) result = mul(c, result, base);
+    if (exponent > 1) base = mul(c, base, base);
+  }
+  return result;
+}
+
+static inline int64_t mod(Call *c, int64_t a, int64_t b) { return a - floordiv(c, a, b) * b; }
+static inline int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
+static inline int64_t max(int64_t a, int64_t b) { return a > b ? a : b; }
+
+#endif

@@ -1,0 +1,78 @@
+"""What the C host can run, and the refusal of all else."""
+
+import torch
+
+from pipeline import symbolic
+from pipeline.dialects.host import Buffer
+from pipeline.errors import UnsupportedError
+from pipeline.runtime.graph import CompiledGraph
+from pipeline.runtime.plan import Contents, Plan, Step
+from pipeline.runtime.tensors import DTYPES
+from pipeline.symbolic import Bounds, Expr
+
+MAX_RANK = 8  # PIPELINE_MAX_RANK
+_PRODUCTS = {
+    *(f"aten.{name}.default" for name in ("mm", "addmm", "bmm", "baddbmm")),
+    "pipeline.wide_mm.default",
+}
+_BLAS_DTYPES = ("f16", "bf16", "f32", "f64")
+
+
+def bounds_of(plan: Plan) -> Bounds:
+    bounds = Bounds()
+    for name, known in plan.symbols.items():
+        bounds.declare(name, known.get("min"), known.get("max"), hint=known.get("hint"))
+    return bounds
+
+
+def is_contiguous(buffer: Buffer, bounds: Bounds) -> bool:
+    def empty_as_one(size: Expr) -> Expr:
+        return bounds.simplify(symbolic.maximum(size, 1))
+
+    dense = symbolic.dense_strides(buffer.shape)
+    padded = symbolic.dense_strides([empty_as_one(size) for size in buffer.shape])
+    return 0 in buffer.shape or all(
+        size == 1 or any(bounds.simplify(stride - other) == 0 for other in others)
+        for size, stride, *others in zip(buffer.shape, buffer.strides, dense, padded)
+    )
+
+
+def refuse_unsupported(graph: CompiledGraph, state_count: int) -> None:
+    plan, bounds = graph.plan, bounds_of(graph.plan)
+    faults = [_call_fault(graph, step) for step in plan.named("host.call")]
+    for value in range(state_count, plan.argument_count):
+        name, contents = graph.contract.names[value], plan.values[value]
+        faults.append(_port_fault(graph, name, contents))
+        if isinstance(contents, Buffer) and not is_contiguous(contents, bounds):
+            faults.append(f"{name} is not contiguous: export with a contiguous example")
+    faults += [
+        _port_fault(graph, f"output {n}", plan.values[v]) for n, v in enumerate(plan.outputs)
+    ]
+    if listed := "".join(f"\n  {fault}" for fault in dict.fromkeys(faults) if fault):
+        raise UnsupportedError(f"the program cannot run from C:{listed}")
+
+
+def _call_fault(graph: CompiledGraph, step: Step) -> str | None:
+    target, place = step.attributes["target"], step.place or "an unknown line"
+    if target not in _PRODUCTS:
+        return f"{target} at {place} needs PyTorch"
+    result = graph.plan.buffer(step.results[0])
+    if result.dtype not in _BLAS_DTYPES or not _is_on_device(graph, result):
+        return f"{target} at {place} needs PyTorch for {DTYPES[result.dtype]} on {result.device}"
+    return None
+
+
+def _port_fault(graph: CompiledGraph, name: str, contents: Contents) -> str | None:
+    if not isinstance(contents, Buffer):
+        return f"{name} is not a tensor"
+    if DTYPES[contents.dtype].is_complex:
+        return f"{name} is complex"
+    if len(contents.shape) > MAX_RANK:
+        return f"{name} has more than {MAX_RANK} dimensions"
+    if not _is_on_device(graph, contents):
+        return f"{name} is on {contents.device}, and the program on {graph.device}"
+    return None
+
+
+def _is_on_device(graph: CompiledGraph, buffer: Buffer) -> bool:
+    return torch.device(buffer.device) == graph.device

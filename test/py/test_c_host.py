@@ -1,0 +1,197 @@
+"""`Program.save_c`: the library against a stand-in driver, and the example on a GPU."""
+
+import importlib.util
+import os
+import shutil
+from ctypes import byref, c_size_t
+from pathlib import Path
+
+import pytest
+import torch
+from stand_in_cuda import DTYPES, Driver, Library, Refusal, describe, pip_cuda, shell
+from torch.export import Dim
+
+import pipeline
+from pipeline.errors import UnsupportedError
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "deploy"
+
+
+def export(model, *args, shapes=None):
+    return pipeline.export(model, args, dynamic_shapes=shapes, options={"fallback": "error"})
+
+
+def example_script():
+    spec = importlib.util.spec_from_file_location("deploy_export", EXAMPLE / "export.py")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+@pytest.fixture(scope="module")
+def driver(tmp_path_factory):
+    return Driver(tmp_path_factory.mktemp("driver"))
+
+
+@pytest.fixture(scope="module")
+def block():
+    return example_script().Block().requires_grad_(False)
+
+
+@pytest.fixture(scope="module")
+def mlp(block, driver, tmp_path_factory):
+    program = export(block, torch.randn(16, 512), shapes=({0: Dim("batch", max=64)},))
+    return Library(program, tmp_path_factory.mktemp("mlp"), driver, "mlp")
+
+
+def test_block_with_a_users_kernel_equals_eager(mlp, block, driver):
+    held, program = driver.variable("held").value, mlp.load()
+    for batch in (1, 5, 16):
+        x = torch.randn(batch, 512)
+        torch.testing.assert_close(mlp.run(program, *mlp.prepare(x)), [block(x)])
+    assert "cap_kernel" in {variant.binary("sm_90").name for variant in driver.launched}
+    mlp.function("free")(program)
+    assert driver.variable("held").value == held
+
+
+def test_header_serves_cpp_and_only_the_interface_is_exported(mlp):
+    shell("c++", "-Wall", "-Wextra", "-Werror", "-fsyntax-only", mlp.folder / "include/mlp.h")
+    symbols = shell("nm", "-Dj", "--defined-only", mlp.folder / "lib.so").split()
+    names = ["load", "free", "error", "output_sizes", "workspace_size", "run"]
+    names += ["input_count", "input_dtype", "output_count", "output_dtype"]
+    assert {name for name in symbols if name[0] != "_"} == {f"mlp_{name}" for name in names}
+    for side in ("input", "output"):
+        assert mlp.function(f"{side}_count")() == 1
+        dtypes = [DTYPES[mlp.function(f"{side}_dtype")(index)] for index in (-1, 0, 1)]
+        assert dtypes == [None, torch.float32, None]
+
+
+def test_temporaries_share_the_workspace(mlp):
+    sizes = [len(mlp.prepare(torch.zeros(batch, 512))[2]) for batch in (32, 64)]
+    assert (sizes[1] - sizes[0]) / (32 * 4) <= 3 * 1408  # gate, up and their product
+
+
+def test_bad_calls_name_the_cause(mlp):
+    for x, message in (
+        (torch.zeros(65, 512), r"requires s\d+ <= 64, but .* dimension 0 of input 'x'\) is 65"),
+        (torch.zeros(0, 512), r"requires s\d+ >= 1, but .* is 0"),
+        (torch.zeros(2, 511), "dimension 1 of input 'x' must be 512, not 511"),
+        (torch.zeros(512), "input 'x' must have 2 dimensions, not 1"),
+        (torch.zeros(2, 512).half(), "input 'x' must be float32, not float16"),
+    ):
+        with pytest.raises(Refusal, match=message):
+            mlp.prepare(x)
+    program, ([x], [y], workspace) = mlp.load(), mlp.prepare(torch.zeros(2, 512))
+    shifted = torch.zeros(1025)[1:].view(2, 512)
+    for arguments, message in (
+        ((None, [x], [y], workspace), "program is a null pointer"),
+        ((program, [x], [y], workspace[:-1]), "the workspace has .* bytes, but these sizes need"),
+        ((program, [x], [y[:1]], workspace), "dimension 0 of output 0 must be 2, not 1"),
+        ((program, [x], [x], workspace), "output 0 shares memory with input 'x'"),
+        ((program, [shifted], [y], workspace), "address of input 'x' must be a multiple of 16"),
+    ):
+        with pytest.raises(Refusal, match=message):
+            mlp.run(*arguments)
+    mlp.function("free")(program)
+
+
+def test_bad_loads_name_the_cause_and_hold_nothing(mlp, driver, tmp_path):
+    held, weights = driver.variable("held").value, (mlp.folder / "mlp.weights").read_bytes()
+    (tmp_path / "short").write_bytes(weights[:-1])
+    (tmp_path / "other").write_bytes(weights[:-1] + bytes([weights[-1] ^ 1]))
+    for name, message in (("none", "cannot open"), ("short", "truncated"), ("other", "altered")):
+        with pytest.raises(Refusal, match=message):
+            mlp.load(tmp_path / name)
+    with pytest.raises(Refusal, match="while finding GPU 3"):
+        mlp.load(device=3)
+    driver.variable("capability").value = 86
+    try:
+        with pytest.raises(Refusal, match="compiled for sm_90, but GPU 0 is sm_86"):
+            mlp.load()
+    finally:
+        driver.variable("capability").value = 90
+    assert driver.variable("held").value == held
+
+
+def test_products_views_and_mutation(driver, tmp_path):
+    def model(x, w, cube, total):
+        n, y = x.shape[0], x @ w
+        total.add_(1)
+        stacked = x.expand(3, n, 8)
+        return (
+            *(y, y, y.t(), y[:, 1], x, cube.permute(4, 3, 2, 1, 0)),
+            x.t() @ x,
+            x[:, ::2] @ w[::2, 1:5],
+            x[:1].expand(n, 8) @ w[:, :1],
+            x[:, :0] @ w[:0],
+            torch.addmm(x[:, :1], x, w, alpha=0.5, beta=-2),
+            torch.baddbmm(w[0], stacked, w.expand(3, 8, 6)),
+            torch.bmm(stacked.transpose(1, 2), stacked),
+            x.bfloat16() @ w.bfloat16(),
+            x.double() @ w.double(),
+            y * (n / 3),
+        )
+
+    def inputs(n):
+        shapes = (n, 8), (8, 6), (2, 3, 2, 3, 2), (4,)
+        return [torch.randint(-4, 5, shape).float() for shape in shapes]
+
+    program = export(model, *inputs(4), shapes=({0: Dim("n")}, None, None, None))
+    library = Library(program, tmp_path, driver)
+    loaded = library.load()
+    for n in (1, 7):
+        given = inputs(n)
+        placed, outputs, workspace = library.prepare(*given)
+        torch.testing.assert_close(library.run(loaded, placed, outputs, workspace), model(*given))
+        torch.testing.assert_close(placed, given)
+    huge = describe(placed)
+    huge[0].sizes[0] = 2**54
+    with pytest.raises(Refusal, match="too large"):
+        library.call("workspace_size", huge, byref(c_size_t()))
+
+
+def test_refusals_name_the_cause_and_write_nothing(tmp_path):
+    def sorts(x):
+        return x.sort().values
+
+    folder, x = tmp_path / "out", torch.randn(4, 3)
+    line = sorts.__code__.co_firstlineno + 1
+    for program, message in (
+        (export(sorts, x), rf"aten\.sort\.\w+ at .*test_c_host\.py:{line} needs PyTorch"),
+        (export(lambda x: x @ x.t(), x.long()), r"aten\.mm\.default .* for torch\.int64"),
+        (export(lambda x: x + 1, x.t()), "input 'x' is not contiguous"),
+        (export(lambda x: (x + 1, 3), x), "output 1 is not a tensor"),
+    ):
+        with pytest.raises(UnsupportedError, match=message):
+            program.save_c(folder)
+    with pytest.raises(ValueError, match="name must be a C identifier"):
+        program.save_c(folder, name="my-model")
+    assert not folder.exists()
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_example_on_the_gpu(tmp_path, capsys):
+    def show(text):
+        with capsys.disabled():
+            print(f"\n{text}")
+
+    folder, build = tmp_path / "mlp", tmp_path / "build"
+    example_script().main(folder)
+    try:
+        shell("cmake", "-S", EXAMPLE, "-B", build, f"-DPROGRAM={folder}")
+        shell("cmake", "--build", build, "--parallel")
+        paths = [os.environ.get("LD_LIBRARY_PATH"), str(pip_cuda("*/lib/libcublas.so.*"))]
+        env = {**os.environ, "LD_LIBRARY_PATH": ":".join(filter(None, paths))}
+        show(report := shell(build / "run_mlp", folder, env=env, timeout=60))
+        assert report.count("equals eager") == 3
+        linked = [line.split()[0] for line in shell("ldd", build / "run_mlp").splitlines()]
+        show(f"ldd: {' '.join(linked)}")
+        assert not [name for name in linked if any(x in name for x in ("python", "torch", "c10"))]
+        if not shutil.which("compute-sanitizer"):
+            pytest.skip("the example ran, but there is no compute-sanitizer to check it")
+        checker = "compute-sanitizer", "--error-exitcode=1", "--print-limit=5"
+        show(report := shell(*checker, build / "run_mlp", folder, 1, env=env, timeout=120))
+        assert "ERROR SUMMARY: 0 errors" in report
+    except Exception:
+        show((folder / "program.c").read_text())
+        raise
