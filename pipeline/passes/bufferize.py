@@ -82,7 +82,7 @@ def _lifetimes(ops: list[ir.Op]) -> tuple[set[ir.Value], dict[ir.Op, list[ir.Val
         elif op.name == "host.view" and used:
             owners[op.result] = used[0]
         last_user.update(dict.fromkeys(used.values(), op))
-        if op.name == "host.call" and _keeps_nothing(op):
+        if op.name == "host.call" and keeps_nothing(op):
             lent.update(used[at] for at in ir.get(op, "aliases") if at in used)
         elif op.name not in ("host.launch", "host.view"):
             lent.update(used.values())
@@ -92,7 +92,7 @@ def _lifetimes(ops: list[ir.Op]) -> tuple[set[ir.Value], dict[ir.Op, list[ir.Val
     return lent, dying
 
 
-def _keeps_nothing(call: ir.Op) -> bool:
+def keeps_nothing(call: ir.Op) -> bool:
     """A user's op may keep an operand, and a collective goes on reading it."""
     is_builtin = ir.get(call, "kind") == "library" and ir.get(call, "target").startswith("aten.")
     return is_builtin and not ir.get(call, "writes")

@@ -7,6 +7,7 @@ from pipeline.passes.bufferize import Bufferize
 from pipeline.passes.eliminate_masks import EliminateMasks
 from pipeline.passes.fuse import Fuse
 from pipeline.passes.lower_indices import LowerIndices
+from pipeline.passes.overwrite_inputs import OverwriteInputs
 from pipeline.passes.peel import Peel
 from pipeline.passes.print_ranges import PrintRanges
 from pipeline.passes.scalar_analysis import ScalarAnalysis
@@ -16,6 +17,7 @@ PASSES: dict[str, type[Pass]] = {
     cls.name: cls
     for cls in (
         Fuse,
+        OverwriteInputs,
         BatchLaunches,
         Bufferize,
         Tile,
@@ -32,7 +34,7 @@ _CLEAN_UP = (Upstream("canonicalize"), Upstream("cse"))
 
 def graph_passes(target: str) -> list[Pass]:
     """From an imported graph to a host function and untiled kernels."""
-    return [Upstream("cse"), Fuse(target), BatchLaunches(), Bufferize()]
+    return [Upstream("cse"), Fuse(target), OverwriteInputs(), BatchLaunches(), Bufferize()]
 
 
 def kernel_passes(target: str, choice: int = 0) -> list[Pass]:

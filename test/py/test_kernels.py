@@ -169,6 +169,16 @@ def test_repeated_layers_share_a_kernel(device):
     assert (record.launches, len(record.kernels)) == (4, 1)
 
 
+def test_a_large_result_takes_the_memory_of_a_dead_product(device):
+    a, b = (torch.randint(3, s, device=device).float() for s in ((4096, 2), (2, 2048)))
+    for fn, allocations in (
+        (lambda a, b: (a @ b).relu() + 1, 0),
+        (lambda a, b: (a @ b).flip(0), 1),
+    ):
+        (graph,) = check(fn, a, b, exact=True).graphs
+        assert len(graph.plan.named("host.alloc")) == allocations
+
+
 def test_a_long_chain_compiles(device):
     def fn(x):
         for step in range(400):
