@@ -45,7 +45,7 @@ def vit():
 
 def resnet50():
     """The stem, and a stage whose first block projects its shortcut and whose second does not."""
-    model = torchvision.models.ResNet(Bottleneck, [2, 1, 1, 1], width_per_group=8)
+    model = torchvision.models.ResNet(Bottleneck, [2, 1, 1, 1])
     model.layer2 = model.layer3 = model.layer4 = torch.nn.Identity()
     model.fc = torch.nn.Linear(256, 10)
     return model, {"x": torch.randn(2, 3, 24, 24)}

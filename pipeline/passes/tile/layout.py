@@ -44,7 +44,7 @@ class Dim:
 class Schedule:
     dims: tuple[Dim, ...]  # outer first
     warps: int
-    prefetch: bool = False  # issue every load that is held before the first reduction
+    prefetch: bool = False  # issue the loads of all held tiles before the first reduction
     stages: int = 1  # iterations of a loop whose loads are in flight at once
     streams: bool = False  # mark each last use of data that is read whole
     registers: int | None = None  # a limit for each thread
