@@ -18,6 +18,7 @@ from pipeline.targets.gpu import MAX_WARPS, WARP
 
 _MOST_TILES = 8  # of one row; each is a copy of the body
 _LEAST_BYTES = 2048  # that a program should move
+_ROOMY = 64  # registers. Told of no limit, ptxas saves some by waiting for each load in turn.
 _HELD_WORK = 32  # elements of each thread, where a row is held in registers
 
 
@@ -82,7 +83,9 @@ def _held_rows(plan: Planner, dims: list[Dim]) -> Schedule:
     kernel, vector, lanes = plan.kernel, plan.vector, lanes_of(dims)
     tile = prod(dim.width for dim in dims)
     narrow = _is_narrow(plan, dims[-1])
-    work = (min(_HELD_WORK, max(4, lanes // 6)) if narrow else _HELD_WORK) * plan.knobs.work
+    # Each pass over narrow rows adds shuffles and stores, which few rows a thread hide best.
+    is_busy = narrow and kernel.passes > 1
+    work = (min(_HELD_WORK, max(4, lanes // 6)) if is_busy else _HELD_WORK) * plan.knobs.work
     enough_threads = lanes * kernel.points(plan.parallel) / (WARP * 32 * plan.gpu.multiprocessors)
     work = max(min(work, vector), min(work, enough_threads))
     # Triton lays warps along a row while it can, and each further one adds to a reduction's cost.
@@ -108,10 +111,11 @@ def _held_rows(plan: Planner, dims: list[Dim]) -> Schedule:
 def _long_rows(plan: Planner, groups: list[list[int]]) -> Schedule:
     kernel, vector = plan.kernel, plan.vector
     length = kernel.points(plan.reduced) // kernel.parts
-    few = kernel.points(plan.parallel) * kernel.parts < 2 * plan.gpu.multiprocessors
+    each = kernel.points(plan.parallel) * kernel.parts / plan.gpu.multiprocessors
+    once = 16 if each < 2 else 8 if each < 16 and not kernel.split else 4  # fills the GPU
     # A row is found in L2 again only if few others were read meanwhile.
-    rereads = 32 if length > 1 << 15 else 16
-    warps = plan.warps(rereads if kernel.passes > 1 else 16 if few else 4)
+    rereads = 32 if length * len(plan.loads) > 1 << 15 else 16
+    warps = plan.warps(rereads if kernel.passes > 1 else once)
     lanes = clamp2(WARP * warps * 2 * vector * plan.knobs.work, WARP, ceil2(length))
     inner = plan.dim(groups[-1], "loop", plan.width(groups[-1], lanes, min(lanes, 256)))
     outer = plan.spread(groups[:-1], lanes // inner.width, "loop")
@@ -152,8 +156,7 @@ def columns(plan: Planner) -> Schedule:
         depth = min(depth, ceil2(kernel.points(plan.reduced) / kernel.parts))
         local, depth = _share(plan, plan.spread(apart(plan.reduced), depth, "loop")), 1
     dims = [*plan.spread(apart(plan.parallel[:-1]), depth), *local, across]
-    # Told of no limit, ptxas saves registers by waiting for each narrow load in turn.
-    registers = 64 if narrow and len(kernel.accesses) == 2 and not kernel.stateful else None
+    registers = _ROOMY if len(kernel.accesses) == 2 and not kernel.stateful else None
     return Schedule(in_order(dims), plan.filled(warps, dims), registers=registers)
 
 
