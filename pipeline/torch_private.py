@@ -67,6 +67,24 @@ def needs_runtime_wrapper() -> bool:
     )
 
 
+def aliases_of_mutated_inputs(input_count: int) -> list[tuple[int, int, int | None]]:
+    """For each output of the forward graph now being compiled that views a mutated input.
+
+    Gives its position, the input's, and that of the input's new value if the graph returns it.
+    """
+    context = TracingContext.try_get()
+    meta: Any = context and context.fw_metadata
+    if not meta or len(meta.tokens) + len(meta.input_info) != input_count:
+        return []  # tensor subclasses have been taken apart
+    first, returned = len(meta.tokens), meta.mutated_inp_runtime_indices
+    new_values = {number: first + at for at, number in enumerate(returned)}
+    return [
+        (first + len(returned) + at, first + out.base_idx, new_values.get(out.base_idx))
+        for at, out in enumerate(meta.output_info)
+        if out.output_type.name == "alias_of_input" and meta.input_info[out.base_idx].mutates_data
+    ]
+
+
 def composite_decompositions() -> dict[Any, Callable[..., Any]]:
     """The ops that are defined by other ops. AOTAutograd expands them, but export must be told."""
     return {op: _get_decomp_for_cia(op) for op in _collect_all_valid_cia_ops()}

@@ -11,6 +11,7 @@ from torch.fx import GraphModule
 
 from pipeline import progress, torch_private
 from pipeline.frontend import fx_compile, graph_cache, rewrites, user_kernels
+from pipeline.frontend.aliases import note_aliases
 from pipeline.frontend.decompositions import decompositions
 from pipeline.frontend.in_place import note_inference
 from pipeline.frontend.partition import partition
@@ -76,6 +77,7 @@ def _trace(
 
     def forward(graph: GraphModule, inputs: Sequence[Any]) -> Entry:
         torch_private.refuse_donated_buffers()
+        note_aliases(graph.graph)
         return _compile(graph, Contract(), settings, compiled)
 
     def backward(graph: GraphModule, inputs: Sequence[Any]) -> Entry:

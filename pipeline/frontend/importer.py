@@ -22,6 +22,7 @@ from pipeline.dialects import host
 from pipeline.dialects.base import ELEMENT_BYTES
 from pipeline.errors import UnsupportedError
 from pipeline.frontend import dtypes, higher_order, user_kernels
+from pipeline.frontend.aliases import view_inputs
 from pipeline.frontend.builder import Builder
 from pipeline.frontend.calls import (
     Arguments,
@@ -108,6 +109,7 @@ class Importer:
         higher_order.unwrap(self.gm.graph)
         user_kernels.unwrap(self.gm.graph, self.g.device)
         mark_in_place(self.gm.graph)
+        view_inputs(self.gm.graph)
         for node in self.gm.graph.nodes:
             self.build.location = _location(node)
             self.values[node] = getattr(self, f"_{node.op}")(node)

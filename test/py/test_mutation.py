@@ -153,3 +153,21 @@ def test_later_call_that_is_aligned_differently(device):
         expected = cache.clone()
         assert_equal(compiled(cache, rows, at), fn(expected, rows, at))
         assert_equal(cache, expected, exact=True)
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+@pytest.mark.parametrize("whole", [False, True])
+def test_returned_view_of_a_mutated_input_with_dynamic_sizes(device, whole, requires_grad):
+    def fn(x):
+        pairs = x.flatten(1, 2).unflatten(1, (-1, 2))
+        (x if whole else pairs[:, :, :-1]).mul_(2)
+        return pairs, pairs.split(5, 1)[1]
+
+    compiled = pipeline.compile(fn, fullgraph=True, options={"fallback": "error"})
+    data = torch.randn(200, device=device, requires_grad=requires_grad)
+    for offset in (3, 5):
+        ours, theirs = (data.clone().as_strided((3, 5, 4), (48, 4, 1), offset) for _ in range(2))
+        torch._dynamo.mark_dynamic(ours, 0)
+        for got, want in zip(compiled(ours), fn(theirs)):
+            assert_equal(got, want, exact=True)
+        assert_equal(ours, theirs, exact=True)
