@@ -69,11 +69,6 @@ def _keep_channels_last(op: Any, x: torch.Tensor, *args: Any) -> Any:
     return op(x.contiguous(), *args).contiguous(memory_format=order)
 
 
-def _pad(op: Any, x: torch.Tensor, padding: Any) -> Any:
-    batched = x.ndim == len(padding) // 2 + 2
-    return _keep_channels_last(op, x, padding) if batched else NotImplemented
-
-
 def _roll(x: torch.Tensor, shifts: Any, dims: Sequence[int] = ()) -> Any:
     return _keep_channels_last(aten.roll, x, shifts, dims) if dims else NotImplemented
 
@@ -135,5 +130,5 @@ AMENDED: dict[Any, Callable[..., Any]] = {
     **{op.default: _guard_slices for op in _SLICE_WRITES},
     **{getattr(aten, n).vec: partial(_upsample, getattr(aten, n).default) for n in MODES},
     **{op: partial(_view_scatter, op) for op in VIEW_SCATTERS},
-    **{op.default: partial(_pad, op) for op in _IMAGE_PADS},
+    **{op.default: partial(_keep_channels_last, op) for op in _IMAGE_PADS},
 }

@@ -70,6 +70,12 @@ def test_padding_of_channels_last_images(device):
     check(fn, x.movedim(-1, 1), volume.movedim(-1, 1), exact=True)
 
 
+@pytest.mark.parametrize("mode", ["reflect", "replicate"])
+def test_padding_of_one_volume_in_the_strides_of_channels_last_images(device, mode):
+    volume = torch.randn(2, 4, 5, 3, device=device).movedim(-1, 1)
+    check(lambda x: F.pad(x, (1, 2, 2, 0, 1, 1), mode), volume, exact=True)
+
+
 @static_and_dynamic
 def test_replaced_views(device, dynamic):
     def fn(x, y):
