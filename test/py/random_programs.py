@@ -1,168 +1,426 @@
-"""Random programs of views, pads, reductions, gathers and updates in place, over awkward tensors.
+"""Hypothesis strategies for programs of views, pads, reductions, gathers and updates in place.
 
-The data are small integers, so that every order of summation gives the same result exactly.
+A program is run eagerly while it is drawn, so each step fits the values before it. The data stay
+small integers with no negative zero, so every order of summation gives the same bits. In each
+choice the first alternative is the simplest, and is what a failure shrinks to.
 """
 
 import math
-from functools import partial
+from contextlib import suppress
+from dataclasses import dataclass
+from random import Random
 
 import torch
 import torch.nn.functional as F
+from hypothesis import HealthCheck, Phase, find, settings
+from hypothesis import strategies as st
+from hypothesis.errors import NoSuchExample
 
-SIZES = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 33, 64, 130)
-LONG_SIZES = (257, 520, 768, 1025, 4100, 9001, 40000)
-DTYPES = (torch.float32, torch.float32, torch.int64, torch.int32, torch.bfloat16, torch.float64)
-MOST_ELEMENTS = 250_000
+SIZES = (2, 1, 3, 4, 5, 6, 7, 8, 9, 12, 16, 17, 24, 33, 64, 65, 130)
+LONG_SIZES = (257, 520, 768, 1024, 1025, 2049, 4100, 9001, 16385, 32769, 40000)
+DTYPES = ("float32", "float32", "bfloat16", "float16", "float64", "int64", "int32", "int8", "bool")
+MOST_ELEMENTS, MOST_IN_LONG_ROWS = 20_000, 130_000  # of the first input
+MOST_DIMS, MOST_STEPS = 5, 9
+LARGEST = 60  # the sum of two such values is exact in every dtype
 
 
+def tensor(shape, strides, offset, dtype, dynamic=(), seed=0, device="cpu"):
+    extent = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides))
+    data = torch.randint(-3, 4, (offset + extent,), generator=torch.Generator().manual_seed(seed))
+    data = data > 0 if dtype == torch.bool else data
+    result = data.to(device, dtype).as_strided(shape, strides, offset)
+    for dim in dynamic:
+        torch._dynamo.maybe_mark_dynamic(result, dim)
+    return result
+
+
+@dataclass(frozen=True, repr=False)
 class Program:
-    """Each step is a function of some earlier values. Its text is the failure's reproducer."""
+    """Its text, run with this folder on the path, repeats the check."""
 
-    def __init__(self):
-        self.steps, self.outputs = [], []
-
-    def __call__(self, *inputs):
-        values = list(inputs)
-        for function, operands, settings in self.steps:
-            values.append(function(*[values[at] for at in operands], *settings))
-        return [values[at] for at in self.outputs]
+    inputs: tuple  # a name and the arguments of `tensor`, for each
+    lines: tuple
+    schedule: int
 
     def __repr__(self):
-        lines = [f"{f.__name__}{operands} {settings}" for f, operands, settings in self.steps]
-        return "\n".join([*lines, f"return {self.outputs}"])
+        names = ", ".join(name for name, _ in self.inputs)
+        options = {"schedule": self.schedule}
+        return "\n".join(
+            [
+                "import torch, torch.nn.functional as F",
+                "from helpers import check",
+                "from random_programs import tensor",
+                f"def program({names}):",
+                *(f"    {line}" for line in self.lines),
+                'device = globals().get("device", "cuda" if torch.cuda.is_available() else "cpu")',
+                *(f"{name} = tensor({layout}, device=device)" for name, layout in self.inputs),
+                f'check(program, {names}, exact=True, fallback="error", options={options})',
+            ]
+        )
+
+    def check(self, device):
+        torch.compiler.reset()
+        exec(compile(repr(self), "program.py", "exec"), {"device": device})
 
 
-def awkward_tensor(rng, shape, dtype, device):
-    """In a random order of dimensions, perhaps with gaps, and perhaps off its alignment."""
-    order = rng.sample(range(len(shape)), len(shape)) if rng.random() < 0.3 else range(len(shape))
-    strides, extent = [0] * len(shape), 1
-    for dim in reversed(order):
-        strides[dim] = extent
-        extent *= shape[dim] + (rng.choice((1, 8)) if rng.random() < 0.1 else 0)
-    offset = rng.choice((0, 0, 0, 1, 3, 8))
-    generator = torch.Generator().manual_seed(rng.randrange(1 << 30))
-    data = torch.randint(-3, 4, (extent + offset,), generator=generator)
-    return data.to(device, dtype).as_strided(shape, strides, offset)
+class Draft:
+    """A program so far, with the eager value of each name."""
+
+    def __init__(self, draw):
+        self.draw, self.inputs, self.lines = draw, [], []
+        self.values, self.unused = {}, []
+        self.read_only = set()  # those whose elements may share memory
+        self.is_dynamic = self.chance(12)
+
+    def pick(self, *choices):
+        return choices[self.between(0, len(choices) - 1)]
+
+    def between(self, low, high):
+        return self.draw(st.sampled_from(range(low, high + 1)))
+
+    def chance(self, percent):
+        return self.between(0, 99) >= 100 - percent
+
+    def dim(self, x):
+        return x.ndim - 1 - self.between(0, x.ndim - 1)
+
+    def dims(self, x):
+        return sorted({self.dim(x) for _ in range(self.pick(1, 1, 2, 3))})
+
+    def evaluate(self, text):
+        return eval(text, {"torch": torch, "F": F}, self.values)
+
+    def new_input(self, shape, dtype):
+        """Perhaps permuted, with gaps, expanded, or off its alignment."""
+        name, dims = f"x{len(self.inputs)}", list(range(len(shape)))
+        order = self.draw(st.permutations(dims)) if self.chance(30) else dims
+        strides, extent = [0] * len(shape), 2 if self.chance(5) else 1
+        for dim in reversed(order):
+            if self.chance(5):
+                self.read_only.add(name)
+                continue
+            strides[dim] = extent
+            extent *= max(shape[dim], 1) + (self.pick(1, 8) if self.chance(10) else 0)
+        layout = f"{list(shape)}, {strides}, offset={self.pick(0, 0, 0, 1, 3, 8)}, dtype={dtype}"
+        if self.is_dynamic:
+            layout += f", dynamic={[dim for dim in dims if not self.chance(35)]}"
+        layout += f", seed={len(self.inputs)}"
+        self.inputs.append((name, layout))
+        self.values[name] = eval(f"tensor({layout})")
+        return name
+
+    def operand(self):
+        """Mostly the latest value, which makes chains; else any, which makes shared work."""
+        names = [name for name in reversed(self.values) if self.values[name].ndim]
+        return self.pick(*names) if self.chance(35) else names[0]
+
+    def partner(self, x, broadcasts=False, dtype=None):
+        """An earlier value or a new input, with the shape of `x` or one that broadcasts to it."""
+
+        def fits(y):
+            pairs = zip(reversed(x.shape), reversed(y.shape))
+            smaller = y.ndim <= x.ndim and all(theirs in (1, ours) for ours, theirs in pairs)
+            return y is not x and (smaller if broadcasts else y.shape == x.shape)
+
+        names = [name for name, y in reversed(self.values.items()) if fits(y)]
+        if names and not self.chance(25):
+            name = self.pick(*names)
+        else:
+            shape = x.shape
+            if broadcasts and self.chance(60):
+                shape = [self.pick(size, size, 1) for size in shape[self.between(0, x.ndim - 1) :]]
+            name = self.new_input(shape, _dtype(self) if self.chance(20) else x.dtype)
+        self.use(name)
+        return name if dtype in (None, self.values[name].dtype) else f"{name}.to({dtype})"
+
+    def use(self, name):
+        self.unused = [other for other in self.unused if other != name]
+
+    def define(self, text, source):
+        result = self.evaluate(text)
+        if result.ndim > MOST_DIMS or result.numel() > 2 * MOST_IN_LONG_ROWS:
+            return
+        if _largest(result) > LARGEST:
+            text = f"({text}) % 7 - 3"
+            result = self.evaluate(text)
+        name = f"v{len(self.lines)}"
+        is_view = result.untyped_storage() is self.values[source].untyped_storage()
+        if is_view and (source in self.read_only or ".expand(" in text or ".unfold(" in text):
+            self.read_only.add(name)
+        self.lines.append(f"{name} = {text}")
+        self.values[name] = result
+        self.use(source)
+        self.unused.append(name)
 
 
-def generate(rng, device):
-    """Returns a program and its inputs. `rng` is a `random.Random`."""
-    shape = [rng.choice(SIZES) for _ in range(rng.randint(1, 4))]
-    if rng.random() < 0.35:
-        shape[rng.randrange(len(shape))] = rng.choice(LONG_SIZES)
-    while math.prod(shape) > MOST_ELEMENTS:
-        shape.remove(sorted(shape)[-2])
-    dtype = rng.choice(DTYPES)
-    shapes = [shape, shape, [rng.choice((1, size)) for size in shape[rng.randrange(len(shape)) :]]]
-    inputs = [awkward_tensor(rng, sizes, dtype, device) for sizes in shapes]
-    program, values = Program(), [x.clone() for x in inputs]
-    for _ in range(rng.randint(2, 12)):
-        at = len(values) - 1 if rng.random() < 0.55 else rng.randrange(len(values))
-        function, others, settings = rng.choice(_STEPS)(rng, values[at], values)
-        operands = (at, *others)
-        result = function(*(values[n].clone() for n in operands), *settings)
-        if result.ndim and 0 < result.numel() <= 2 * MOST_ELEMENTS:
-            program.steps.append((function, operands, settings))
-            values.append(result)
-    program.outputs = sorted({len(values) - 1, *rng.sample(range(len(values)), rng.randint(0, 3))})
-    return program, inputs
+def _dtype(d):
+    return getattr(torch, d.pick(*DTYPES))
 
 
-def _bounded(x):
-    return (x % 7 - 3).to(x.dtype)
+def _largest(x):
+    return x.double().abs().max().item() if x.numel() else 0
 
 
-def _summed(x):
-    return x.to(torch.float32 if x.dtype == torch.bfloat16 else x.dtype)
+def _number(a, x):
+    return f"{a}.int()" if x.dtype == torch.bool else a
 
 
-def binary(x, y, name):
-    return getattr(torch, name)(x, y).clamp(-9, 9)
+def _summable(a, x, terms):
+    """Widened where a partial sum might be rounded."""
+    is_narrow = x.dtype in (torch.bfloat16, torch.float16)
+    return f"{a}.float()" if is_narrow and _largest(x) * terms > 256 else a
 
 
-def reduce(x, name, dims, keepdim):
-    if name == "argmax":
-        return _bounded(x.argmax(dims[0], keepdim)).to(x.dtype)
-    return _bounded(getattr(_summed(x), name)(dims, keepdim)).to(x.dtype)
+def _subscript(dim, text):
+    return f"[{':, ' * dim}{text}]"
 
 
-def center(x, name, dims):
-    return x - reduce(x, name, dims, True)
+# Each step takes the draft, and an operand's name and value. It gives an expression, or None if it
+# does not apply.
 
 
-def scan(x, dim):
-    return _bounded(_summed(x).cumsum(dim)).to(x.dtype)
+def pointwise(d, a, x):
+    a = _number(a, x)
+    return d.pick(f"{a} + 1", f"1 - {a}", f"{a}.abs()", f"{a} > 0", f"{a}.to({_dtype(d)})")
 
 
-def cut(x, dim, start, step):
-    return x[(slice(None),) * dim + (slice(start, None, step),)]
+def binary(d, a, x):
+    b = d.partner(x, broadcasts=True)
+    a, b = _number(a, x), _number(b, d.values[b])
+    forms = "{} + {}", "{} - {}", "torch.maximum({}, {})", "{} * {}.clamp(-2, 2) + 1", "{} < {}"
+    return d.pick(*forms, "torch.where({1} > 0, {0}, {1})").format(a, b)
 
 
-def regroup(x, dim, inner):
-    return x.flatten(dim, min(dim + 1, x.ndim - 1)).unflatten(dim, (-1, inner))
+def cut(d, a, x):
+    dim = d.dim(x)
+    size = x.shape[dim]
+    start, stop = d.pick("", 1, 2, size // 2, -3), d.pick("", "", -1, size // 2 + 1, size + 2)
+    if not range(size)[start or None : stop or None] and not d.chance(10):
+        start = stop = ""
+    return a + _subscript(dim, f"{start}:{stop}:{d.pick(1, 1, 2, 3)}")
 
 
-def pad(x, amounts):
-    return F.pad(x, amounts, value=2)
+def select(d, a, x):
+    dim = d.dim(x)
+    if size := x.shape[dim]:
+        return f"{a}.select({dim}, {d.pick(0, -1, size // 2)})"
 
 
-def cat(x, y, dim):
-    return torch.cat((x, y, -x), dim)
+def permute(d, a, x):
+    if x.ndim > 1:
+        order = d.draw(st.permutations(range(x.ndim)))
+        return f"{a}.permute({order[::-1] if order == sorted(order) else order})"
 
 
-def gather(x, y, dim):
-    return x.gather(dim, (y.long() * 5 + 1) % x.shape[dim])
+def diagonal(d, a, x):
+    if x.ndim > 1:
+        first, second, *_ = d.draw(st.permutations(range(x.ndim)))
+        return f"{a}.diagonal({d.pick(0, 0, 1, -1, 2)}, {first}, {second})"
 
 
-def scatter_add(x, y, dim):
-    return _bounded(_summed(x).scatter_add(dim, y.long() % x.shape[dim], _summed(y))).to(x.dtype)
+def reshape(d, a, x):
+    dim = d.dim(x)
+    last = min(dim + d.pick(1, 0, 2), x.ndim - 1)
+    size = math.prod(x.shape[dim : last + 1])
+    text = f"{a}.flatten({dim}, {last})" if last > dim else a
+    factors = [n for n in range(2, min(size, 257)) if size % n == 0]
+    if factors and (last == dim or d.chance(70)):
+        return f"{text}.unflatten({dim}, (-1, {d.pick(*factors)}))"
+    return text if last > dim else f"{a}.unsqueeze({dim})"
 
 
-def update(x, y, dim, start):
-    cut(x, dim, start, 1).copy_(cut(y.flip(dim) if start else -y, dim, start, 1))
-    return x
+def expand(d, a, x):
+    dim, sizes = d.between(0, x.ndim), [-1] * x.ndim
+    sizes.insert(dim, d.pick(2, 3, 5, 8, 17))
+    return f"{a}.unsqueeze({dim}).expand({sizes})"
 
 
-def _alike(rng, x, values, same=True):
-    def fits(y):
-        pairs = zip(reversed(x.shape), reversed(y.shape))
-        return y.shape == x.shape if same else all(a == b or 1 in (a, b) for a, b in pairs)
-
-    return (rng.choice([at for at, y in enumerate(values) if fits(y)]),)
+def unfold(d, a, x):
+    dim = d.dim(x)
+    if size := x.shape[dim]:
+        return f"{a}.unfold({dim}, {min(size, d.pick(2, 1, 3, 4, 9))}, {d.pick(1, 2, 3, 4)})"
 
 
-def _dims(rng, x):
-    return sorted(rng.sample(range(x.ndim), min(x.ndim, rng.choice((1, 1, 2, 3)))))
+def rearrange(d, a, x):
+    kind = d.pick("flip", "flip", "roll", "contiguous")
+    if kind == "roll":
+        return f"{a}.roll({d.pick(1, -1, 2, 5)}, {d.dim(x)})"
+    return f"{a}.flip({d.dims(x)})" if kind == "flip" else f"{a}.contiguous()"
 
 
-def _binary(rng, x, values):
-    return binary, _alike(rng, x, values, False), (rng.choice(("add", "sub", "maximum")),)
+def pad(d, a, x):
+    mode = d.pick("constant", "constant", "reflect", "replicate")
+    if mode == "constant" or x.ndim == 1 or not x.numel():
+        mode, count = "constant", d.between(1, min(x.ndim, 3))
+    else:
+        count = d.between(max(1, x.ndim - 2), min(x.ndim - 1, 3))
+    amounts = []
+    for size in reversed(x.shape[-count:]):
+        least, most = -(max(size - 1, 0) // 2), size - 1 if mode == "reflect" else 8
+        amounts += [min(max(d.pick(1, 0, 2, 3, 8, -1, -2), least), most) for _ in range(2)]
+    if mode == "constant":
+        return f"F.pad({a}, {amounts}, value={d.pick(0, 1)})"
+    return f"F.pad({_number(a, x)}, {amounts}, {mode!r})"
 
 
-def _reduce(rng, x, values):
-    return reduce, (), (rng.choice(("sum", "amax", "argmax")), _dims(rng, x), rng.random() < 0.5)
+def cat(d, a, x):
+    dim, pieces = d.dim(x), [a]
+    for _ in range(d.pick(1, 1, 2, 3)):
+        piece = d.partner(x) if d.chance(60) else a
+        pieces.append(piece + (_subscript(dim, d.pick("1:", "::2", ":1")) if d.chance(40) else ""))
+    return f"torch.cat([{', '.join(pieces)}], {dim})"
 
 
-def _regroup(rng, x, values):
-    dim = rng.randrange(x.ndim)
-    size = math.prod(x.shape[dim : dim + 2])
-    return regroup, (), (dim, rng.choice([n for n in range(1, 131) if size % n == 0]))
+def reduce(d, a, x, keepdim=False):
+    kind, dims = d.pick("sum", "sum", "sum", "amax", "amin", "argmax", "any"), d.dims(x)
+    keepdim, terms = keepdim or d.chance(40), math.prod(x.shape[dim] for dim in dims)
+    if kind == "any":
+        return f"({a} > {d.pick(0, 2)}).any({dims}, {keepdim})"
+    if kind == "sum" or not terms:
+        return f"{_summable(a, x, terms)}.sum({dims}, {keepdim})"
+    if kind == "argmax":
+        return f"{_number(a, x)}.argmax({dims[-1]}, {keepdim})"
+    return f"{a}.{kind}({dims}, {keepdim})"
 
 
-def _with_other(function, rng, x, values, *settings):
-    return function, _alike(rng, x, values), (rng.randrange(x.ndim), *settings)
+def centre(d, a, x):
+    """Reads a row again after reducing it, as softmax does."""
+    if x.dtype in (torch.bfloat16, torch.float16, torch.bool):
+        a, x = f"{a}.float()", x.float()
+    return f"{a} + {reduce(d, a, x, True)}"
 
 
-_STEPS = (
-    *[_binary, _reduce, _regroup] * 2,
-    *(partial(_with_other, function) for function in (cat, gather, scatter_add)),
-    lambda rng, x, values: _with_other(update, rng, x, values, rng.randrange(2)),
-    lambda rng, x, _: (center, (), (rng.choice(("sum", "amax")), _dims(rng, x))),
-    lambda rng, x, _: (center, (), ("sum", [x.ndim - 1])),
-    lambda rng, x, _: (scan, (), (rng.randrange(x.ndim),)),
-    lambda rng, x, _: (cut, (), (rng.randrange(x.ndim), rng.randrange(3), rng.randint(1, 3))),
-    lambda rng, x, _: (torch.permute, (), (rng.sample(range(x.ndim), x.ndim),)),
-    lambda rng, x, _: (torch.flip, (), (_dims(rng, x),)),
-    lambda rng, x, _: (torch.roll, (), (rng.randint(1, 5), rng.randrange(x.ndim))),
-    lambda rng, x, _: (pad, (), ([rng.randrange(4) for _ in range(2 * min(2, x.ndim))],)),
+def scan(d, a, x):
+    dim = d.dim(x)
+    if d.chance(20):
+        return f"{_number(a, x)}.cummax({dim})[{d.pick(0, 1)}]"
+    return f"{_summable(a, x, x.shape[dim])}.cumsum({dim})"
+
+
+def _positions(d, like, a, dim):
+    return f"{d.partner(like, dtype=torch.int64)} * 37 % {a}.shape[{dim}]"
+
+
+def gather(d, a, x):
+    dim = d.dim(x)
+    if not x.shape[dim]:
+        return None
+    kind = d.pick("gather", "index_select", "negative")
+    if kind == "gather":
+        return f"{a}.gather({dim}, {_positions(d, x, a, dim)})"
+    index = _positions(d, torch.empty(d.pick(*SIZES), dtype=torch.int64), a, dim)
+    if kind == "index_select":
+        return f"{a}.index_select({dim}, {index})"
+    return a + _subscript(dim, f"{index} - {d.pick(min(2, x.shape[dim]), f'{a}.shape[{dim}]')}")
+
+
+def scatter_add(d, a, x):
+    dim = d.dim(x)
+    if not x.shape[dim]:
+        return None
+    source = d.partner(x, dtype=x.dtype)
+    is_narrow = x.dtype in (torch.bfloat16, torch.float16)
+    if is_narrow and _largest(x) + _largest(d.evaluate(source)) * x.shape[dim] > 256:
+        a, source = f"{a}.float()", f"{source}.float()"
+    return f"{a}.scatter_add({dim}, {_positions(d, x, a, dim)}, {source})"
+
+
+def update(d, a, x):
+    """Adds a statement, and so defines nothing."""
+    if a in d.read_only:
+        return
+    target = d.pick(lambda *_: a, cut, cut, select, diagonal, permute)(d, a, x) or a
+    view = d.evaluate(target)
+    kind = d.pick("fill_", "copy_", "add_", "add_", "masked_fill_") if view.ndim else "fill_"
+    if kind == "fill_":
+        arguments = "1"
+    elif kind == "masked_fill_":
+        arguments = f"{d.partner(view, True)} > 0, 1"
+    else:
+        if d.chance(30):
+            arguments = f"{target}.flip({d.dims(view)})"
+        else:
+            arguments = d.partner(view, True, x.dtype)
+            if d.evaluate(arguments).untyped_storage() is x.untyped_storage():
+                arguments += ".clone()"
+        if _largest(view) + _largest(d.evaluate(arguments)) > LARGEST:
+            kind = "copy_"
+    d.lines.append(f"{target}.{kind}({arguments})")
+    d.evaluate(d.lines[-1])
+    if a not in d.unused and not a.startswith("x"):
+        d.unused.append(a)
+
+
+STEPS = (
+    *(pointwise, binary, binary, binary, cut, cut, select, permute, permute, diagonal),
+    *(reshape, reshape, expand, unfold, rearrange, rearrange, pad, pad, cat, cat),
+    *(reduce, reduce, reduce, reduce, centre, centre, scan, gather, gather, scatter_add),
+    *(update, update, update),
 )
+
+
+@st.composite
+def shapes(draw):
+    shape = [draw(st.sampled_from(SIZES)) for _ in range(draw(st.sampled_from((1, 2, 2, 3, 3, 4))))]
+    kind = draw(st.sampled_from(["short"] * 26 + ["long"] * 6 + ["empty"]))
+    special = [] if kind == "short" else [draw(st.sampled_from(LONG_SIZES)) * (kind == "long")]
+    shape = shape[len(special) :]
+    while math.prod(shape + special) > (MOST_IN_LONG_ROWS if special else MOST_ELEMENTS):
+        shape[shape.index(max(shape))] //= 2
+    at = draw(st.sampled_from([len(shape), *range(len(shape) + 1)]))
+    return shape[:at] + special + shape[at:]
+
+
+@st.composite
+def _steps(draw, draft):
+    """Whether a step was added. As a strategy of its own, it is a unit that shrinking deletes."""
+    if draw(st.sampled_from(range(100))) < (20 if len(draft.lines) > 2 else 1):
+        return False
+    name = draft.operand()
+    if text := draft.pick(*STEPS)(draft, name, draft.values[name]):
+        draft.define(text, name)
+    return True
+
+
+@st.composite
+def programs(draw):
+    draft = Draft(draw)
+    draft.new_input(draw(shapes()), _dtype(draft))
+    while len(draft.lines) < MOST_STEPS and draw(_steps(draft)):
+        pass
+    shared = [name for name in draft.values if name[0] == "v" and name not in draft.unused]
+    outputs = draft.unused + [name for name in shared if draft.chance(15)]
+    lines = *draft.lines, f"return [{', '.join(outputs)}]"
+    return Program(tuple(draft.inputs), lines, draft.between(1, 7) if draft.chance(30) else 0)
+
+
+def search(seed, fails, shrink=False):
+    """Calls `fails` with one program for this seed, and returns it if it fails, perhaps shrunk.
+
+    A long run of Hypothesis spends most of its examples on mutations of earlier ones. So each
+    program has a run of its own, of which the first example, always the simplest, is passed over.
+    """
+    verdicts = {}
+
+    def condition(program):
+        if program not in verdicts:
+            verdicts[program] = bool(verdicts) and fails(program)
+        return verdicts[program]
+
+    limits = settings(
+        max_examples=2,
+        database=None,
+        deadline=None,
+        derandomize=False,  # `seed` decides
+        phases=[Phase.generate, Phase.shrink] if shrink else [Phase.generate],
+        suppress_health_check=list(HealthCheck),
+    )
+    with suppress(NoSuchExample):
+        return find(programs(), condition, settings=limits, random=Random(seed))
+
+
+def drawn(seed):
+    """The program for a seed."""
+    seen = []
+    search(seed, seen.append)
+    return seen[0]

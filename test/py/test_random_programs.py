@@ -1,22 +1,26 @@
-"""Random programs equal eager. PIPELINE_TEST_SEEDS=first:last runs others, or more."""
-
-import os
-import random
+"""Random programs equal eager. tools/fuzz.py checks many more, and shrinks those that fail."""
 
 import pytest
-import torch
-from helpers import check
-from random_programs import generate
-
-FIRST, LAST = map(int, os.environ.get("PIPELINE_TEST_SEEDS", "0:24").split(":"))
+from random_programs import drawn, search
 
 
-@pytest.mark.parametrize("seed", range(FIRST, LAST))
+@pytest.mark.parametrize("seed", range(32))
 def test_random_program(device, seed):
-    rng = random.Random(seed)
-    program, inputs = generate(rng, device)
-    print(program, [(x.shape, x.stride(), x.dtype) for x in inputs])
-    options = {"schedule": rng.choice((0, 0, rng.randrange(8)))}
-    for x in inputs if seed % 4 == 3 else ():
-        torch._dynamo.maybe_mark_dynamic(x, list(range(x.ndim)))
-    check(lambda *args: program(*args), *inputs, options=options)
+    program = drawn(seed)
+    print(program)
+    program.check(device)
+
+
+def test_programs_are_varied():
+    programs = [drawn(seed) for seed in range(60)]
+    assert len({program.lines for program in programs}) >= 55
+    assert sum(len(program.lines) > 3 for program in programs) >= 50
+
+
+def test_failures_shrink():
+    def sums(program):
+        return ".sum(" in repr(program)
+
+    seed = next(seed for seed in range(60) if sums(found := drawn(seed)) and len(found.lines) > 4)
+    smallest = search(seed, sums, shrink=True)
+    assert len(smallest.lines) == 2, smallest
