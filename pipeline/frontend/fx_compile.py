@@ -27,6 +27,10 @@ def main_device(gm: GraphModule) -> torch.device:
     return gpus.most_common(1)[0][0] if gpus else CPU
 
 
+def target_of(device: torch.device | None) -> str:
+    return cuda.target_of(device.index) if device and device.type == "cuda" else DEFAULT_TARGET
+
+
 def has_kernels_on(device: torch.device, options: Options) -> bool:
     """Whether a device's ops run as our kernels, on a GPU or in the interpreter."""
     return device.type == "cuda" or options.interpret or not torch.cuda.is_available()
@@ -55,8 +59,7 @@ def compile_graph(
     on_import: Callable[[ir.Module], None] | None = None,
 ) -> CompiledGraph:
     """Makes kernels of the ops on `device`. The `target` defaults to that device's own."""
-    on_gpu = device is not None and device.type == "cuda"
-    target = target or (cuda.target_of(device.index) if device and on_gpu else DEFAULT_TARGET)
+    target = target or target_of(device)
     reads_storage = any("as_strided" in str(node.target) for node in gm.graph.nodes)
     contract = replace(contract, reads_storage=reads_storage)
     with progress.shown(f"compiling {len(gm.graph.nodes)} ops"), ir.session():

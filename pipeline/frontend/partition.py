@@ -18,7 +18,8 @@ from pipeline.frontend.calls import is_library
 from pipeline.frontend.duplicates import merge_duplicates
 from pipeline.frontend.registry import aten, prims, rule_for
 from pipeline.options import Options
-from pipeline.passes.fuse.groups import MAX_NESTED_ROW
+from pipeline.passes import cost
+from pipeline.targets.gpu import describe
 
 _VIEWS = {
     *(aten.view, aten._unsafe_view, aten.alias, aten.detach, aten.squeeze, aten.unsqueeze),
@@ -49,7 +50,7 @@ def partition(
     if fx_compile.has_kernels_on(device, options):
         random.split_seeds(joint.graph, device)
         statistics.split_statistics(joint.graph, device)
-        _bound_weights(joint)
+        _bound_weights(joint, cost.longest_nested_row(describe(fx_compile.target_of(device))))
     nodes = [node for node in joint.graph.nodes if node.op == "call_function"]
     cheap = {_op(node) for node in nodes if _is_cheap(node)}
     fused = cheap | {_op(node) for node in nodes if rule_for(node.target)}
@@ -63,7 +64,7 @@ def partition(
         return torch_private.min_cut_rematerialization_partition(joint, inputs, **settings)
 
 
-def _bound_weights(joint: GraphModule) -> None:
+def _bound_weights(joint: GraphModule, longest: int) -> None:
     """Guards that a weight of symbolic length stays short enough for a program to hold a row.
 
     A norm's backward pass can then sum its weight's gradient in the one pass over the rows.
@@ -73,7 +74,7 @@ def _bound_weights(joint: GraphModule) -> None:
     widths = {str(x.shape[-1]) for x in floats if x.ndim > 1}
     for weight in floats:
         if weight.ndim == 1 and str(weight.shape[0]) in widths:
-            guard_or_false(weight.shape[0] <= MAX_NESTED_ROW)
+            guard_or_false(weight.shape[0] <= longest)
 
 
 def _op(node: Node) -> Any:

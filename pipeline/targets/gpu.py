@@ -24,6 +24,11 @@ class Gpu:
         return int(self.name.removeprefix("sm_"))
 
     @property
+    def instructions_per_us(self) -> float:
+        """Of single lanes, in practice: a multiprocessor issues 128 a cycle, at about 1.7 GHz."""
+        return self.multiprocessors * 170_000
+
+    @property
     def starts_early(self) -> bool:
         """Whether a kernel can be launched while the one before it is still running."""
         return self.capability >= 90

@@ -36,7 +36,7 @@ class Fuse(Pass):
         for function in ir.top_level(module, "func.func"):
             program = Program(function)
             if program.graph_ops:
-                choose_anchors(program)
+                choose_anchors(program, gpu)
                 dag = build_nodes(program, gpu)
-                merge_groups(dag)
+                merge_groups(dag, gpu)
                 rewrite_function(program, dag.schedule(), table, gpu)

@@ -1,29 +1,27 @@
 """Picks the anchors: values computed in one place. Any other is recomputed by each of its users.
 
-An anchor costs memory traffic only if some user ends up in another kernel.
+An anchor costs memory traffic only if some user ends up in another kernel. The cost model
+compares the users' time with it and without it.
 """
 
-from bisect import bisect_right
-from dataclasses import dataclass
+from bisect import bisect_left, bisect_right
+from dataclasses import dataclass, field
+from functools import cached_property
 
 from pipeline import symbolic
-from pipeline.dialects import graph
 from pipeline.dialects.base import ELEMENT_BYTES
-from pipeline.passes.fuse.program import Def, Program
+from pipeline.passes import cost
+from pipeline.passes.fuse.program import Def, HostOp, Program
 from pipeline.symbolic import INF, Bounds
+from pipeline.targets.gpu import Gpu
 
-# In instructions for one element.
-_COSTS = {
-    **dict.fromkeys(graph.MATH, 20),
-    **dict.fromkeys(("sin", "cos", "tan", "pow", "lgamma", "philox"), 45),
-    **dict.fromkeys(("exp", "fast_exp", "exp2", "div", "rem", "sqrt"), 8),
-    **dict.fromkeys(("rsqrt", "floor", "ceil", "trunc", "rint"), 2),
+_STORED_SHARE = 0.5  # of anchors; the others share a kernel with all their users
+_USER_BYTES = 4  # that a user of a broadcast value moves at each of its points
+_LOAD_INSTRUCTIONS = 3
+_OWN_INSTRUCTIONS = {
+    **dict.fromkeys(("view", "constant", "scalar"), 0),
+    **dict.fromkeys(("pad", "cat", "gather"), cost.INDEXED_INSTRUCTIONS),
 }
-_SHARED_COST = 100  # the most that each of several users recomputes
-_BROADCAST_COST = 40  # the most that is recomputed along a broadcast
-_BROADCAST_INPUTS = 6
-_TINY_BYTES, _TINY_COST = 1 << 14, 3
-_MAX_INPUTS = 24
 _MAX_DEPTH = 64  # bounds the recursion in `steps`
 
 
@@ -32,41 +30,86 @@ class _Recipe:
     """What recomputing a value takes."""
 
     inputs: dict[Def, float]  # bytes read from each buffer or anchor
-    cost: int = 0
+    ops: dict[Def, int] = field(default_factory=dict)  # the instructions of each
     depth: int = 0
     expires: float = INF  # the position of the first op that overwrites an input
 
+    @cached_property
+    def instructions(self) -> int:
+        return sum(self.ops.values())
 
-def choose_anchors(program: Program) -> None:
+    @property
+    def bytes(self) -> float:
+        return sum(self.inputs.values())
+
+
+def choose_anchors(program: Program, gpu: Gpu) -> None:
     defs = [item for item in program.items if isinstance(item, Def)]
-    bounds = program.bounds
     _find_homes(defs)
-    uses, broadcast = _count_uses(defs, bounds)
-    recipes: dict[Def, _Recipe] = {}
+    chooser = _Chooser(program, defs, gpu)
     for value in defs:
+        chooser.visit(value)
+
+
+class _Chooser:
+    def __init__(self, program: Program, defs: list[Def], gpu: Gpu) -> None:
+        self.bounds, self.gpu = program.bounds, gpu
+        self.calls = [*(item.order for item in program.items if isinstance(item, HostOp)), INF]
+        self.uses, self.reach = _count_uses(defs, self.bounds)
+        self.recipes: dict[Def, _Recipe] = {}
+
+    def visit(self, value: Def) -> None:
         for result in value.results:
-            recipes[result] = _Recipe({result: _bytes(result, bounds)})
+            self.recipes[result] = _Recipe({result: _bytes(result, self.bounds)})
         if not value.dtype:
-            continue
-        recipe, size = _recipe(value, recipes, bounds), _bytes(value, bounds)
+            return
+        recipe = _recipe(value, self.recipes, self.bounds)
         overwritten = any(user.order >= recipe.expires for user in value.users)
-        computes = value.kind not in ("view", "read") and recipe.cost > 0
-        too_deep = recipe.depth > _MAX_DEPTH
-        value.anchor = overwritten or too_deep
-        value.anchor |= computes and _pays(value, recipe, size, uses[value], broadcast[value])
-        recipes[value] = _Recipe({value: size}) if value.anchor else recipe
+        computes = value.kind != "read" and not _passes_on(value) and recipe.instructions > 0
+        value.anchor = overwritten or recipe.depth > _MAX_DEPTH
+        value.anchor = value.anchor or (computes and self._pays(value, recipe))
+        stored = _Recipe({value: _bytes(value, self.bounds)})
+        self.recipes[value] = stored if value.anchor else recipe
 
+    def _pays(self, value: Def, recipe: _Recipe) -> bool:
+        if len(recipe.inputs) > cost.MOST_STREAMS:
+            return True
+        if self.reach[value] >= 2 * _elements(value, self.bounds):
+            return self._pays_when_broadcast(value, recipe)
+        return self.uses[value] > 1 and self._pays_when_shared(value, recipe)
 
-def _pays(value: Def, recipe: _Recipe, size: int, uses: int, broadcast: bool) -> bool:
-    if len(recipe.inputs) > _MAX_INPUTS:
-        return True
-    if broadcast and (recipe.cost > _BROADCAST_COST or len(recipe.inputs) > _BROADCAST_INPUTS):
-        return True
-    if broadcast and not value.home and size <= _TINY_BYTES and recipe.cost <= _TINY_COST:
-        return False  # such as a channel's scale, which is not worth a launch
-    # Reading a value back moves its size once if it is stored anyway, and else twice at most.
-    reading_back = size if value.home else 1.5 * size
-    return uses > 1 and (sum(recipe.inputs.values()) >= reading_back or recipe.cost > _SHARED_COST)
+    def _running_us(self, moved: float, points: int = 0, instructions: int = 0) -> float:
+        return cost.running_us(cost.Work(moved, points, instructions), self.gpu)
+
+    def _pays_when_broadcast(self, value: Def, recipe: _Recipe) -> bool:
+        """Its users cannot share its kernel. Waiting for memory hides a little repeated work."""
+        points, size, read = self.reach[value], _bytes(value, self.bounds), recipe.bytes
+        own = points * _USER_BYTES
+        repeated = recipe.instructions + len(recipe.inputs) * _LOAD_INSTRUCTIONS
+        recomputing = self._running_us(own + read, points, repeated)
+        recomputing += self.uses[value] * cost.waiting_us(repeated)
+        work = cost.Work(read + size, _elements(value, self.bounds), recipe.instructions)
+        making = 0 if value.home else cost.kernel_us(work, self.gpu)
+        return making + self._running_us(own + size) < recomputing
+
+    def _pays_when_shared(self, value: Def, recipe: _Recipe) -> bool:
+        """The first user computes it in either case. Each writes about as much as the value is."""
+        points, size = _elements(value, self.bounds), _bytes(value, self.bounds)
+        stored = 0 if value.home else _STORED_SHARE * size
+        each = self._running_us(recipe.bytes + size, points, recipe.instructions)
+        first = self._running_us(recipe.bytes + size + stored, points, recipe.instructions)
+        other = self._running_us(2 * size + self._read_anyway(value, recipe))
+        return first - each <= (self.uses[value] - 1) * (each - other)
+
+    def _read_anyway(self, value: Def, recipe: _Recipe) -> float:
+        """The bytes of the inputs that other ops need too, before the next call."""
+        end = self.calls[bisect_right(self.calls, value.order)]
+        needed: set[Def] = set()
+        for op in (recipe.ops | recipe.inputs).keys() - {value}:
+            later = bisect_left(op.users, -value.order, key=lambda user: -user.order)
+            if later and op.users[later - 1].order < end:
+                needed.update(self.recipes[op].inputs)
+        return sum(size for source, size in recipe.inputs.items() if source in needed)
 
 
 def _elements(value: Def, bounds: Bounds) -> int:
@@ -85,20 +128,26 @@ def _find_homes(defs: list[Def]) -> None:
                 value.home = value.home or write
 
 
-def _count_uses(defs: list[Def], bounds: Bounds) -> tuple[dict[Def, int], dict[Def, bool]]:
-    """How many ops use each value, and whether one repeats its elements, both through views."""
+def _passes_on(value: Def) -> bool:
+    """Whether its operand makes the better anchor, as that of a view or a widening cast does."""
+    if value.attributes.get("fn") == "cast" and not value.home:
+        return ELEMENT_BYTES[value.operands[0].dtype] < ELEMENT_BYTES[value.dtype]
+    return value.kind == "view"
+
+
+def _count_uses(defs: list[Def], bounds: Bounds) -> tuple[dict[Def, int], dict[Def, int]]:
+    """How many ops use each value, and at how many points at most, both through `_passes_on`."""
     uses: dict[Def, int] = {}
-    broadcast: dict[Def, bool] = {}
-    elements: dict[Def, int] = {}
+    reach: dict[Def, int] = {}
     for value in reversed(defs):
-        elements[value] = _elements(value, bounds)
-        uses[value] = sum(uses[user] if user.kind == "view" else 1 for user in value.users)
-        broadcast[value] = any(
-            (user.kind == "view" and broadcast[user])
-            or (user.kind not in ("pad", "cat") and elements[user] >= 2 * elements[value])
+        uses[value] = sum(uses[user] if _passes_on(user) else 1 for user in value.users)
+        repeats = [
+            reach[user] if _passes_on(user) else _elements(user, bounds)
             for user in value.users
-        )
-    return uses, broadcast
+            if user.kind not in ("pad", "cat")
+        ]
+        reach[value] = max([_elements(value, bounds), *repeats])
+    return uses, reach
 
 
 def _recipe(value: Def, recipes: dict[Def, _Recipe], bounds: Bounds) -> _Recipe:
@@ -118,14 +167,12 @@ def _recipe(value: Def, recipes: dict[Def, _Recipe], bounds: Bounds) -> _Recipe:
             inputs[source] = max(
                 inputs.get(source, 0), min(read, elements * ELEMENT_BYTES[source.dtype])
             )
-    own = (
-        0
-        if value.kind in ("view", "constant", "scalar")
-        else _COSTS.get(value.attributes.get("fn", ""), 1)
+    own = _OWN_INSTRUCTIONS.get(
+        value.kind, cost.INSTRUCTIONS.get(value.attributes.get("fn", ""), 1)
     )
     return _Recipe(
         inputs,
-        own + sum(part.cost for part in parts.values()),
+        {op: n for part in parts.values() for op, n in part.ops.items()} | {value: own},
         1 + max((part.depth for part in parts.values()), default=0),
         min((part.expires for part in parts.values()), default=INF),
     )

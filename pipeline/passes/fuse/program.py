@@ -46,7 +46,7 @@ class Def:
     attributes: dict[str, Any] = field(default_factory=dict)
     place: Place | None = None  # what it reads or writes
     results: list[Def] = field(default_factory=list)
-    users: list[Def] = field(default_factory=list)
+    users: list[Def] = field(default_factory=list)  # the last one first
     anchor: bool = False
     home: Def | None = None  # the write that gives this value memory of its own
     inner: int = -1  # of an anchor, the dimension along which what it is made of is adjacent

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from math import ceil, prod
 
+from pipeline.passes import cost
 from pipeline.passes.tile.layout import Dim, Schedule
 from pipeline.passes.tile.planner import (
     IDLE,
@@ -35,10 +36,7 @@ def rows(plan: Planner) -> Schedule:
     groups = plan.group_inner(plan.reduced, poor)
     dims = [plan.dim(axes, "held", ceil2(plan.most(axes))) for axes in groups]
     lanes = lanes_of(dims)
-    # Half the registers can hold values from one pass to the next.
-    capacity = (
-        plan.gpu.registers // 2 * 4 // kernel.widest // (1, 1, 2, 2, 4)[min(len(plan.loads), 4)]
-    )
+    capacity = cost.longest_held_row(plan.gpu, len(plan.loads), kernel.widest)
     capacity = capacity if kernel.passes > 1 else 8192 if kernel.scans else 4096
     holds = (lanes <= capacity) != (plan.knobs.other_shape and 4096 <= lanes <= 32768)
     if not nested and (kernel.split or not holds):
