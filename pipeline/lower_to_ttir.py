@@ -75,9 +75,24 @@ class Lowering:
         if registers := ir.get(kernel, "registers"):
             ir.put(kernel.parent, **{"ttg.maxnreg": _i32(registers)})
         block = self.build.block(function, types)
-        self.define(arguments, block.arguments)
+        self.define(arguments, self.within_limits(block))
         self.block(ir.body(kernel), block)
         ir.Builder(block, kernel.location).op("tt.return")
+
+    def within_limits(self, block: ir.Block) -> list[ir.Value]:
+        """The arguments, with each ragged row length clamped to the range that it is in anyway.
+
+        That shows the range to LLVM. A thread holds several lanes, and LLVM can then drop the mask
+        of each that is live in all threads, and the registers of each that is live in none.
+        """
+        values, build = list(block.arguments), ir.Builder(block, self.kernel.location)
+        every = kern.facts_of(self.kernel)
+        for at in ir.get(self.kernel, "fine", ()):
+            facts, type = every[at], ir.type_of(values[at])
+            for name, limit in (("arith.minsi", facts.max), ("arith.maxsi", facts.min)):
+                if facts.multiple == 1 and limit is not None:
+                    values[at] = build.value(name, [values[at], build.constant(limit, type)], type)
+        return values
 
     def block(self, old: ir.Block, new: ir.Block, yields: Sequence[Axes] = ()) -> None:
         outer, self.build = self.build, ir.Builder(new)
@@ -231,6 +246,11 @@ def _pick(to: Lowering, op: ir.Op) -> Sequence[ir.Value]:
         is_it = to.build.value("arith.cmpi", operands, to.shaped("i1", axes), predicate=0)
         chosen = to.build.value("arith.select", [is_it, option, chosen], chosen.type)
     return [chosen]
+
+
+@_rule("kern.advance")
+def _advance(to: Lowering, op: ir.Op) -> Sequence[ir.Value]:
+    return to.elementwise("tt.addptr", op)
 
 
 @_rule("kern.load")

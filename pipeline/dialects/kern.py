@@ -278,6 +278,22 @@ class PickOp(Dialect.Operation, name="pick", traits=[Pure]):
 
 
 @checked
+class AdvanceOp(Dialect.Operation, name="advance", traits=[Pure]):
+    """The pointer `offset` elements further on. It may lie outside its buffer."""
+
+    pointer: Operand
+    offset: Operand
+    advanced: Result
+
+    @staticmethod
+    def check(op: ir.Op) -> None:
+        pointer, offset = op.operands
+        require(is_tiled(_kernel_around(op)), "expects a tiled kernel")
+        require(pointee(pointer) and pointer.type == op.result.type, "expects pointers of one type")
+        require(_is_integer(offset), f"expects an integer offset, found {offset.type}")
+
+
+@checked
 class MathOp(Dialect.Operation, name="math", traits=[Pure]):
     """A scalar function that `arith` and `math` lack, or that they would fold inexactly.
 

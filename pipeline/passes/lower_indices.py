@@ -4,6 +4,9 @@ An operation is 32 bits wide where its range in every lane is proved to fit, and
 adds its uniform terms first, so that they cost one scalar operation each.
 
     kern.index(%p, %lane) {expr = "v0*1024 + v1"}    ->    addi(muli(%p, 1024), %lane) : i32
+
+A row that does not begin on 16 bytes is accessed one element at a time. Its start is added to the
+pointer apart from the lane, so that a thread's elements share one address register.
 """
 
 from dataclasses import dataclass
@@ -11,8 +14,12 @@ from dataclasses import dataclass
 from pipeline import ir, symbolic
 from pipeline.analysis.ranges import Ranges
 from pipeline.analysis.uniformity import Uniformity
+from pipeline.dialects import kern
+from pipeline.dialects.base import ELEMENT_BYTES
 from pipeline.passes.base import KernelPass
+from pipeline.passes.indexing import build_index
 from pipeline.symbolic import Atom, Expr
+from pipeline.targets.gpu import WARP
 
 _REPLACED = ("arith.constant", "kern.index", "kern.clamp")
 
@@ -26,7 +33,29 @@ class LowerIndices(KernelPass):
     def run_on_kernel(self, kernel: ir.Op) -> None:
         if "tile" not in kernel.attributes:
             raise ir.error(kernel, "must be tiled before its indices are lowered")
+        ops = list(ir.walk(kernel))
+        if not any(op.name == "scf.for" for op in ops):  # LLVM would hoist each lane's offset
+            ranges, tile = Ranges(kernel), ir.get(kernel, "tile")
+            long = {f"l{axis}" for axis, width in enumerate(tile) if width > WARP}
+            for op in ops:
+                if op.name in ("kern.load", "kern.store") and ir.get(op, "kind") in (
+                    None,
+                    "unique",
+                ):
+                    _advance_to_row(op, ranges, long)
         _Lowering(kernel).run()
+
+
+def _advance_to_row(access: ir.Op, ranges: Ranges, lanes: set[str]) -> None:
+    pointer, offset = list(access.operands)[:2]
+    address = ranges[offset] if _is_index(offset) else symbolic.expr(0)
+    lane = max((name for name in lanes if address.stride(name) == 1), default=None)
+    along = sum((term for term in address.summands() if term.symbols <= {lane}), symbolic.expr(0))
+    start, element = address - along, ELEMENT_BYTES[kern.pointee(pointer) or ""]
+    if lane and ranges.bounds.multiple(start) * element % kern.ALIGNMENT:
+        build = ir.Builder(access, access.location)
+        first, access.operands[1] = (build_index(build, e, ranges.values) for e in (start, along))
+        access.operands[0] = build.value("kern.advance", [pointer, first], pointer.type)
 
 
 def _is_index(value: ir.Value) -> bool:
@@ -89,7 +118,7 @@ class _Lowering:
         types = ["i64"] * len(operands)
         if name == "arith.cmpi":
             types = [self.type_for(*(self.ranges[operand] for operand in operands))] * 2
-        elif name in ("kern.load", "kern.store"):
+        elif name in ("kern.load", "kern.store", "kern.advance"):
             types[1] = ir.type_of(self.lowered[operands[1]])
         elif name == "kern.pick":
             types[0] = "i32"

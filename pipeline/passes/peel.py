@@ -6,22 +6,27 @@ border, or one for each segment of a `cat`:
 
     store ... mask(p*1024 + lane < n)    ->    if p*1024 + 1023 < n { store ... } else { store ... }
 
+A reduction over short, ragged rows gets a copy for the programs that have all their rows.
 No mask changes here. Nothing is split where the mask is already proved, or no tile can be whole.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import combinations, combinations_with_replacement
+from math import prod
 
 from pipeline import ir, symbolic
 from pipeline.analysis.ranges import Ranges, conjuncts
 from pipeline.passes.base import KernelPass
 from pipeline.passes.indexing import build_guard, build_index, conjunction
 from pipeline.symbolic import Expr
+from pipeline.targets.gpu import WARP
 
 _MAX_OPS = 600  # past this, the copy costs more compile time than masks cost a kernel so long
 _MAX_SEGMENTS = 4
 _MAX_LIMITS = 16
+_MANY_LANES = 8  # for each thread, which has seven registers for masks
 _SOURCES = ("arith.constant", "kern.program_id", "kern.lane")
 _NOT_POINTWISE = ("scf.for", "scf.if", "kern.reduce", "kern.scan")
 
@@ -37,7 +42,11 @@ class Peel(KernelPass):
         if len(ops) > _MAX_OPS:
             return
         if not any(op.name in _NOT_POINTWISE for op in ops):
-            _peel_programs(kernel, ops)
+            ranges = Ranges(kernel)
+            _peel_programs(kernel, ops, ranges, _regions(kernel, ops, ranges))
+        elif not any(op.name.startswith("scf.") for op in ops):
+            ranges = Ranges(kernel)
+            _peel_programs(kernel, ops, ranges, _whole_rows(kernel, ops, ranges))
         for loop in ops:
             if loop.name == "scf.for" and not any(op.name == "scf.for" for op in ir.walk(loop)):
                 _peel_loop(kernel, loop)
@@ -63,13 +72,27 @@ def _can_hold(margins: Sequence[Expr], ranges: Ranges) -> bool:
     return not any(ranges.bounds.less(a + b, 0) for a, b in pairs)
 
 
+def _limits(kernel: ir.Op, ranges: Ranges, access: ir.Op) -> tuple[Expr, ...]:
+    """The margins under which a program needs the mask of an access in no lane."""
+    found = (_in_worst_lane(kernel, ranges, part) for part in conjuncts(access.operands[2]))
+    return tuple(m for m in found if m is not None and all(s[0] in "ap" for s in m.symbols))
+
+
+def _whole_rows(kernel: ir.Op, ops: list[ir.Op], ranges: Ranges) -> list[tuple[Expr, ...]]:
+    """The programs whose rows are all live, if rows are ragged and each thread has many masks."""
+    if prod(ir.get(kernel, "tile")) < _MANY_LANES * WARP * ir.get(kernel, "warps"):
+        return []
+    for limits in (_limits(kernel, ranges, op) for op in ops if op.name == "kern.load"):
+        rows = tuple(m for m in limits if any(name[0] == "p" for name in m.symbols))
+        ragged = any(ranges.bounds.multiple(m) % 2 for m in limits if m not in rows)
+        if rows and ragged and _can_hold(rows, ranges):
+            return [rows]
+    return []
+
+
 def _regions(kernel: ir.Op, ops: list[ir.Op], ranges: Ranges) -> list[tuple[Expr, ...]]:
     """The parts of the grid that get a copy, each as margins that hold in its programs."""
-
-    def limits(op: ir.Op) -> tuple[Expr, ...]:
-        found = (_in_worst_lane(kernel, ranges, part) for part in conjuncts(op.operands[2]))
-        return tuple(m for m in found if m is not None and all(s[0] in "ap" for s in m.symbols))
-
+    limits = partial(_limits, kernel, ranges)
     stores = (margin for op in ops if op.name == "kern.store" for margin in limits(op))
     whole = tuple(margin for margin in dict.fromkeys(stores) if _can_hold([margin], ranges))
     loads = dict.fromkeys(limits(op) for op in ops if op.name == "kern.load")
@@ -84,13 +107,14 @@ def _regions(kernel: ir.Op, ops: list[ir.Op], ranges: Ranges) -> list[tuple[Expr
     return segments or ([whole] if whole else [])
 
 
-def _peel_programs(kernel: ir.Op, ops: list[ir.Op]) -> None:
-    ranges = Ranges(kernel)
+def _peel_programs(
+    kernel: ir.Op, ops: list[ir.Op], ranges: Ranges, regions: list[tuple[Expr, ...]]
+) -> None:
     build, body = (
         ir.Builder(ir.body(kernel), kernel.location),
         [op for op in ops if op.name not in _SOURCES],
     )
-    for margins in _regions(kernel, ops, ranges):
+    for margins in regions:
         inside = conjunction(build, [build_guard(build, m, ranges.values) for m in margins])
         branch = build.op("scf.if", [inside], regions=2)
         ends = [ir.Builder(build.block(branch, region=at)).op("scf.yield") for at in (0, 1)]

@@ -314,3 +314,11 @@ func.func @assert_on_the_host(%a: i1, %b: i1) {
   // expected-error @below {{expects one axis}}
   %r = "kern.scan"(%a) {kind = "sum", axes = [0, 1]} : (f32) -> f32
 }) {sym_name = "scan_along_two_axes", facts = [{}], grid = "4", tile = [8, 8], warps = 1} : () -> ()
+
+// -----
+
+"kern.func"() ({
+^bb0(%p: !kern.ptr<f32>, %i: i32):
+  // expected-error @below {{expects pointers of one type}}
+  %r = "kern.advance"(%p, %i) : (!kern.ptr<f32>, i32) -> !kern.ptr<f16>
+}) {sym_name = "advance_changes_the_type", facts = [{}, {}], grid = "4", tile = [8], warps = 1} : () -> ()

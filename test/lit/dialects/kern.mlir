@@ -31,7 +31,9 @@
 }) {sym_name = "untiled", facts = [{multiple = 16}, {min = 1, max = 64}, {}, {}]} : () -> ()
 
 "kern.func"() ({
-^bb0(%n: index):
+^bb0(%n: index, %p: !kern.ptr<f32>):
+  // CHECK: "kern.advance"({{.*}}) :
+  %further = "kern.advance"(%p, %n) : (!kern.ptr<f32>, index) -> !kern.ptr<f32>
   // CHECK: "kern.program_id"() {dim = 1 : i64} :
   %program = "kern.program_id"() {dim = 1} : () -> index
   // CHECK: "kern.lane"() {axis = 1 : i64} :
@@ -39,4 +41,4 @@
   // CHECK: "kern.barrier"() :
   "kern.barrier"() : () -> ()
   // CHECK: grid = "a0, 2", sym_name = "tiled", tile = [4, 32], warps = 2
-}) {sym_name = "tiled", facts = [{}], grid = "a0, 2", tile = [4, 32], warps = 2} : () -> ()
+}) {sym_name = "tiled", facts = [{}, {}], grid = "a0, 2", tile = [4, 32], warps = 2} : () -> ()

@@ -141,3 +141,33 @@
   %x = "kern.load"(%p, %i, %true) : (!kern.ptr<f32>, index, i1) -> f32
   // CHECK-LABEL: sym_name = "large_divisor_by_division"
 }) {sym_name = "large_divisor_by_division", facts = [{}, {min = 33, max = 65536}], grid = "9", tile = [256], warps = 1} : () -> ()
+
+// -----
+
+"kern.func"() ({
+^bb0(%p: !kern.ptr<f32>):
+  %true = arith.constant true
+  %program = "kern.program_id"() {dim = 0} : () -> index
+  // CHECK: %[[LANE:.*]] = "kern.lane"
+  %lane = "kern.lane"() {axis = 0} : () -> index
+  // CHECK: %[[ROW:.*]] = "kern.advance"(%arg0,
+  // CHECK: "kern.load"(%[[ROW]], %[[LANE]],
+  %i = "kern.index"(%program, %lane) {expr = "v0*127 + v1"} : (index, index) -> index
+  %x = "kern.load"(%p, %i, %true) : (!kern.ptr<f32>, index, i1) -> f32
+  // CHECK-LABEL: sym_name = "ragged_row_is_added_to_the_pointer"
+}) {sym_name = "ragged_row_is_added_to_the_pointer", facts = [{}], grid = "9", tile = [128], warps = 1} : () -> ()
+
+// -----
+
+"kern.func"() ({
+^bb0(%p: !kern.ptr<f32>):
+  %true = arith.constant true
+  %program = "kern.program_id"() {dim = 0} : () -> index
+  // CHECK: %[[LANE:.*]] = "kern.lane"
+  %lane = "kern.lane"() {axis = 0} : () -> index
+  // CHECK-NOT: kern.advance
+  // CHECK: "kern.load"(%arg0,
+  %i = "kern.index"(%program, %lane) {expr = "v0*124 + v1"} : (index, index) -> index
+  %x = "kern.load"(%p, %i, %true) : (!kern.ptr<f32>, index, i1) -> f32
+  // CHECK-LABEL: sym_name = "aligned_row_is_not"
+}) {sym_name = "aligned_row_is_not", facts = [{}], grid = "9", tile = [128], warps = 1} : () -> ()

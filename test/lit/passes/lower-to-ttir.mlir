@@ -226,3 +226,16 @@
   // expected-error @below {{has an operand that varies along [0], which it does not name}}
   "kern.store"(%p, %lane, %true, %x) {axes = [1], kind = "unique"} : (!kern.ptr<f32>, i32, i1, f32) -> ()
 }) {sym_name = "store_lacks_an_axis", facts = [{}, {}], grid = "1", tile = [4, 8], warps = 1} : () -> ()
+
+// -----
+
+"kern.func"() ({
+^bb0(%p: !kern.ptr<f32>, %ragged: i32, %aligned: i32):
+  // CHECK: %[[BELOW:.*]] = arith.minsi %arg1, %c128
+  // CHECK: %[[WITHIN:.*]] = arith.maxsi %[[BELOW]], %c113
+  // CHECK: "tt.addptr"(%arg0, %[[WITHIN]])
+  // CHECK-NEXT: "tt.addptr"(%arg0, %arg2)
+  %a = "kern.advance"(%p, %ragged) : (!kern.ptr<f32>, i32) -> !kern.ptr<f32>
+  %b = "kern.advance"(%p, %aligned) : (!kern.ptr<f32>, i32) -> !kern.ptr<f32>
+  // CHECK-LABEL: sym_name = "range_of_a_ragged_row"
+}) {sym_name = "range_of_a_ragged_row", facts = [{}, {min = 113, max = 128}, {min = 113, max = 128, multiple = 8}], fine = [1, 2], grid = "1", tile = [8], warps = 1} : () -> ()

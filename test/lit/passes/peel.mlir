@@ -182,3 +182,45 @@
   "kern.store"(%out, %i, %true, %z) {axes = [0], kind = "unique"} : (!kern.ptr<f32>, index, i1, f32) -> ()
   // CHECK-LABEL: sym_name = "segments_within_one_tile"
 }) {sym_name = "segments_within_one_tile", facts = [{}, {}, {}], grid = "1", tile = [256], warps = 1} : () -> ()
+
+// -----
+
+"kern.func"() ({
+^bb0(%p: !kern.ptr<f32>, %out: !kern.ptr<f32>):
+  %rows = arith.constant 1001 : index
+  %width = arith.constant 127 : index
+  %program = "kern.program_id"() {dim = 0} : () -> index
+  %outer = "kern.lane"() {axis = 0} : () -> index
+  %inner = "kern.lane"() {axis = 1} : () -> index
+  %row = "kern.index"(%program, %outer) {expr = "v0*4 + v1"} : (index, index) -> index
+  %i = "kern.index"(%row, %inner) {expr = "v0*127 + v1"} : (index, index) -> index
+  %live = arith.cmpi slt, %row, %rows : index
+  %inside = arith.cmpi slt, %inner, %width : index
+  %both = arith.andi %live, %inside : i1
+  // CHECK: scf.if
+  %x = "kern.load"(%p, %i, %both) : (!kern.ptr<f32>, index, i1) -> f32
+  %sum = "kern.reduce"(%x) {axes = [1], kind = "sum"} : (f32) -> f32
+  "kern.store"(%out, %row, %live, %sum) {axes = [0], kind = "unique"} : (!kern.ptr<f32>, index, i1, f32) -> ()
+  // CHECK-LABEL: sym_name = "whole_ragged_rows"
+}) {sym_name = "whole_ragged_rows", facts = [{}, {}], grid = "251", tile = [4, 128], warps = 1} : () -> ()
+
+// -----
+
+"kern.func"() ({
+^bb0(%p: !kern.ptr<f32>, %out: !kern.ptr<f32>):
+  %rows = arith.constant 1001 : index
+  %width = arith.constant 120 : index
+  %program = "kern.program_id"() {dim = 0} : () -> index
+  %outer = "kern.lane"() {axis = 0} : () -> index
+  %inner = "kern.lane"() {axis = 1} : () -> index
+  %row = "kern.index"(%program, %outer) {expr = "v0*4 + v1"} : (index, index) -> index
+  %i = "kern.index"(%row, %inner) {expr = "v0*120 + v1"} : (index, index) -> index
+  %live = arith.cmpi slt, %row, %rows : index
+  %inside = arith.cmpi slt, %inner, %width : index
+  %both = arith.andi %live, %inside : i1
+  // CHECK-NOT: scf.if
+  %x = "kern.load"(%p, %i, %both) : (!kern.ptr<f32>, index, i1) -> f32
+  %sum = "kern.reduce"(%x) {axes = [1], kind = "sum"} : (f32) -> f32
+  "kern.store"(%out, %row, %live, %sum) {axes = [0], kind = "unique"} : (!kern.ptr<f32>, index, i1, f32) -> ()
+  // CHECK-LABEL: sym_name = "aligned_rows_have_few_masks"
+}) {sym_name = "aligned_rows_have_few_masks", facts = [{}, {}], grid = "251", tile = [4, 128], warps = 1} : () -> ()
