@@ -196,9 +196,11 @@ def pop_mutated_views(op: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     return auto_functionalize.read_view_information_from_args(names, types, kwargs, [])
 
 
-def is_shared(storage: Any) -> bool:
-    """Whether a tensor or another storage refers to `storage`, besides this Python object."""
-    return torch._C._storage_Use_Count(storage._cdata) > 1
+def storage_handle(storage: Any) -> int:
+    return storage._cdata
+
+
+storage_users = torch._C._storage_Use_Count  # by handle: its Python object, tensors and storages
 
 
 def clear_cublas_workspaces() -> None:

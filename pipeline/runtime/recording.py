@@ -1,10 +1,11 @@
 """One CUDA graph, with a memory pool of its own, and the outputs that it lends.
 
-An output is handed out on a new storage that refers to the recording's own. So the recording can
-tell whether anything still uses that memory, and the memory outlives the recording if so.
+An output is a new tensor on a storage that cannot be resized, and that the recording keeps. Its
+references tell whether anything still uses that memory, which outlives the recording if so.
 """
 
 import gc
+import sys
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -39,7 +40,11 @@ class CudaGraph:
         torch.cuda.synchronize()
         # The workspace of cuBLAS must be in this pool, and be used by this graph alone.
         torch_private.clear_cublas_workspaces()
-        torch.cuda.empty_cache()  # during a capture the allocator cannot make room
+        # During a capture the allocator cannot make room. Doing so for no need would move the
+        # caller's next tensors, such as a new cache, and they would need another recording.
+        cached = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+        if torch.cuda.mem_get_info()[0] < 2 * cached:
+            torch.cuda.empty_cache()
         before, collects = torch.cuda.memory_reserved(), gc.isenabled()
         gc.disable()  # destroying another graph would spoil the capture
         try:
@@ -91,8 +96,9 @@ class _Lent(NamedTuple):
     """An output in the recording's storage number `storage`."""
 
     storage: int
-    like: Tensor  # of its type and device
-    layout: tuple[int, Sizes, Sizes]
+    tensor: Tensor  # one that is never handed out itself
+    shape: Sizes
+    strides: Sizes
 
 
 class _Passed(NamedTuple):
@@ -118,20 +124,25 @@ class Recording:
     ) -> None:
         # With a storage each, an output shows which argument it is a view of.
         stand_ins = [_apart(x) if isinstance(x, Tensor) else x for x in arguments]
-        self._inputs = []
-        for number in copied:
-            x = arguments[number]
-            with torch.inference_mode(False):
-                stand_ins[number] = x.new_empty_strided(x.shape, x.stride())
-                self._inputs.append((number, _writable(stand_ins[number])))
+        self._inputs: list[tuple[int, Tensor]] = []
         outputs: list[Any] = []
-        self._graph = CudaGraph(lambda: outputs.extend(entry(list(stand_ins))), draws)
-        self.bytes = self._graph.bytes + sum(buffer.nbytes for _, buffer in self._inputs)
+
+        def run() -> None:
+            for number in copied:  # in the graph's pool, so that the caller's addresses stay
+                x = arguments[number]
+                with torch.inference_mode(False):
+                    stand_ins[number] = x.new_empty_strided(x.shape, x.stride())
+                    self._inputs.append((number, _writable(stand_ins[number])))
+            outputs.extend(entry(list(stand_ins)))
+
+        self._graph = CudaGraph(run, draws)
+        self.bytes = self._graph.bytes
         self.last_use = 0
         self._storages: list[Any] = []
-        self._outputs = self._describe(outputs, stand_ins)
+        owners: dict[Any, int] = {}  # each is held by this dict, and by its entry in `_storages`
+        self._outputs = self._describe(outputs, stand_ins, owners)
         outputs.clear()
-        if any(torch_private.is_shared(storage) for storage in self._storages):
+        if any(torch_private.storage_users(torch_private.storage_handle(s)) > 2 for s in owners):
             raise UnsupportedError("one of its outputs is a constant, or is kept by an op")
         small = [n for n, s in enumerate(self._storages) if s.nbytes() <= _SMALL_OUTPUT_BYTES]
         on_cpu = [n for n, s in enumerate(self._storages) if self._graph_skips(s)]
@@ -139,15 +150,18 @@ class Recording:
             n: tensors.bytes_of(self._storages[n]) for n in small[:_MOST_COPIED_OUTPUTS] + on_cpu
         }
         self._lent = [s for n, s in enumerate(self._storages) if n not in self._copied]
+        self._handles = list(map(torch_private.storage_handle, self._lent))
+        self._own_references = self._references()
 
     @staticmethod
     def _graph_skips(storage: Any) -> bool:
         """Whether a replay leaves this memory as it is, so that a caller must not change it."""
         return storage.device.type == "cpu"
 
-    def _describe(self, outputs: list[Any], arguments: list[Any]) -> list[Any]:
+    def _describe(
+        self, outputs: list[Any], arguments: list[Any], storages: dict[Any, int]
+    ) -> list[Any]:
         owners = {x.untyped_storage(): n for n, x in enumerate(arguments) if isinstance(x, Tensor)}
-        storages: dict[Any, int] = {}
         firsts: dict[int, int] = {}
         described: list[Any] = []
         for number, x in enumerate(outputs):
@@ -164,29 +178,35 @@ class Recording:
                 described.append(_Passed(owner, None if x is base else view))
             else:
                 storage = storages.setdefault(x.untyped_storage(), len(storages))
-                layout = x.storage_offset(), x.shape, x.stride()
-                described.append(_Lent(storage, x.new_empty(0), layout))
-        self._storages += storages
+                if storage == len(self._storages):
+                    self._storages.append(x.untyped_storage()[:])
+                layout = tuple(x.shape), x.stride()
+                kept = x.new_empty(0).set_(self._storages[storage], x.storage_offset(), *layout)
+                described.append(_Lent(storage, kept, *layout))
         return described
 
     def is_free(self) -> bool:
         """Whether all that earlier replays lent has been dropped."""
-        return not any(map(torch_private.is_shared, self._lent))
+        return self._references() == self._own_references
+
+    def _references(self) -> int:
+        """By tensors, and to the Python object that stands for each storage."""
+        by_tensors = sum(map(torch_private.storage_users, self._handles))
+        return by_tensors + sum(map(sys.getrefcount, self._lent))
 
     def replay(self, arguments: Sequence[Any]) -> list[Any]:
         for number, buffer in self._inputs:
             buffer.copy_(_writable(arguments[number]))
         self._graph.replay()
-        copied = self._copied
-        storages = [
-            copied[n].clone().untyped_storage() if n in copied else storage[:]
-            for n, storage in enumerate(self._storages)
-        ]
+        copies = {n: memory.clone().untyped_storage() for n, memory in self._copied.items()}
         outputs: list[Any] = []
         for output in self._outputs:
             kind = type(output)
             if kind is _Lent:
-                output = output.like.new_empty(0).set_(storages[output.storage], *output.layout)
+                storage, x, shape, strides = output
+                if storage in copies:
+                    x = x.new_empty(0).set_(copies[storage], x.storage_offset(), shape, strides)
+                output = torch_private.reinterpret_tensor(x, shape, strides, 0)
             elif kind is _Passed:
                 output = _view(arguments[output.argument], output.view)
             elif kind is _Repeated:

@@ -1,6 +1,6 @@
 """`mode="reduce-overhead"`: runs a graph by replaying CUDA graphs.
 
-A call's *signature* is its thread, stream, sizes, strides and CPU scalars. Its *key* is the
+A call's *signature* is its thread, stream, mode, sizes, strides and CPU scalars. Its *key* is the
 addresses of its tensors. A key is recorded when it comes for the second time. An input that moves
 from call to call leaves the key and is copied instead, unless it is a weight, a cache or large.
 
@@ -103,6 +103,7 @@ class Replayer:
         checked = unguarded if self._inputs.contract.from_user else ()
         return (
             threading.get_ident(),
+            torch.is_inference_mode_enabled(),
             torch_private.current_raw_stream(self._device),
             *map(_exact, self._scalars(arguments)),
             *map(Tensor.size, dynamic),
