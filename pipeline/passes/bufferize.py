@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pipeline import ir
 from pipeline.dialects import host
 from pipeline.passes.base import Pass
-from pipeline.symbolic import Expr
+from pipeline.symbolic import INF, Expr
 
 _MOVABLE = ("host.alloc", "host.view", "host.constant")
 
@@ -36,7 +36,8 @@ class Bufferize(Pass):
 
 def _sink(block: ir.Block) -> None:
     first_user: dict[ir.Value, ir.Op] = {}
-    position: dict[ir.Op, int] = {}
+    # An op that moves comes before its user, and after the others that have moved there.
+    position: dict[ir.Op, tuple[float, ...]] = {}
     for at, op in reversed(list(enumerate(ir.ops(block)))):
         name = op.name
         if name.startswith("graph."):
@@ -44,12 +45,12 @@ def _sink(block: ir.Block) -> None:
         if name == "host.free" or (name in _MOVABLE and op.result not in first_user):
             ir.erase(op)
             continue
+        position[op] = (at, INF)
         if name in _MOVABLE:
             op.move_before(first_user[op.result])
-            at = position[first_user[op.result]]
-        position[op] = at
+            position[op] = (*position[first_user[op.result]][:-1], -at, INF)
         for operand in op.operands:
-            if operand not in first_user or position[first_user[operand]] >= at:
+            if operand not in first_user or position[op] < position[first_user[operand]]:
                 first_user[operand] = op
 
 

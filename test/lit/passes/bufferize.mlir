@@ -122,3 +122,17 @@ func.func @no_reuse_of_what_may_be_kept_or_is_long_dead(%x: !buffer) -> (!buffer
   "host.launch"(%last) {kernel = "k", scalars = ""} : (!buffer) -> ()
   return %view, %alias : !buffer, !buffer
 }
+
+// -----
+
+!buffer = !host.buffer<"0", "1", f32, "cpu">
+
+// CHECK-LABEL: func.func @allocation_precedes_both_its_views
+func.func @allocation_precedes_both_its_views() -> (!buffer, !buffer) {
+  // CHECK-NEXT: "host.alloc"
+  // CHECK-COUNT-2: "host.view"
+  %empty = "host.alloc"() : () -> !buffer
+  %a = "host.view"(%empty) {offset = "0"} : (!buffer) -> !buffer
+  %b = "host.view"(%empty) {offset = "1"} : (!buffer) -> !buffer
+  return %a, %b : !buffer, !buffer
+}
