@@ -33,12 +33,20 @@ def build_guard(build: ir.Builder, margin: Expr, values: Mapping[str, ir.Value])
     terms = {m: c for m, c in margin.terms.items() if not all(_is_fixed(a, values) for a in m)}
     # A quotient beside plain positions is a limit: where a row's aligned part ends, for one.
     varying = Expr({m: c for m, c in terms.items() if not any(a.args for a in m)} or terms)
+    falling = Expr({m: c for m, c in varying.terms.items() if c < 0})
+    lanes = {name for name in varying.symbols if _is_lane(values[name])}
+    if lanes and lanes.isdisjoint((varying - falling).symbols):  # as where programs run backwards
+        varying = falling
     fixed = margin - varying
     if all(coefficient < 0 for coefficient in varying.terms.values()):
         predicate, left, right = "slt", -varying, fixed + 1
     else:
         predicate, left, right = "sge", varying, -fixed
     return compare(build, predicate, *(build_index(build, e, values) for e in (left, right)))
+
+
+def _is_lane(value: ir.Value) -> bool:
+    return (op := ir.definition(value)) is not None and op.name == "kern.lane"
 
 
 def _is_fixed(atom: symbolic.Atom, values: Mapping[str, ir.Value]) -> bool:

@@ -137,6 +137,12 @@ def test_odd_rows_are_read_in_wide_accesses():
     assert "ld.global.v4" in pipeline.export(cross_entropy, (logits, target)).kernels[0].ptx
 
 
+def test_a_masked_kernel_that_runs_backwards_keeps_its_wide_accesses():
+    program = pipeline.export(lambda x: (x.amax(1), x.sum(0)), (half("cpu", 300, 40008),))
+    assert "backwards = true" in program.ir(after="fuse")
+    assert not any("ld.global.b16" in kernel.ptx for kernel in program.kernels)
+
+
 @pytest.mark.parametrize("rows, width", [(1 << 14, "i32"), (1 << 15 | 1, "i64")])
 def test_offsets_are_32_bits_wide_only_where_they_fit(rows, width):
     kernel = only_kernel(torch.add, torch.ones(rows, 1), torch.ones(1 << 16))
