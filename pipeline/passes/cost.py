@@ -75,6 +75,17 @@ def longest_held_row(gpu: Gpu, loads: int, value_bytes: int = 4) -> int:
     return gpu.registers // 2 * 4 // value_bytes // (1, 1, 2, 2, 4)[min(loads, 4)]
 
 
+def ragged_row_programs(width: int) -> tuple[int, int, int]:
+    """For a kernel that sums ragged rows by column too: the programs that each multiprocessor
+    runs, how many of them at once, and the warps of each. Registers allow few, so waves are whole.
+    """
+    if width <= 512:
+        return 16 if width <= 256 else 8, 8, 2
+    if width <= 4096:
+        return (3, 3, 4) if width <= 3072 else (2, 2, 4)
+    return 1, 1, 8 if width <= 8192 else 16
+
+
 def longest_nested_row(gpu: Gpu) -> int:
     """A row that is reduced in two ways is held beside the state of the second reduction."""
     return longest_held_row(gpu, 2)

@@ -61,7 +61,8 @@ class CudaGraph:
     def replay(self) -> None:
         if self._draws:
             stream = self._stream
-            if (last := self._last_to_draw.get(stream.device_index, stream)) != stream:
+            last = self._last_to_draw.get(stream.device_index, stream)
+            if last is not stream and last != stream:
                 stream.wait_stream(last)
             self._last_to_draw[stream.device_index] = stream
         self._graph.replay()

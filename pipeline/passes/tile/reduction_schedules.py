@@ -20,6 +20,7 @@ from pipeline.targets.gpu import MAX_WARPS, WARP
 _MOST_TILES = 8  # of one row; each is a copy of the body
 _LEAST_BYTES = 2048  # that a program should move
 _ROOMY = 64  # registers. Told of no limit, ptxas saves some by waiting for each load in turn.
+_MOST_REGISTERS = 255
 _HELD_WORK = 32  # elements of each thread, where a row is held in registers
 
 
@@ -60,6 +61,12 @@ def _is_narrow(plan: Planner, dim: Dim) -> bool:
 def _in_tiles(plan: Planner, dim: Dim) -> Dim:
     """A row as the fewest equal tiles that leave few lanes dead."""
     length = plan.most(list(dim.axes)) // dim.vector * dim.vector
+    if (
+        length <= _MOST_TILES
+        and _is_narrow(plan, dim)
+        and (plan.kernel.passes == 1) != plan.knobs.other_shape
+    ):
+        return replace(dim, width=1, tiles=length)  # a thread takes a whole row, with no shuffle
     least = 16 if _is_narrow(plan, dim) else plan.line
     # Exact division takes a slow path on the zeros of dead lanes.
     tolerance = 0.02 if plan.kernel.divides else IDLE
@@ -101,8 +108,10 @@ def _held_rows(plan: Planner, dims: list[Dim]) -> Schedule:
         warps = clamp2(count * lanes / (WARP * _HELD_WORK), warps, MAX_WARPS)
     others = plan.spread(apart(plan.parallel), count)
     # Two programs on a multiprocessor let one load while the other computes.
-    two_fit = warps == MAX_WARPS // 2 and len(plan.loads) == 1
-    registers = plan.gpu.registers // (2 * warps * WARP) if two_fit else None
+    fitting = 2 if warps == MAX_WARPS // 2 else 1
+    if warps == MAX_WARPS // 4 and dims[-1].start is not None and plan.per_column(plan.axes[-1]):
+        fitting = 3  # misaligned weights would take a register for each element
+    registers = _registers(plan, fitting, warps) if len(plan.loads) == 1 else None
     return Schedule((*others, *dims), warps, prefetch=lanes <= 8192, registers=registers)
 
 
@@ -164,7 +173,18 @@ def rows_and_columns(plan: Planner) -> Schedule:
     held = [plan.dim([a], "held", ceil2(plan.most([a]))) for a in plan.reduced if a not in split]
     lanes, narrow = lanes_of(held), _is_narrow(plan, held[-1])
     work = (4 if narrow and lanes > 512 else 2) * plan.vector
-    warps = plan.warps(clamp2(lanes / (WARP * work), 1 if narrow else 2, 16))
+    warps, registers = plan.warps(clamp2(lanes / (WARP * work), 2, 16)), None
+    if narrow:
+        _, at_once, warps = cost.ragged_row_programs(prod(plan.most([*d.axes]) for d in held))
+        warps = plan.warps(warps)
+        registers = _registers(plan, at_once, warps)
     count = floor2(WARP * warps * work * plan.knobs.work / lanes)
     loops = _share(plan, plan.spread(apart(sorted(split)), count, "loop"))
-    return Schedule(in_order(loops + held), warps, stages=1 if plan.knobs.other_shape else 3)
+    stages = 1 if plan.knobs.other_shape else 3
+    return Schedule(in_order(loops + held), warps, stages=stages, registers=registers)
+
+
+def _registers(plan: Planner, programs: int, warps: int) -> int | None:
+    """The limit for each thread under which that many programs share a multiprocessor."""
+    limit = max(plan.gpu.registers // (programs * warps * WARP) // 8 * 8, _ROOMY)
+    return limit if limit < _MOST_REGISTERS and programs > 1 else None
