@@ -37,6 +37,7 @@ _guards: Any = torch._C._dynamo.guards
 empty_strided_cpu = _guards._empty_strided_cpu
 empty_strided_cuda = _guards._empty_strided_cuda  # on the current device
 reinterpret_tensor = _guards._reinterpret_tensor  # its offset adds to the source's
+copy_each = torch._foreach_copy_
 set_grad_enabled = torch._C._set_grad_enabled
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 disable_autocast = torch._C._DisableAutocast
@@ -52,11 +53,12 @@ def boxed(function: Any) -> Any:
 
 
 def needs_runtime_wrapper() -> bool:
-    """Whether AOTAutograd has work to do around each call of the graph now being compiled."""
+    """Whether AOTAutograd has more to do than count versions, for the graph now being compiled."""
     context = TracingContext.try_get()
     meta = context and context.fw_metadata
     return not meta or bool(
-        any(i.mutates_data or i.mutates_metadata for i in meta.input_info)
+        any(i.mutates_metadata or i.mutation_inductor_storage_resize for i in meta.input_info)
+        or any(i.mutates_storage_metadata for i in meta.input_info)
         or meta.num_mutated_inp_runtime_indices
         or meta.num_outputs_aliased
         or meta.num_intermediate_bases
@@ -65,6 +67,12 @@ def needs_runtime_wrapper() -> bool:
         or meta.grad_enabled_mutation is not None
         or functorch_config.functionalize_rng_ops
     )
+
+
+def versioned_inputs() -> list[int]:
+    """The inputs that the graph now being compiled changes in a way that autograd must see."""
+    meta: Any = TracingContext.get().fw_metadata
+    return list(meta.mutated_graph_handled_indices_seen_by_autograd)
 
 
 def aliases_of_mutated_inputs(input_count: int) -> list[tuple[int, int, int | None]]:

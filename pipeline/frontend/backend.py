@@ -90,7 +90,7 @@ def _trace(
         entry = forward(graph, inputs)
         if is_plain and len(inputs) == input_count and not torch_private.needs_runtime_wrapper():
             unwrapped.append(entry)
-            compiled.is_bare = True
+            compiled.is_bare, compiled.versioned = True, torch_private.versioned_inputs()
         return entry
 
     trace = torch_private.aot_autograd(
@@ -107,9 +107,9 @@ def _trace(
         wrapped = trace(gm, example_inputs)
     if not unwrapped:
         return wrapped
-    # AOTAutograd's wrappers have nothing to do here, and would take as long as a launch.
+    # AOTAutograd's wrappers have next to nothing to do here, and would take as long as a launch.
     (entry,) = unwrapped
-    return graph_cache.unboxed(entry)
+    return graph_cache.unboxed(entry, compiled.versioned)
 
 
 def _share_memory(inputs: Sequence[Any]) -> bool:

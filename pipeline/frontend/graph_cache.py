@@ -28,8 +28,9 @@ class Compiled:
     """All that a graph of Dynamo's compiles to."""
 
     graphs: list[CompiledGraph] = field(default_factory=list)  # forward, then backward
-    is_bare: bool = False  # AOTAutograd's wrappers have nothing to do
-    record: Any = None  # from which they are rebuilt
+    is_bare: bool = False  # AOTAutograd's wrappers are left out
+    versioned: list[int] = field(default_factory=list)  # the inputs that a bare graph mutates
+    record: Any = None  # from which the wrappers are rebuilt
     guards: str | None = None  # what the compile assumed of the symbolic sizes
     restart: set[str] | None = None  # in place of all that: the floats that must be constants
 
@@ -127,7 +128,7 @@ def _revive(compiled: Compiled, entry_of: Callable[[CompiledGraph], Entry]) -> C
 
     forward = entry_of(compiled.graphs[0])
     if compiled.is_bare:
-        function = unboxed(forward)
+        function = unboxed(forward, compiled.versioned)
     else:
         trains = len(compiled.graphs) > 1
         function = torch_private.from_autograd_record(compiled.record, forward, trains and backward)
@@ -135,5 +136,9 @@ def _revive(compiled: Compiled, entry_of: Callable[[CompiledGraph], Entry]) -> C
     return function
 
 
-def unboxed(entry: Entry) -> Callable[..., Any]:
-    return lambda *arguments: entry(list(arguments))
+def unboxed(entry: Entry, versioned: list[int]) -> Callable[..., Any]:
+    def mutating(*arguments: Any) -> list[Any]:
+        torch.autograd.graph.increment_version(map(arguments.__getitem__, versioned))
+        return entry(list(arguments))
+
+    return mutating if versioned else lambda *arguments: entry(list(arguments))

@@ -171,3 +171,15 @@ def test_returned_view_of_a_mutated_input_with_dynamic_sizes(device, whole, requ
         for got, want in zip(compiled(ours), fn(theirs)):
             assert_equal(got, want, exact=True)
         assert_equal(ours, theirs, exact=True)
+
+
+def test_autograd_sees_that_a_saved_tensor_was_overwritten(device):
+    for _ in range(2):  # the second graph comes from the cache
+        torch._dynamo.reset()
+        weight, x = torch.ones(4, device=device, requires_grad=True), torch.ones(4, device=device)
+        product = weight * x
+        pipeline.compile(lambda x: x.mul_(2).sum(), fullgraph=True, options={"fallback": "error"})(
+            x
+        )
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            product.sum().backward()
