@@ -137,6 +137,10 @@ class Recording:
             outputs.extend(entry(list(stand_ins)))
 
         self._graph = CudaGraph(run, draws)
+        self._inputs_by_dtype = [  # each takes one launch
+            tuple(zip(*(pair for pair in self._inputs if pair[1].dtype == dtype)))
+            for dtype in {buffer.dtype for _, buffer in self._inputs}
+        ]
         self.bytes = self._graph.bytes
         self.last_use = 0
         self._storages: list[Any] = []
@@ -147,12 +151,17 @@ class Recording:
             raise UnsupportedError("one of its outputs is a constant, or is kept by an op")
         small = [n for n, s in enumerate(self._storages) if s.nbytes() <= _SMALL_OUTPUT_BYTES]
         on_cpu = [n for n, s in enumerate(self._storages) if self._graph_skips(s)]
-        self._copied = {
-            n: tensors.bytes_of(self._storages[n]) for n in small[:_MOST_COPIED_OUTPUTS] + on_cpu
-        }
+        self._copied = {n: self._whole(n) for n in small[:_MOST_COPIED_OUTPUTS] + on_cpu}
         self._lent = [s for n, s in enumerate(self._storages) if n not in self._copied]
         self._handles = list(map(torch_private.storage_handle, self._lent))
         self._own_references = self._references()
+
+    def _whole(self, storage: int) -> Tensor:
+        """All of a storage, with the dtype of an output in it."""
+        x = next(
+            out.tensor for out in self._outputs if type(out) is _Lent and out.storage == storage
+        )
+        return x.new_empty(0).set_(self._storages[storage])
 
     @staticmethod
     def _graph_skips(storage: Any) -> bool:
@@ -196,18 +205,19 @@ class Recording:
         return by_tensors + sum(map(sys.getrefcount, self._lent))
 
     def replay(self, arguments: Sequence[Any]) -> list[Any]:
-        for number, buffer in self._inputs:
-            buffer.copy_(_writable(arguments[number]))
+        for numbers, buffers in self._inputs_by_dtype:
+            torch_private.copy_each(buffers, [_writable(arguments[number]) for number in numbers])
         self._graph.replay()
-        copies = {n: memory.clone().untyped_storage() for n, memory in self._copied.items()}
+        copies = {n: memory.clone() for n, memory in self._copied.items()}
         outputs: list[Any] = []
         for output in self._outputs:
             kind = type(output)
             if kind is _Lent:
                 storage, x, shape, strides = output
                 if storage in copies:
-                    x = x.new_empty(0).set_(copies[storage], x.storage_offset(), shape, strides)
-                output = torch_private.reinterpret_tensor(x, shape, strides, 0)
+                    output = _view(copies[storage], (shape, strides, x.storage_offset(), x.dtype))
+                else:
+                    output = torch_private.reinterpret_tensor(x, shape, strides, 0)
             elif kind is _Passed:
                 output = _view(arguments[output.argument], output.view)
             elif kind is _Repeated:

@@ -38,6 +38,7 @@ def for_inference(gm: GraphModule) -> None:
     if _suits_gpu_libraries(gm):
         _arrange_library_calls(gm)
         fuse_activations(gm.graph)
+        training.gather_counters(gm.graph)
     fold_constants(gm)
 
 
