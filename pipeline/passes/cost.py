@@ -79,6 +79,8 @@ def ragged_row_programs(width: int) -> tuple[int, int, int]:
     """For a kernel that sums ragged rows by column too: the programs that each multiprocessor
     runs, how many of them at once, and the warps of each. Registers allow few, so waves are whole.
     """
+    if 16 < width <= 64:  # a row is about one warp wide, and a second warp would only add barriers
+        return 16, 16, 1
     if width <= 512:
         return 16 if width <= 256 else 8, 8, 2
     if width <= 4096:

@@ -132,7 +132,7 @@ def _long_rows(plan: Planner, groups: list[list[int]]) -> Schedule:
     if kernel.stateful and wide and inner.width > vector and not kernel.scans:
         inner = replace(inner, fold=vector)
     others, loops = plan.spread(apart(plan.parallel), 1), _share(plan, [*outer, inner])
-    return Schedule((*others, *loops), plan.filled(warps, loops))
+    return Schedule((*others, *loops), plan.filled(warps, loops), registers=_roomy(plan))
 
 
 def _share(plan: Planner, loops: list[Dim]) -> list[Dim]:
@@ -163,8 +163,14 @@ def columns(plan: Planner) -> Schedule:
         depth = min(depth, ceil2(kernel.points(plan.reduced) / kernel.parts))
         local, depth = _share(plan, plan.spread(apart(plan.reduced), depth, "loop")), 1
     dims = [*plan.spread(apart(plan.parallel[:-1]), depth), *local, across]
-    registers = _ROOMY if len(kernel.accesses) == 2 and not kernel.stateful else None
-    return Schedule(in_order(dims), plan.filled(warps, dims), registers=registers)
+    return Schedule(in_order(dims), plan.filled(warps, dims), registers=_roomy(plan))
+
+
+def _roomy(plan: Planner) -> int | None:
+    """The registers of a kernel that only sums one tensor, and so needs many loads in flight."""
+    kernel = plan.kernel
+    is_light = len(kernel.accesses) == 2 and not kernel.stateful and not kernel.scans
+    return _ROOMY if is_light else None
 
 
 def rows_and_columns(plan: Planner) -> Schedule:
@@ -180,7 +186,7 @@ def rows_and_columns(plan: Planner) -> Schedule:
         registers = _registers(plan, at_once, warps)
     count = floor2(WARP * warps * work * plan.knobs.work / lanes)
     loops = _share(plan, plan.spread(apart(sorted(split)), count, "loop"))
-    stages = 1 if plan.knobs.other_shape else 3
+    stages = 1 if (warps == 1) != plan.knobs.other_shape else 3  # later stages need barriers too
     return Schedule(in_order(loops + held), warps, stages=stages, registers=registers)
 
 
