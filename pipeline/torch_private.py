@@ -24,6 +24,7 @@ from torch._functorch.partitioners import (
 )
 from torch._guards import TracingContext
 from torch._higher_order_ops import auto_functionalize
+from torch._inductor import inductor_prims
 from torch._prims_common import suggest_memory_format as suggest_memory_format
 from torch._subclasses.fake_tensor import unset_fake_temporarily as unset_fake_temporarily
 from torch.utils import _pytree
@@ -31,6 +32,7 @@ from torch.utils._sympy.printers import PythonPrinter
 
 pytree = _pytree
 check = torch._check  # on symbolic sizes, it leaves a guard or a run-time assertion
+fma = inductor_prims.fma  # after torch 2.11, Dynamo traces `addcmul_` and its kin as this op
 
 # The host path. Each of these takes a fraction of the time of its public counterpart.
 _guards: Any = torch._C._dynamo.guards
@@ -269,6 +271,11 @@ def autograd_records(keep: Callable[[Callable[[], Any]], None]) -> Iterator[None
     from torch._functorch._aot_autograd import aot_autograd_result as results
     from torch._functorch._aot_autograd import graph_compile
 
+    def sanitized(config: Any) -> Any:
+        if hasattr(config, "to_cacheable"):
+            return config.to_cacheable()
+        return graph_compile.sanitize_aot_config(config)  # torch 2.11
+
     def record(given: dict[str, Any], backward: Any) -> Any:
         if given["fw_metadata"].tokens or given["fw_metadata"].num_graphsafe_rng_states:
             raise ValueError("its wrappers cannot be rebuilt")
@@ -280,7 +287,7 @@ def autograd_records(keep: Callable[[Callable[[], Any]], None]) -> Iterator[None
             dispatch_wrappers=given["wrappers"],
             num_fw_outs_saved_for_bw=given.get("num_fw_outs_saved_for_bw"),
             indices_of_inps_to_detach=given.get("_indices_of_inps_to_detach", []),
-            sanitized_aot_config=graph_compile.sanitize_aot_config(given["aot_config"]),
+            sanitized_aot_config=sanitized(given["aot_config"]),
             serialized_bw_module=backward and results.serialize_graph_module(backward),
         )
         return results.AOTAutogradResult(**values)  # type: ignore[arg-type]

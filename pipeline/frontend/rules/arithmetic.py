@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from pipeline import torch_private
 from pipeline.dialects.graph import COMPARISONS
 from pipeline.frontend.builder import Builder
 from pipeline.frontend.elementwise import (
@@ -58,6 +59,9 @@ def addcmul(g: Builder, x: Tensor, a: Tensor, b: Tensor, value: Operand = 1) -> 
 @pointwise(aten.addcdiv)
 def addcdiv(x: Tensor, a: Tensor, b: Tensor, value: Operand = 1) -> Tensor:
     return fma(value, a / b, x)
+
+
+pointwise(torch_private.fma)(fma)
 
 
 @pointwise(aten.lerp)

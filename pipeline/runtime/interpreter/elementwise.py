@@ -109,6 +109,7 @@ _EXACT: dict[str, Function] = {
     "arith.minimumf": _extremum(np.minimum, np.bitwise_or),
     "arith.maxnumf": _extremum(np.fmax, np.bitwise_and),
     "arith.minnumf": _extremum(np.fmin, np.bitwise_or),
+    "arith.negf": np.negative,
     "math.absf": np.abs,
     "tt.broadcast": lambda x: x,
 }

@@ -16,6 +16,7 @@ from pipeline.runtime.interpreter.numbers import STORED, Array, pointee
 
 _WRITES = ("tt.store", "tt.atomic_rmw", "tt.atomic_cas")
 _MOST_LANES = 1 << 20  # Triton's limit on the elements of a tensor
+_AFTER_TRITON_3_6 = ("arith.negf",)  # a user's kernel has them only where its Triton lowers them
 
 
 @dataclass
@@ -52,6 +53,7 @@ def _check_divisible(divisor: int, element: str | None, frame: Frame, x: Array) 
 class _Translator:
     def __init__(self, function: ir.Op) -> None:
         self.name = ir.get(function, "sym_name")
+        self.is_users = "noinline" in function.attributes  # which Triton's front end always sets
         self.slots: dict[ir.Value, int] = {}
         self.constants: list[Any] = []
         self.lanes = 1
@@ -104,6 +106,8 @@ class _Translator:
     def steps(self, op: ir.Op) -> Iterable[tuple[Step, list[int]]]:
         """The op's steps, each with the values that its regions read."""
         name = op.name
+        if name in _AFTER_TRITON_3_6 and not self.is_users:
+            raise Fault("is not among the ops that Triton 3.6 lowers")
         operands = [self.slots[value] for value in op.operands]
         blocks = [self.block(block) for region in op.regions for block in region.blocks]
         results = [self.define(value) for value in op.results]
@@ -179,6 +183,5 @@ def translate(ttir: str) -> Kernel:
             divisor = claim.get("tt.divisibility", 1)
             parameters.append(Parameter(type, divisor, slot in writable, size))
         translator.slots.clear()  # its handles are released under the lock
-        is_users = "noinline" in function.attributes  # which Triton's front end always sets
     constants, lanes = translator.constants, translator.lanes
-    return Kernel(translator.name, place, parameters, body, constants, lanes, is_users)
+    return Kernel(translator.name, place, parameters, body, constants, lanes, translator.is_users)
