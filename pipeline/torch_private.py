@@ -385,3 +385,31 @@ def container_name(kind: Any) -> str | None:
 
 def container_named(name: str) -> Any:
     return pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE.get(name)
+
+
+def functionalizing(handler: Callable[[Any, Any, Any, Any], Any]) -> Any:
+    """A context in which `handler(proceed, op, args, kwargs)` gets each op to functionalize."""
+    mode = torch._subclasses.functional_tensor.FunctionalTensorMode
+    original: Any = mode.__torch_dispatch__
+
+    def dispatch(self: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def proceed(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return original(self, op, types, args, kwargs)
+
+        return handler(proceed, op, args, kwargs or {})
+
+    return _patched(mode, "__torch_dispatch__", dispatch)
+
+
+def functional_value(x: Any, refresh: bool = False) -> Any:
+    """The fake tensor that stands for `x` in the functional graph, or None if there is none."""
+    if not isinstance(x, torch._subclasses.functional_tensor.FunctionalTensor):
+        return None
+    if refresh:  # after writes to other views of its memory
+        torch._sync(x)
+    value = torch._from_functional_tensor(x.elem)
+    return value if is_plain_fake(value) and value.layout == torch.strided else None
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1

@@ -15,7 +15,7 @@ from pipeline.frontend.aliases import note_aliases
 from pipeline.frontend.decompositions import decompositions
 from pipeline.frontend.in_place import note_inference
 from pipeline.frontend.partition import partition
-from pipeline.frontend.tracing import whole_upsampling
+from pipeline.frontend.tracing import amended_tracing
 from pipeline.options import Options
 from pipeline.runtime.codegen import Contract
 from pipeline.runtime.graph import CompiledGraph, Entry
@@ -103,7 +103,7 @@ def _trace(
     )
     # AOTAutograd merges inputs that share memory, then replays an output's views on the wrong base.
     fixes = {"view_replay_for_aliased_outputs": False} if _share_memory(example_inputs) else {}
-    with torch_private.functorch_config.patch(fixes), whole_upsampling(), slot.keeping(compiled):
+    with torch_private.functorch_config.patch(fixes), amended_tracing(), slot.keeping(compiled):
         wrapped = trace(gm, example_inputs)
     if not unwrapped:
         return wrapped

@@ -15,7 +15,7 @@ from pipeline import compiler, ir, torch_private
 from pipeline.errors import UnsupportedError
 from pipeline.frontend import fx_compile, rewrites, user_kernels
 from pipeline.frontend.decompositions import decompositions
-from pipeline.frontend.tracing import whole_upsampling
+from pipeline.frontend.tracing import amended_tracing
 from pipeline.options import Options
 from pipeline.runtime.codegen import Contract
 from pipeline.runtime.graph import Entry
@@ -105,7 +105,7 @@ def _trace(
     table = {**torch_private.composite_decompositions(), **decompositions()}
     # Whole, attention picks its kernel on the device where it runs.
     table.pop(aten.scaled_dot_product_attention.default, None)
-    with torch.no_grad(), whole_upsampling():
+    with torch.no_grad(), amended_tracing():
         traced = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
         return traced.run_decompositions(table, decompose_custom_triton_ops=True)
 

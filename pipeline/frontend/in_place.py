@@ -17,8 +17,9 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
+from pipeline.frontend import editing
 from pipeline.frontend.calls import is_collective
 from pipeline.frontend.positions import has_distinct_elements
 from pipeline.frontend.registry import aten
@@ -59,6 +60,8 @@ def note_inference(graph: Graph) -> None:
 def mark_in_place(graph: Graph) -> None:
     """Sets `node.meta["in_place"]` on the scatters whose first operand is dead after them."""
     scatters = [n for n in graph.nodes if n.target in VIEW_SCATTERS or _packet(n) in _INDEXED]
+    for node in scatters:
+        _absorb_restriding(node)
     if copies := graph.find_nodes(op="call_function", target=writable):
         scatters = sorted([*scatters, *copies])
     if scatters:
@@ -67,6 +70,19 @@ def mark_in_place(graph: Graph) -> None:
             node.meta["in_place"] = memory.may_overwrite(node) and _takes_layout(node)
             if node.meta["in_place"]:
                 memory.overwrite(node)
+
+
+def _absorb_restriding(node: Node) -> None:
+    """If a result is only copied to other strides, it takes those, and may then stay in place."""
+    copies: list[Any] = [user for user in node.users if user.target is aten.copy.default]
+    if len(copies) != 1 or (empty := _base(copies[0])).target is not aten.new_empty_strided.default:
+        return
+    if _base(empty) is node and len(empty.users) == 1 and len(node.users) == 2:
+        old, new = node.meta["val"], copies[0].meta["val"]
+        if old.dtype == new.dtype and statically_known_true(sym_eq(old.shape, new.shape)):
+            node.meta["val"] = new
+            editing.replace(copies[0], node)
+            node.graph.erase_node(empty)
 
 
 def _packet(node: Node) -> Any:

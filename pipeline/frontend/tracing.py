@@ -1,7 +1,7 @@
 """Amendments to how PyTorch traces, where it hides an op, misstates strides or skips a check."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
@@ -9,18 +9,22 @@ import torch
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
 from pipeline import torch_private
+from pipeline.frontend.functionalization import as_in_eager
 from pipeline.frontend.in_place import VIEW_SCATTERS
 from pipeline.frontend.registry import aten
 from pipeline.frontend.rules.upsampling import MODES
 
 
-def whole_upsampling() -> AbstractContextManager[None]:
-    """Keeps upsampling one op. PyTorch would trace it as gathers, and its gradient as atomics."""
-    return torch_private.python_kernels(_upsampling_kernels())
+@contextmanager
+def amended_tracing() -> Iterator[None]:
+    """The context in which AOTAutograd and export trace."""
+    with torch_private.python_kernels(_upsampling_kernels()), as_in_eager():
+        yield
 
 
 @cache
 def _upsampling_kernels() -> dict[Any, dict[str, Callable[..., Any] | None]]:
+    """Keep upsampling one op. PyTorch would trace it as gathers, and its gradient as atomics."""
     kernels: dict[Any, dict[str, Callable[..., Any] | None]] = {}
     for name in MODES:
         packet, above_autograd = getattr(aten, name), ("Autograd", "CompositeImplicitAutograd")

@@ -183,3 +183,63 @@ def test_autograd_sees_that_a_saved_tensor_was_overwritten(device):
         )
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             product.sum().backward()
+
+
+def fill_transposed(y):
+    y.t().masked_fill_(y.t() > 0, 1)
+
+
+def fill_reshaped(y):
+    y.view(-1).view(7, 4).t().masked_fill_(y > 0, 1)
+
+
+def put_transposed(y):
+    y.t()[torch.arange(2, device=y.device)] = 3
+
+
+def add_to_windows(y):
+    y[0].unfold(0, 2, 3).add_(1)
+    y[1].unfold(0, 2, 3)[1].fill_(5)
+    y.t().unfold(0, 2, 2).mul_(2)
+
+
+def fill_expanded(y):
+    y[:2].expand(3, 2, 7).fill_(1)
+
+
+def write_to_one_copy(y):
+    y[0].expand(1, 7).fill_(1e-9)
+    y[1].expand(3, 7)[2].sub_(y[2])
+
+
+VIEW_WRITES = [fill_transposed, fill_reshaped, put_transposed]
+VIEW_WRITES += [add_to_windows, fill_expanded, write_to_one_copy]
+
+
+@pytest.mark.parametrize("write", VIEW_WRITES)
+def test_write_to_a_view_keeps_the_strides_and_the_rest_of_its_base(device, write):
+    def fn(x):
+        y = x * 2
+        write(y)
+        return y, y + 1
+
+    check(fn, torch.randn(4, 7, device=device), exact=True)
+
+
+def test_write_to_windows_with_dynamic_sizes_and_gradients(device):
+    def fn(x):
+        y = x * 2
+        y.t().unfold(0, 2, 3).mul_(3)
+        return y
+
+    check(fn, torch.randn(4, 7, device=device, requires_grad=True), dynamic=True, backward=True)
+
+
+def test_indexed_write_to_a_transposed_cache_does_not_copy_it(device):
+    def fn(cache, key, at):
+        cache.transpose(0, 1).index_copy_(0, at, key)
+
+    cache, key = torch.randn(8, 64, 16, device=device), torch.randn(1, 8, 16, device=device)
+    record = check(fn, cache, key, torch.tensor([5], device=device), exact=True)
+    assert record.launches == 1
+    assert not record.graphs[0].plan.named("host.alloc")

@@ -119,3 +119,8 @@ def test_gradients_of_views(device, dynamic):
         return [view * 2 for view in views]
 
     check(fn, torch.randn(5, 9, device=device, requires_grad=True), backward=True, dynamic=dynamic)
+
+
+def test_an_index_has_a_say_in_the_strides(device):
+    x, at = torch.randn(3, 2, 8, device=device), torch.tensor([0, 5, -1], device=device)
+    check(lambda x, at: x.unfold(1, 2, 1)[:, :, at], x, at, exact=True)

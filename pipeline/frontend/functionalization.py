@@ -1,0 +1,157 @@
+"""Keeps eager's strides and values where PyTorch's functionalization would lose them.
+
+It turns `x.op_()` into `op(x)`, whose strides `x` then takes, and rebuilds the base of a view by an
+inverse of the view, which for `unfold` and `expand` is not exact. A graph in which none of this
+makes a difference is traced as it would be anyway.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import (
+    guard_or_false,
+    has_free_symbols,
+    has_free_unbacked_symbols,
+)
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from pipeline import torch_private
+from pipeline.errors import UnsupportedError
+from pipeline.frontend import strides
+from pipeline.frontend.registry import aten
+from pipeline.torch_private import functional_value, pytree
+
+Proceed = Callable[..., Any]
+
+
+def as_in_eager() -> AbstractContextManager[None]:
+    return torch_private.functionalizing(_Tracer().dispatch)
+
+
+class _Tracer:
+    def __init__(self) -> None:
+        # For each view that an `unfold` leads to: the operands of all such, the nearest last.
+        self.unfolded = WeakTensorKeyDictionary()
+
+    def dispatch(self, proceed: Proceed, op: Any, args: Any, kwargs: Any) -> Any:
+        if getattr(op, "namespace", None) != "aten":
+            return proceed(op, *args, **kwargs)
+        if torch_private.is_mutating(op) and torch.Tag.inplace_view not in op.tags:
+            written = pytree.tree_leaves(torch_private.written_arguments(op, args, kwargs))
+            targets = [x for x in written if functional_value(x) is not None]
+            bases = [base for x in targets for base in self.unfolded.get(x, ())[::-1]]
+            with torch_private.intercepted(_Write(op, targets, bases).run):
+                return proceed(op, *args, **kwargs)
+        result = proceed(op, *args, **kwargs)
+        if op.is_view and (op is aten.unfold.default or self.unfolded):
+            nearest = args[:1] if op is aten.unfold.default else ()
+            if bases := [*self.unfolded.get(args[0], ()), *nearest]:
+                for view in pytree.tree_leaves(result):
+                    self.unfolded[view] = bases
+        elif wanted := _other_strides(op, args, result):
+            shape = functional_value(result).shape
+            empty = proceed(aten.new_empty_strided.default, result, shape, wanted)
+            return proceed(aten.copy.default, empty, result)
+        return result
+
+
+class _Write:
+    """Sees what one mutation turns into: its functional variant, then its views' inverses."""
+
+    def __init__(self, op: Any, targets: list[Any], unfolded: list[Any]) -> None:
+        self.variant: str | None = op.overloadpacket.__name__.removesuffix("_")
+        self.targets = targets
+        self.unfolded = [functional_value(base, refresh=True) for base in unfolded]
+        self.expanded: torch.Tensor | None = None
+
+    def run(self, op: Any, args: Any, kwargs: Any) -> Any:
+        if op.overloadpacket.__name__.removesuffix("_functional") == self.variant:
+            self.variant, result = None, op(*args, **kwargs)
+            if len(self.targets) == 1 and torch_private.is_plain_fake(result):
+                return _laid_out_like(functional_value(self.targets[0]), result)
+            return result
+        if not args or not torch_private.is_plain_fake(args[0]):
+            return op(*args, **kwargs)
+        if op is aten.unfold_backward.default:
+            old = self.unfolded.pop(0) if self.unfolded else None
+            return _folded(old, op(*args, **kwargs), *args[2:])
+        # The inverse of `expand` is `base + sum(new - base)`.
+        if op is aten.sub.Tensor and self.variant != "sub":
+            self.expanded = args[0]
+            return args[0]
+        if op is aten.add.Tensor and self.expanded is not None:
+            new, self.expanded = self.expanded, None
+            return _laid_out_like(args[0], _contracted(args[0], new))
+        return op(*args, **kwargs)
+
+
+def _other_strides(op: Any, args: Any, result: Any) -> Sequence[Any] | None:
+    """Eager's strides for `result`, unless it has them."""
+    is_index = op is aten.index.Tensor
+    if not is_index and op.overloadpacket not in strides.ITERATED:
+        return None
+    value = functional_value(result)
+    # Nothing sees the strides of a gradient on its way.
+    if value is None or value.ndim < 2 or torch_private.is_in_backward():
+        return None
+    given = [args[0], *args[1]] if is_index else args
+    values = list(map(functional_value, given))
+    tensors = [x for x in values if x is not None and (is_index or x.ndim)]
+    if len(tensors) < 2 or has_free_unbacked_symbols([value, *tensors]):
+        return None
+    if has_free_symbols(value) and all(map(strides.is_contiguous, [value, *tensors])):
+        return None  # with no guards spent on it
+    if not is_index:
+        wanted = strides.of_elementwise(op.overloadpacket, tensors, value)
+    elif all(index.dtype in (torch.int64, torch.int32) for index in tensors[1:]):
+        wanted = strides.of_index(values[0], values[1:], value)
+    else:
+        return None
+    return None if _has_strides(value, wanted) else wanted
+
+
+def _has_strides(x: torch.Tensor, wanted: Sequence[Any]) -> bool:
+    return strides.agree(strides.layout(x), wanted) or guard_or_false(x.numel() == 0)
+
+
+def _same_sizes(a: Sequence[Any], b: Sequence[Any]) -> bool:
+    return len(a) == len(b) and all(guard_or_false(m == n) for m, n in zip(a, b))
+
+
+def _laid_out_like(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+    if old.ndim < 2 or _has_strides(new, old.stride()) or not _same_sizes(old.shape, new.shape):
+        return new
+    wanted = strides.packed(strides.layout(old))
+    if _has_strides(new, wanted):
+        return new
+    return aten.copy(new.new_empty_strided(new.shape, wanted), new)
+
+
+def _folded(old: torch.Tensor | None, new: torch.Tensor, dim: int, size: int, step: int) -> Any:
+    """`new` has zeros wherever no window lies. This puts the old elements there."""
+    length = new.shape[dim] if new.ndim else 1
+    if size == step and guard_or_false(length % step == 0):
+        return new if old is None else _laid_out_like(old, new)
+    if old is None or not new.ndim or not _same_sizes(old.shape, new.shape):
+        raise UnsupportedError("cannot trace this write to an unfold view; write to a slice")
+    at = torch.arange(length, device=new.device)
+    covered = (at % step < size) & (at < (length - size) // step * step + size)
+    covered = covered.view(-1, *[1] * (new.ndim - 1 - dim % new.ndim))
+    return _laid_out_like(old, torch.where(covered, new, old))
+
+
+def _contracted(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+    """Of the copies of each old element in `new`, one that has been changed, if any has."""
+    sizes = [*[1] * (new.ndim - old.ndim), *old.shape]
+    for dim, size in enumerate(sizes):
+        if guard_or_false(size == new.shape[dim]):
+            continue
+        if guard_or_false(new.shape[dim] == 0):
+            return old.clone()
+        changed = new != old
+        if new.is_floating_point():
+            changed = (changed | (new.signbit() != old.signbit())) & ~(new.isnan() & old.isnan())
+        new = new.gather(dim, changed.int().argmax(dim, keepdim=True))
+    return new.view(old.shape)

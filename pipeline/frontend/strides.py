@@ -1,0 +1,139 @@
+"""The strides that eager's TensorIterator gives a result, where fake tensors may give others.
+
+Fake tensors widen 16-bit operands first, which fills in their strides of 0, and take no account of
+an index's strides.
+"""
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
+
+from pipeline.frontend.registry import aten
+
+# The ops that hand TensorIterator their tensors in the order of their arguments.
+ITERATED = {
+    *(aten.add, aten.sub, aten.mul, aten.div, aten.floor_divide, aten.remainder, aten.fmod),
+    *(aten.maximum, aten.minimum, aten.fmax, aten.fmin, aten.pow, aten.atan2, aten.hypot),
+    *(aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge, aten.copysign, aten.where),
+    *(aten.bitwise_and, aten.bitwise_or, aten.bitwise_xor, aten.addcmul, aten.addcdiv, aten.lerp),
+}
+
+
+class Operand(NamedTuple):
+    shape: Sequence[Any]
+    strides: Sequence[Any]
+
+
+def layout(x: torch.Tensor) -> Operand:
+    return Operand(x.shape, x.stride())
+
+
+def agree(x: Operand, strides: Sequence[Any]) -> bool:
+    """Whether `strides` are sure to put each element where `x` has it."""
+    return all(
+        statically_known_true(ours == theirs) or statically_known_true(size <= 1)
+        for size, ours, theirs in zip(x.shape, x.strides, strides)
+    )
+
+
+def is_contiguous(x: torch.Tensor) -> bool:
+    return agree(layout(x), _dense(x.shape, range(x.ndim)[::-1]))
+
+
+def packed(x: Operand) -> Sequence[Any]:
+    """The strides of `empty_like(x)`."""
+    strides = _iterated(x.shape, [x])
+    return x.strides if agree(x, strides) else strides
+
+
+def of_elementwise(op: Any, tensors: Sequence[torch.Tensor], result: torch.Tensor) -> Sequence[Any]:
+    operands = list(map(layout, tensors))
+    # CUDA's kernels convert as they load. The CPU's get converted copies, as `where` always does.
+    is_where = op is aten.where
+    if is_where or result.device.type == "cpu":
+        compares = result.dtype == torch.bool and not is_where
+        common = (
+            reduce(torch.promote_types, (x.dtype for x in tensors)) if compares else result.dtype
+        )
+        for number in range(is_where, len(tensors)):
+            if tensors[number].dtype != common:
+                operands[number] = Operand(tensors[number].shape, packed(operands[number]))
+    return _iterated(result.shape, operands)
+
+
+def of_index(x: torch.Tensor, indices: Sequence[Any], result: torch.Tensor) -> Sequence[Any]:
+    """For `x[indices]`, of which each is None or holds integers."""
+    given = [dim for dim, index in enumerate(indices) if index is not None]
+    kept = [stride for dim, stride in enumerate(x.stride()) if dim not in given]
+    start = given[0] if given[-1] - given[0] + 1 == len(given) else 0
+    rank, after = result.ndim - len(kept), len(kept) - start
+    block = result.shape[start : start + rank]
+    if not rank:
+        return result.stride()
+    steps = [_broadcast(layout(indices[dim]), block) for dim in given]
+    if x.is_cuda and not all(agree(Operand(block, steps[0]), other) for other in steps):
+        steps = [_dense(block, range(rank)[::-1])]
+    operands = [Operand(result.shape, [*kept[:start], *[0] * rank, *kept[start:]])]
+    operands += [_between_ones(Operand(block, step), start, after) for step in steps]
+    return _iterated(result.shape, operands)
+
+
+def _between_ones(x: Operand, before: int, after: int) -> Operand:
+    """As `reshape` adds dimensions of size 1: each steps over all that lies inside it."""
+    shape = [*[1] * before, *x.shape, *[1] * after]
+    strides: list[Any] = []
+    extent = x.strides[-1]
+    for dim, size in reversed(list(enumerate(shape))):
+        strides.insert(0, extent if guard_or_false(size == 1) else x.strides[dim - before])
+        extent = strides[0] * size
+    return Operand(shape, strides)
+
+
+def _dense(shape: Sequence[Any], innermost_first: Sequence[int]) -> list[Any]:
+    strides, extent = [0] * len(shape), 1
+    for dim in innermost_first:
+        strides[dim], extent = extent, extent * shape[dim]
+    return strides
+
+
+def _broadcast(x: Operand, shape: Sequence[Any]) -> list[Any]:
+    missing = len(shape) - len(x.shape)
+    return [0] * missing + [
+        0 if guard_or_false(size == 1) and not guard_or_false(full == 1) else stride
+        for size, stride, full in zip(x.shape, x.strides, shape[missing:])
+    ]
+
+
+def _iterated(shape: Sequence[Any], operands: Sequence[Operand]) -> Sequence[Any]:
+    order = list(range(len(shape)))[::-1]
+    if all(len(x.shape) == len(shape) and agree(Operand(shape, x.shape), shape) for x in operands):
+        channels_last = [[1, 3, 2, 0]] if len(shape) == 4 else []
+        for usual in (_dense(shape, dims) for dims in (order, *channels_last)):
+            if all(agree(x, usual) for x in operands):
+                return usual
+    votes = [_broadcast(x, shape) for x in operands]
+
+    def belongs_outside(a: int, b: int) -> bool | None:
+        """The first operand that can tell decides."""
+        for strides in votes:
+            if guard_or_false(strides[a] == 0) or guard_or_false(strides[b] == 0):
+                continue
+            if not guard_or_false(strides[a] == strides[b]):
+                return guard_or_false(strides[a] >= strides[b])
+            if guard_or_false(shape[a] > shape[b]):
+                return True
+        return None
+
+    # An insertion sort that steps over the pairs of which no operand can tell.
+    for start in range(1, len(order)):
+        moving = start
+        for other in reversed(range(start)):
+            verdict = belongs_outside(order[other], order[moving])
+            if verdict:
+                order[other], order[moving], moving = order[moving], order[other], other
+            elif verdict is not None:
+                break
+    return _dense(shape, order)
