@@ -127,6 +127,8 @@ def _repeat(kernel: ir.Op, name: str, count: int) -> ir.Op:
     kern.set_facts(new, facts[:pointers] * count + facts[pointers:])
     if fine := ir.get(kernel, "fine"):
         ir.put(new, fine=[at + pointers * (count - 1) for at in fine])
+    if apart := ir.get(kernel, "apart"):
+        ir.put(new, apart=apart)
     types = [argument.type for argument in old]
     block = top.block(new, types[:pointers] * count + types[pointers:])
     build, arguments = ir.Builder(block, kernel.location), list(block.arguments)

@@ -19,6 +19,7 @@ from pipeline.analysis.ranges import Ranges, conjuncts
 from pipeline.analysis.uniformity import Uniformity
 from pipeline.passes.base import KernelPass
 from pipeline.passes.indexing import conjunction
+from pipeline.passes.remarks import MaskLog
 from pipeline.passes.scalar_analysis import remove_marks
 
 # Ops whose result is +0 when all their operands are.
@@ -35,31 +36,36 @@ class EliminateMasks(KernelPass):
     """Removes the masks that are proved needless."""
 
     name = "eliminate-masks"
+    remarks: bool = False
 
     def run_on_kernel(self, kernel: ir.Op) -> None:
         remove_marks(kernel)
         ranges, ops = Ranges(kernel), [(op.name, op) for op in ir.walk(kernel)]
-        for name, op in ops:
-            if name == "arith.cmpi":
-                _decide(op, ranges)
+        log = MaskLog(kernel, ranges) if self.remarks else None
+        truths = {op.result: _decide(op, ranges) for name, op in ops if name == "arith.cmpi"}
         loads = [op for name, op in ops if name == "kern.load"]
         indirect = any(name == "kern.clamp" for name, _ in ops)
         # A load that became uniform may make the address of another uniform.
         while _unmask_loads(loads, ranges, Uniformity(kernel)) and indirect:
             pass
+        selects = []
         for name, op in ops:
             if name == "arith.select" and _selects_nothing(op):
                 op.result.replace_all_uses_with(op.operands[1])
+                selects.append(op)
+        if log:
+            log.write({c: truth for c, truth in truths.items() if truth is not None}, selects)
         _tidy(kernel)
 
 
-def _decide(op: ir.Op, ranges: Ranges) -> None:
+def _decide(op: ir.Op, ranges: Ranges) -> bool | None:
     if (margin := ranges.margin(op.result)) is None:
-        return
+        return None
     for truth, goal in ((True, margin), (False, -margin - 1)):
         if ranges.proves(goal, op):
             op.result.replace_all_uses_with(ir.Builder(op, op.location).constant(truth, "i1"))
-            return
+            return truth
+    return None
 
 
 def _unmask_loads(loads: list[ir.Op], ranges: Ranges, varies: Uniformity) -> bool:

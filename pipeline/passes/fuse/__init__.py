@@ -7,18 +7,21 @@
 
 1. `program` reads the function. 2. `anchors` picks the values that are computed in one place; all
 others are recomputed wherever they are used. 3. `steps` and `nodes` turn each anchor and each write
-into scalar steps over axes of its own. 4. `groups` merges those, the largest saving first.
+into scalar steps over axes of its own. 4. `groups` merges those, the largest saving first:
+`matching` says whether two can share a kernel, and `estimates` describes them to the cost model.
 5. `kernels` settles each group's axes and arguments, and `emit` builds each distinct kernel once.
 """
 
 from dataclasses import dataclass
 
 from pipeline import ir
+from pipeline.passes import remarks
 from pipeline.passes.base import Pass
 from pipeline.passes.fuse.anchors import choose_anchors
 from pipeline.passes.fuse.emit import KernelTable
-from pipeline.passes.fuse.groups import merge_groups
+from pipeline.passes.fuse.groups import Pair, merge_groups
 from pipeline.passes.fuse.launches import rewrite_function
+from pipeline.passes.fuse.nest import Nest
 from pipeline.passes.fuse.nodes import build_nodes
 from pipeline.passes.fuse.program import Program
 from pipeline.targets.gpu import describe
@@ -30,6 +33,7 @@ class Fuse(Pass):
 
     name = "fuse"
     target: str = "sm_90"
+    remarks: bool = False
 
     def run(self, module: ir.Module) -> None:
         gpu, table = describe(self.target), KernelTable(module)
@@ -38,5 +42,16 @@ class Fuse(Pass):
             if program.graph_ops:
                 choose_anchors(program, gpu)
                 dag = build_nodes(program, gpu)
-                merge_groups(dag, gpu)
-                rewrite_function(program, dag.schedule(), table, gpu)
+                apart = merge_groups(dag, gpu)
+                names = rewrite_function(program, dag.schedule(), table, gpu)
+                if self.remarks:
+                    _remark(module, apart, names)
+
+
+def _remark(module: ir.Module, apart: dict[Pair, str], names: dict[Nest, str]) -> None:
+    kernels = {ir.get(op, "sym_name"): op for op in ir.top_level(module, "kern.func")}
+    for pair, reason in apart.items():
+        a, b = (vertex.current().item for vertex in pair)
+        if a is not b and a in names and b in names:
+            remarks.add(kernels[names[a]], "apart", kernel=names[b], reason=reason)
+            remarks.add(kernels[names[b]], "apart", kernel=names[a], reason=reason)

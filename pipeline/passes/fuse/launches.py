@@ -14,7 +14,10 @@ from pipeline.symbolic import Expr
 from pipeline.targets.gpu import Gpu
 
 
-def rewrite_function(program: Program, order: list[Vertex], table: KernelTable, gpu: Gpu) -> None:
+def rewrite_function(
+    program: Program, order: list[Vertex], table: KernelTable, gpu: Gpu
+) -> dict[Nest, str]:
+    """Returns the name of each nest's kernel."""
     rewriter = _Rewriter(program, [v.item for v in order if isinstance(v.item, Nest)], table, gpu)
     for vertex in order:
         if isinstance(vertex.item, Nest):
@@ -23,6 +26,7 @@ def rewrite_function(program: Program, order: list[Vertex], table: KernelTable, 
             rewriter.move(vertex.item.op)
             rewriter.cached = dict.fromkeys(vertex.item.op.results, False)
     rewriter.finish()
+    return rewriter.names
 
 
 class _Rewriter:
@@ -34,6 +38,7 @@ class _Rewriter:
         self.build = ir.Builder(self.end)
         self.moved: set[ir.Op] = set()
         self.places: dict[Def, Place] = {}
+        self.names: dict[Nest, str] = {}
         self.counts: dict[str, Expr] = {}
         self.cached: dict[ir.Value, bool] = {}  # the buffers last touched, and if backwards
         self.device = next(
@@ -95,6 +100,7 @@ class _Rewriter:
         flatten_axes(nest, steps)
         launch = describe_launch(nest, steps, parts, backwards)
         name = self.table.name(launch, nest.symbols.bounds, flops * nest.points(nest.axes), traffic)
+        self.names[nest] = name
         self.need(launch.buffers)
         self.build.location = steps[-1].location
         attributes = {"kernel": name, "scalars": symbolic.join(launch.scalars)}

@@ -3,8 +3,8 @@
     %i = kern.axis %n                     %i = kern.index(%program, %lane) "v0*1024 + v1"
     kern.store %p, %i, %true, %x    ->    kern.store %p, %i, (%i < %n), %x
 
-`schedules` is the cost model, which ranks ways to do so from the kernel's accesses, the facts of
-its arguments and the GPU. `layout` turns a schedule into a grid and positions, `emit` rebuilds the
+`schedules` ranks ways to do so from the kernel's accesses, the facts of its arguments and the
+GPU. `layout` turns a schedule into a grid and positions, `emit` rebuilds the
 body over them, and `reductions` combines across lanes, pieces and iterations. The result is correct
 as it stands; later passes only make it faster.
 """
@@ -29,6 +29,7 @@ class Tile(KernelPass):
     name = "tile"
     target: str = "sm_90"
     choice: int = 0  # the rank of the schedule to take; past the last, the last
+    remarks: bool = False
 
     def run_on_kernel(self, kernel: ir.Op) -> None:
         if kern.is_tiled(kernel):
@@ -38,5 +39,7 @@ class Tile(KernelPass):
         ranges, varies = Ranges(kernel), Uniformity(kernel)
         footprint = Footprint(kernel, ranges, varies)
         schedule = choose_schedule(footprint, describe(self.target), self.choice)
+        if self.remarks:
+            ir.put(kernel, schedule=str(schedule))
         Emitter(kernel, ranges, varies, schedule).run()
         ir.erase(kernel)

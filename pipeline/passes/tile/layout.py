@@ -1,5 +1,6 @@
 """A schedule, and the grid, the tile and the positions that follow from it."""
 
+import re
 from dataclasses import dataclass, field
 
 from pipeline import symbolic
@@ -39,6 +40,17 @@ class Dim:
         """Whether the body must be repeated to cover it."""
         return self.kind == "loop" or self.tiles > 1 or self.start is not None
 
+    def __str__(self) -> str:
+        size = re.sub(r"\ba(?=\d)", "arg", str(self.size))
+        tiles = f"{self.tiles} tiles of {self.width}" if self.tiles > 1 else f"{self.width} lanes"
+        text = {
+            "grid": f"{size} spread over programs, {self.width} to each",
+            "held": f"{size} held in {tiles}",
+            "loop": f"{size} in a loop, {self.width} at a time",
+        }[self.kind]
+        text += f", split into {self.parts} parts" if self.parts > 1 else ""
+        return text + (", with a tile for the ragged ends" if self.start is not None else "")
+
 
 @dataclass(frozen=True)
 class Schedule:
@@ -48,6 +60,11 @@ class Schedule:
     stages: int = 1  # iterations of a loop whose loads are in flight at once
     streams: bool = False  # mark each last use of data that is read whole
     registers: int | None = None  # a limit for each thread
+
+    def __str__(self) -> str:
+        warps = f"{self.warps} warp" + "s" * (self.warps > 1)
+        limit = f" of at most {self.registers} registers a thread" if self.registers else ""
+        return "; ".join([*(list(map(str, self.dims)) or ["one point"]), warps + limit])
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The cost model: ranks the schedules of a kernel, from its footprint and the GPU's description.
+"""Ranks the schedules of a kernel, from its footprint, the GPU's description and the cost model.
 
 A memory-bound kernel reaches the memory's speed when its accesses are 16 bytes wide, each thread
 has a few of them in flight, and every multiprocessor has programs. The first schedule is built to
