@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING, Any
 from pipeline.errors import InternalError, PipelineError, UnsupportedError
 
 if TYPE_CHECKING:
+    from pipeline.extensions import register_pass, register_rule
     from pipeline.frontend.backend import compile
     from pipeline.frontend.export import export
+    from pipeline.report import explain
     from pipeline.runtime.program import Program
     from pipeline.saving.reader import load
 
@@ -17,15 +19,21 @@ __all__ = [
     "Program",
     "UnsupportedError",
     "compile",
+    "explain",
     "export",
     "load",
+    "register_pass",
+    "register_rule",
 ]
 
 # Imported on first use: the IR tools and the compile workers start faster without torch.
 _HOMES = {
     "compile": "pipeline.frontend.backend",
+    "explain": "pipeline.report",
     "export": "pipeline.frontend.export",
     "load": "pipeline.saving.reader",
+    "register_pass": "pipeline.extensions",
+    "register_rule": "pipeline.extensions",
     "Program": "pipeline.runtime.program",
 }
 

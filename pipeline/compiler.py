@@ -1,11 +1,12 @@
 """The driver: runs the passes on an imported graph, and hands what they make to the runtime.
 
-`PIPELINE_VERIFY=1` verifies the IR after every pass. `PIPELINE_DUMP_DIR` receives every stage.
+`PIPELINE_DUMP_DIR` receives every stage.
 """
 
 import itertools
+import logging
 import os
-from collections.abc import Iterable
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,15 +15,18 @@ import torch
 
 from pipeline import ir, symbolic
 from pipeline.dialects import kern
-from pipeline.errors import InternalError, UnsupportedError
+from pipeline.errors import UnsupportedError
 from pipeline.options import Options
 from pipeline.passes.base import Pass
+from pipeline.passes.manager import run_passes
 from pipeline.passes.registry import graph_passes, kernel_passes
 from pipeline.runtime import user_kernels
 from pipeline.runtime.codegen import Contract
 from pipeline.runtime.graph import CompiledGraph, observers
 from pipeline.runtime.kernel import Kernel, Variant
 from pipeline.runtime.plan import Plan, read_plan
+
+log = logging.getLogger(__name__)
 
 _TUNED_SCHEDULES = 6
 
@@ -41,8 +45,7 @@ def compile_module(
     root = os.environ.get("PIPELINE_DUMP_DIR")
     dump_folder = _new_folder(Path(root), f"graph_{os.getpid()}") if root else None
     with ir.session():
-        _run_passes(module, "import", graph_passes(target), dump_folder)
-        plan = read_plan(_main(module))
+        plan = run_passes(module, "import", graph_passes(target), dump_folder, _plan_of)
         if options.fallback == "error":
             _refuse_fallbacks(plan)
         functions = ir.top_level(module, "kern.func")
@@ -50,6 +53,8 @@ def compile_module(
     plan, constants, users = user_kernels.as_launches(plan, constants, target)
     by_name = {kernel.name: kernel for kernel in kernels + users}
     graph = CompiledGraph(plan, by_name, constants, contract, device, dump_folder)
+    launches, calls = (len(plan.named(name)) for name in ("host.launch", "host.call"))
+    log.info("a graph has %d launches of %d kernels, and %d calls", launches, len(by_name), calls)
     if dump_folder:
         graph.assemble(target)
     for observer in observers:
@@ -57,9 +62,13 @@ def compile_module(
     return graph
 
 
-def text_after(imported: str, target: str, options: Options, stage: str) -> str:
-    """The IR after "import", or after the first pass named `stage`."""
-    early, late = graph_passes(target), kernel_passes(target, options.schedule)
+def stages_of(imported: str, target: str, options: Options) -> Callable[[str], str]:
+    """Gives the IR after "import", or after the first pass of a name, as the passes now stand."""
+    late = kernel_passes(target, options.schedule)
+    return partial(_text_after, imported, graph_passes(target), late)
+
+
+def _text_after(imported: str, early: list[Pass], late: list[Pass], stage: str) -> str:
     stages = ["import", *(p.name for p in early + late)]
     if stage not in stages:
         known = ", ".join(dict.fromkeys(stages))
@@ -67,20 +76,20 @@ def text_after(imported: str, target: str, options: Options, stage: str) -> str:
     count = stages.index(stage)
     with ir.session():
         module = ir.parse(imported)
-        _run_passes(module, "import", early[:count])
+        run_passes(module, "import", early[:count])
         if count > len(early):
             for function in ir.top_level(module, "kern.func"):
                 alone = _module_of(function)
-                _run_passes(alone, "untiled", late[: count - len(early)])
+                run_passes(alone, "untiled", late[: count - len(early)])
                 for op in ir.ops(alone.body):
                     ir.Builder(function).clone(op)
                 ir.erase(function)
         return ir.text(module)
 
 
-def _main(module: ir.Module) -> ir.Op:
+def _plan_of(module: ir.Module) -> Plan:
     (main,) = ir.top_level(module, "func.func")
-    return main
+    return read_plan(main)
 
 
 def _module_of(function: ir.Op) -> ir.Module:
@@ -133,11 +142,12 @@ def _lower(
     passes: list[Pass],
     facts: tuple[kern.Facts, ...],
 ) -> Variant:
+    log.info("lowering %s for %s", name, facts)
     dump_folder = dump_folder and _new_folder(dump_folder, name)
     with ir.session():
         module = ir.parse(untiled)
         kern.set_facts(ir.top_level(module, "kern.func")[0], facts)
-        _run_passes(module, "untiled", passes, dump_folder)
+        run_passes(module, "untiled", passes, dump_folder)
         (function,) = ir.top_level(module, "tt.func")
         return Variant(
             ir.text(module, locations=True),
@@ -146,28 +156,6 @@ def _lower(
             ir.get(function, "kern.warps"),
             dump_folder,
         )
-
-
-def _run_passes(
-    module: ir.Module, start: str, passes: Iterable[Pass], dump_folder: Path | None = None
-) -> None:
-    verify = os.environ.get("PIPELINE_VERIFY", "0") not in ("", "0")
-    for number, step in enumerate([None, *passes]):
-        name = step.name if step else start
-        try:
-            if step:
-                step.run(module)
-            if verify:
-                ir.verify(module)
-        except UnsupportedError:
-            raise
-        except Exception as failure:
-            raise InternalError(
-                f"the stage '{name}' failed with {type(failure).__name__}: {failure}\n"
-                "This is a bug in the compiler. PIPELINE_DUMP_DIR=folder keeps the IR before it."
-            ) from failure
-        if dump_folder:
-            (dump_folder / f"{number:02}_{name}.mlir").write_text(ir.text(module, locations=True))
 
 
 def _new_folder(parent: Path, name: str) -> Path:

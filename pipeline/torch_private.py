@@ -2,6 +2,8 @@
 
 import dataclasses
 import inspect
+import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -26,6 +28,7 @@ from torch._guards import TracingContext
 from torch._higher_order_ops import auto_functionalize
 from torch._inductor import inductor_prims
 from torch._prims_common import suggest_memory_format as suggest_memory_format
+from torch._subclasses import functional_tensor
 from torch._subclasses.fake_tensor import unset_fake_temporarily as unset_fake_temporarily
 from torch.utils import _pytree
 from torch.utils._sympy.printers import PythonPrinter
@@ -221,6 +224,27 @@ def end_allocation_to_pool(device: int, pool: Any) -> None:
     torch._C._cuda_endAllocateToPool(device, pool)
 
 
+def only_overload(op: Any) -> Any:
+    """What a custom op, an overload, or a packet with one overload stands for; else None."""
+    if isinstance(op, torch._ops.OpOverloadPacket) and len(op.overloads()) == 1:
+        return getattr(op, op.overloads()[0])
+    op = op._opoverload if isinstance(op, torch.library.CustomOpDef) else op
+    return op if isinstance(op, torch._ops.OpOverload) else None
+
+
+def functionalized(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, with its updates in place traced as new values, from within a decomposition."""
+    return functional_tensor.dispatch_functionalize(
+        function, functional_tensor.FunctionalTensorMode()
+    )
+
+
+def any_functionalized_write(nested: Any) -> bool:
+    """Whether a `functionalized` function has changed one of these arguments of its own."""
+    tensors = [x for x in pytree.tree_leaves(nested) if isinstance(x, torch.Tensor)]
+    return any(torch._functionalize_has_data_mutation(x.elem) for x in tensors)  # type: ignore[attr-defined]
+
+
 def is_mutating(op: Any) -> bool:
     return op._schema.is_mutable
 
@@ -413,3 +437,111 @@ def functional_value(x: Any, refresh: bool = False) -> Any:
 
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+# For `explain`, which compiles and runs a function and then leaves no sign of having done so.
+
+
+def compile_settings(compiled: Any) -> tuple[Any, Any]:
+    """What `torch.compile` was given: the function or module, and the backend if there is one."""
+    frames = torch._dynamo.eval_frame
+    if isinstance(compiled, frames.OptimizedModule):
+        original, context = compiled._orig_mod, compiled.dynamo_ctx
+    elif (original := frames.innermost_fn(compiled)) is not compiled:
+        context = inspect.getclosurevars(compiled).nonlocals.get("self")
+    else:
+        return compiled, None
+    wrapper = getattr(context, "callback", None)
+    while hasattr(wrapper, "_torchdynamo_orig_backend"):
+        wrapper = wrapper._torchdynamo_orig_backend  # type: ignore[union-attr]
+    return original, getattr(wrapper, "compiler_fn", None)
+
+
+def replaced_backend(backend: Any, stand_in: Callable[..., Any]) -> Any:
+    """A context in which, on this thread, `stand_in` gets the graphs meant for `backend`."""
+    thread, original = threading.current_thread(), torch._TorchCompileWrapper.__call__
+
+    def call(wrapper: Any, gm: Any, inputs: Any) -> Any:
+        if wrapper.compiler_fn is backend and threading.current_thread() is thread:
+            return stand_in(gm, inputs, **wrapper.kwargs)
+        return original(wrapper, gm, inputs)
+
+    return _patched(torch._TorchCompileWrapper, "__call__", call)
+
+
+def graph_breaks(note: Callable[[str, list[Any]], None]) -> Any:
+    """A context in which `note` gets the reason and the user's stack at each graph break."""
+    translator = torch._dynamo.symbolic_convert.InstructionTranslatorBase
+    original = translator.log_graph_break
+
+    def log(*args: Any, **kwargs: Any) -> None:
+        cause = inspect.signature(original).bind(*args, **kwargs).arguments["exc"]
+        note(str(cause), getattr(cause, "real_stack", None) or TracingContext.extract_stack())
+        original(*args, **kwargs)
+
+    return _patched(translator, "log_graph_break", log)
+
+
+def traced_code() -> list[Any]:
+    """The code objects that Dynamo has been asked to compile."""
+    return [code for weak in torch._dynamo.convert_frame.input_codes.seen if (code := weak())]
+
+
+compiled_versions = torch._C._dynamo.eval_frame._debug_get_cache_entry_list  # of a code object
+forget_compiles = torch._C._dynamo.eval_frame.reset_code
+outside_dispatch_modes = torch.utils._python_dispatch._disable_current_modes
+
+
+@contextmanager
+def no_sizes_seen() -> Iterator[None]:
+    """Sets aside Dynamo's record of the sizes that it has met, by which it makes them dynamic."""
+    pgo = torch._dynamo.pgo
+    with (
+        _patched(pgo, "_CODE_STATE", defaultdict(pgo.CodeState)),
+        torch._dynamo.config.patch(automatic_dynamic_local_pgo=False),
+    ):
+        yield
+
+
+def watching_writes(note: Callable[[list[Any], list[Any]], None], made: Any) -> Any:
+    """A context that Dynamo compiles in. Before each op, `note` gets its arguments and those that
+    it may change. After it, `made` gets the arguments that its results may share, and the results.
+    """
+
+    class Watcher(torch.utils._python_dispatch.TorchDispatchMode):
+        supports_higher_order_operators = True
+
+        @classmethod
+        def ignore_compile_internals(cls) -> bool:
+            return True
+
+        def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kw: Any = None) -> Any:
+            given = written = pytree.tree_leaves((args, kw := kw or {}))
+            if not higher_order_name(op):
+                if any(kind is not torch.Tensor for kind in types):
+                    return NotImplemented  # the subclass comes back with plain tensors
+                # Batch norms do not declare that they update their statistics.
+                named = zip(op._schema.arguments, args)
+                statistics = [x for declared, x in named if declared.name.startswith("running_")]
+                written = pytree.tree_leaves([written_arguments(op, args, kw), statistics])
+            note(given, written)
+            result = op(*args, **kw)
+            is_literal = op is torch.ops.aten.lift_fresh.default
+            made([] if is_literal else given, pytree.tree_leaves(result))
+            return result
+
+    return Watcher()
+
+
+def version_of(tensor: torch.Tensor) -> int | None:
+    """The count of a tensor's changes in place, by which autograd finds stale saved tensors."""
+    return None if tensor.is_inference() else tensor._version
+
+
+def set_version(tensor: torch.Tensor, version: int) -> None:
+    torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
+
+
+profiler_state = torch.autograd.profiler  # has the flag below, which is the quickest to read
+PROFILER_IS_ON = "_is_profiler_enabled"
+profiled_range = torch._C._profiler._RecordFunctionFast

@@ -21,10 +21,13 @@ _LIBRARY = {
 _BUILT_IN = ("aten", "prims", "quantized", "quantized_decomposed", "higher_order")
 
 
+def is_built_in(target: Any) -> bool:
+    return getattr(target, "namespace", "aten") in _BUILT_IN
+
+
 def is_library(target: Any) -> bool:
-    namespace = getattr(target, "namespace", "aten")
     name = getattr(getattr(target, "overloadpacket", None), "__name__", "")
-    return namespace not in _BUILT_IN or name in _LIBRARY or "attention" in name
+    return not is_built_in(target) or name in _LIBRARY or "attention" in name
 
 
 def is_collective(target: Any) -> bool:

@@ -12,6 +12,7 @@ import pipeline.frontend.rules  # noqa: F401 (registers them)
 from pipeline.frontend import decomposed_structural
 from pipeline.frontend.registry import aten, rule_for
 from pipeline.frontend.tracing import AMENDED
+from pipeline.frontend.user_rules import USER_RULES
 from pipeline.torch_private import get_decompositions
 
 OPS = [
@@ -37,9 +38,14 @@ def _unique(x: Any, sorted: bool = True, return_inverse: bool = False) -> Any:
     return aten._unique2(x, sorted, return_inverse)[:2]
 
 
-@cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
-    """The table for AOTAutograd and export. A rule wins over a decomposition."""
+    """The table for AOTAutograd and export."""
+    return _own_decompositions() | USER_RULES
+
+
+@cache
+def _own_decompositions() -> dict[Any, Callable[..., Any]]:
+    """A rule wins over a decomposition."""
     table = get_decompositions([*OPS, *decomposed_structural.OPS])
     table[aten._unique.default] = _unique
     return {op: function for op, function in table.items() if rule_for(op) is None} | AMENDED

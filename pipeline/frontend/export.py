@@ -67,7 +67,7 @@ def export(
             return graph.replaying_entry(place) if settings.replays else graph.entry(place)
         return fx_compile.compile_graph(gm, contract, settings, None, target).entry()
 
-    text_after = partial(compiler.text_after, texts[0], target, settings)
+    text_after = compiler.stages_of(texts[0], target, settings)
     return Program(graph, state, interface, entry_on, text_after, target, settings.replays)
 
 

@@ -12,6 +12,7 @@ from torch.fx.node import map_aggregate
 
 from pipeline import torch_private
 from pipeline.options import Options
+from pipeline.passes.inserted import INSERTED
 from pipeline.runtime.tensors import PLAIN_TYPES
 from pipeline.targets import cache, triton_private
 
@@ -32,6 +33,8 @@ class NoKeyError(Exception):
 def key_of(gm: GraphModule, inputs: Sequence[Any], options: Options) -> str:
     if torch.compiler.config.force_disable_caches or os.environ.get("PIPELINE_DUMP_DIR"):
         raise NoKeyError("every graph is to be compiled")
+    if INSERTED:
+        raise NoKeyError("a user's pass may do something else tomorrow")
     if (state := torch_private.tracing_state()) is None:
         raise NoKeyError("it is traced within another transformation")
     placeholders = gm.graph.find_nodes(op="placeholder")

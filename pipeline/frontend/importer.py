@@ -17,10 +17,10 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate, map_arg
 
 import pipeline.frontend.rules  # noqa: F401 (registers them)
-from pipeline import ir
+from pipeline import failures, ir
 from pipeline.dialects import host
 from pipeline.dialects.base import ELEMENT_BYTES
-from pipeline.errors import UnsupportedError
+from pipeline.errors import PipelineError, UnsupportedError
 from pipeline.frontend import dtypes, higher_order, user_kernels
 from pipeline.frontend.aliases import view_inputs
 from pipeline.frontend.builder import Builder
@@ -32,6 +32,7 @@ from pipeline.frontend.calls import (
     is_library,
     is_only_awaited,
 )
+from pipeline.frontend.fallbacks import fallback_reason
 from pipeline.frontend.in_place import mark_in_place, writable
 from pipeline.frontend.memory import Layout, Placed, Storage
 from pipeline.frontend.registry import aten, prims, rule_for
@@ -47,6 +48,7 @@ CompileSubgraph = Callable[[GraphModule], Callable[..., Sequence[Any]]]
 class Imported:
     module: ir.Module
     constants: dict[str, Any]
+    reasons: dict[tuple[str, str], str]  # for each fallback, by its target and its "file:line"
 
 
 def import_graph(
@@ -104,6 +106,7 @@ class Importer:
         self.g = Builder(self.build, self.symbols, device)
         self.values: dict[Node, Any] = {}
         self.numbers: dict[Node, ir.Value] = {}  # the numbers that calls have returned
+        self.reasons: dict[tuple[str, str], str] = {}
 
     def run(self) -> Imported:
         higher_order.unwrap(self.gm.graph)
@@ -112,9 +115,20 @@ class Importer:
         view_inputs(self.gm.graph)
         for node in self.gm.graph.nodes:
             self.build.location = _location(node)
-            self.values[node] = getattr(self, f"_{node.op}")(node)
+            try:
+                self.values[node] = getattr(self, f"_{node.op}")(node)
+            except PipelineError:
+                raise
+            except Exception as failure:
+                what = (
+                    f"the import of {node.target} failed with {type(failure).__name__}: {failure}"
+                )
+                lines = failures.lines_in(str(_location(node)))
+                raise failures.internal_error(
+                    what, lines, self.gm.print_readable(False)
+                ) from failure
         ir.put(self.function, symbols=self.symbols.known, device=str(self.g.device))
-        return Imported(self.module, self.constants.table)
+        return Imported(self.module, self.constants.table, self.reasons)
 
     # Types
 
@@ -184,13 +198,15 @@ class Importer:
                 reads_data = True  # no buffer's type holds its offset, so nothing else binds it
             if not reads_data:
                 return fake
+        refusal = ""
         for attempt in (self._view, self._apply_rule):
             try:
                 if (result := attempt(node, fake)) is not None:
                     return result
             except UnsupportedError as reason:
                 log.debug("%s is left to PyTorch: %s", node.target, reason)
-        return self.call(self._describe_call(node), node)
+                refusal = f"its rule does not cover this case: {reason}"
+        return self.call(self._describe_call(node), node, refusal)
 
     def _lookup(self, arguments: Any) -> Any:
         return map_arg(arguments, self.values.__getitem__)
@@ -313,7 +329,7 @@ class Importer:
         self.numbers[number] = self._emit(call, "host", arguments, [host.OBJECT], [], [-1]).result
         return self.numbers[number]
 
-    def call(self, call: Call, node: Node) -> Any:
+    def call(self, call: Call, node: Node, refusal: str = "") -> Any:
         """Has PyTorch compute `node`'s value."""
         fake = node.meta.get("val")
         fakes = [] if fake is None else leaves(fake)
@@ -337,6 +353,10 @@ class Importer:
             kind = "host"  # a view at a place that depends on data
         types = list(map(self.type_of, fakes))
         op = self._emit(call, kind, arguments, types, written, aliases)
+        if kind == "fallback":
+            _, file, line = ir.source_of(op.location)
+            key = ir.get(op, "target"), f"{file}:{line}" if file else ""
+            self.reasons[key] = refusal or fallback_reason(node, self.g.device)
         if is_symbolic(fake):
             self.numbers[node] = op.result
         if fake is None:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from difflib import get_close_matches
 
 from pipeline import ir
@@ -10,6 +10,7 @@ from pipeline.opt.diagnostics import Diagnostic, Failure
 from pipeline.opt.source import MAX_NESTING
 from pipeline.passes.base import KernelPass, Pass, Upstream
 from pipeline.passes.registry import PASSES
+from pipeline.passes.text import options_of, spelt
 from pipeline.targets.gpu import describe
 
 # The bindings cannot list MLIR's passes. Any other that they hold works too.
@@ -30,30 +31,11 @@ def name_of(step: Pass) -> str:
     return step.name.rpartition("(")[2].rstrip(")")
 
 
-def _options_of(step: Pass | type[Pass]) -> dict[str, object]:
-    return {f.name.replace("_", "-"): getattr(step, f.name) for f in fields(step)}
-
-
-def _spelt(value: object) -> str:
-    return str(value).lower() if isinstance(value, bool) else str(value)
-
-
-def text_of(step: Pass) -> str:
-    if isinstance(step, Upstream):
-        return step.text
-    options = " ".join(f"{key}={_spelt(value)}" for key, value in _options_of(step).items())
-    return f"{step.name}{{{options}}}" if options else step.name
-
-
-def pipeline_text(passes: Sequence[Pass]) -> str:
-    return f"builtin.module({','.join(map(text_of, passes))})"
-
-
 def listing() -> str:
     lines = ["passes:"]
     for name, cls in PASSES.items():
         lines.append(f"  --{name:<28}{(cls.__doc__ or '').splitlines()[0]}")
-        lines += [f"      {key}={_spelt(value)}" for key, value in _options_of(cls).items()]
+        lines += [f"      {key}={spelt(value)}" for key, value in options_of(cls).items()]
     lines += ["", "some of MLIR's own passes:"]
     lines += [f"  --{name:<28}{summary}" for name, summary in UPSTREAM.items()]
     return "\n".join(lines)
@@ -141,7 +123,7 @@ class Reader:
     def _ours(self, cls: type[Pass], options: str, anchors: Sequence[str]) -> Pass:
         if anchors and not (issubclass(cls, KernelPass) and list(anchors) == ["kern.func"]):
             raise ValueError(f"'{cls.name}' cannot be nested in '{anchors[-1]}'")
-        values = _options_of(cls)
+        values = options_of(cls)
         if "target" in values:
             values["target"] = self.target
         for key, _, value in (option.partition("=") for option in options.split()):

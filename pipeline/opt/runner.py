@@ -11,11 +11,12 @@ from pathlib import Path
 
 from pipeline import ir
 from pipeline.errors import InvalidIRError, UnsupportedError
-from pipeline.opt import diagnostics, source
+from pipeline.opt import diagnostics
 from pipeline.opt.diagnostics import Diagnostic, Failure
 from pipeline.opt.flags import names_in
-from pipeline.opt.pipelines import name_of, pipeline_text, text_of
+from pipeline.opt.pipelines import name_of
 from pipeline.passes.base import Pass
+from pipeline.passes.text import pipeline_text, reproducer, text_of
 
 _log = logging.getLogger(__name__)
 
@@ -81,7 +82,7 @@ class Runner:
                 self._dump("After", f"{name_of(step)} Failed", self.text(module, is_valid=False))
             if not path:
                 raise
-            Path(path).write_text(source.reproducer(given, pipeline_text([step])), "utf-8")
+            Path(path).write_text(reproducer(given, [step]), "utf-8")
             note = Diagnostic(f"--run-reproducer replays this from '{path}'", severity="note")
             raise Failure(*failure.diagnostics, note) from None
 

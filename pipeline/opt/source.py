@@ -118,10 +118,3 @@ def _decode(data: bytes, name: str) -> str:
         valid = data[: error.start].decode(encoding, errors="replace")
         message = f"the input is not valid {encoding.upper()}"
         raise Failure(Diagnostic(message, name, *_place(valid, len(valid)))) from None
-
-
-def reproducer(module_text: str, pipeline: str) -> str:
-    """A file for `--run-reproducer`, in the form that MLIR writes."""
-    quoted = pipeline.replace('"', "\\22")
-    resource = f'mlir_reproducer: {{ pipeline: "{quoted}" }}'
-    return f"{module_text}\n{{-#\n  external_resources: {{ {resource} }}\n#-}}\n"

@@ -6,12 +6,14 @@ from pipeline.passes.batch_launches import BatchLaunches
 from pipeline.passes.bufferize import Bufferize
 from pipeline.passes.eliminate_masks import EliminateMasks
 from pipeline.passes.fuse import Fuse
+from pipeline.passes.inserted import inserted_after, with_inserted
 from pipeline.passes.lower_indices import LowerIndices
 from pipeline.passes.overwrite_inputs import OverwriteInputs
 from pipeline.passes.peel import Peel
 from pipeline.passes.print_ranges import PrintRanges
 from pipeline.passes.scalar_analysis import ScalarAnalysis
 from pipeline.passes.tile import Tile
+from pipeline.passes.verify_masks import VerifyMasks
 
 PASSES: dict[str, type[Pass]] = {
     cls.name: cls
@@ -27,24 +29,40 @@ PASSES: dict[str, type[Pass]] = {
         EliminateMasks,
         LowerIndices,
         LowerToTtir,
+        VerifyMasks,
     )
 }
 _CLEAN_UP = (Upstream("canonicalize"), Upstream("cse"))
 
 
-def graph_passes(target: str) -> list[Pass]:
+def graph_passes(target: str, remarks: bool = False) -> list[Pass]:
     """From an imported graph to a host function and untiled kernels."""
-    return [Upstream("cse"), Fuse(target), OverwriteInputs(), BatchLaunches(), Bufferize()]
+    return inserted_after("import") + with_inserted(_graph_passes(target, remarks), ())
 
 
-def kernel_passes(target: str, choice: int = 0) -> list[Pass]:
+def kernel_passes(target: str, choice: int = 0, remarks: bool = False) -> list[Pass]:
     """From untiled kernels to TTIR, with the schedule that the cost model ranks at `choice`."""
+    earlier = (step.name for step in _graph_passes(target, remarks))
+    return with_inserted(_kernel_passes(target, choice, remarks), earlier)
+
+
+def stage_names() -> list[str]:
+    """The import, and each pass of the compiler's own."""
+    passes = _graph_passes("", False) + _kernel_passes("", 0, False)
+    return list(dict.fromkeys(["import", *(step.name for step in passes)]))
+
+
+def _graph_passes(target: str, remarks: bool) -> list[Pass]:
+    return [Upstream("cse"), Fuse(target, remarks), OverwriteInputs(), BatchLaunches(), Bufferize()]
+
+
+def _kernel_passes(target: str, choice: int, remarks: bool) -> list[Pass]:
     return [
-        Tile(target, choice),
+        Tile(target, choice, remarks),
         *_CLEAN_UP,
         Peel(),
         ScalarAnalysis(),
-        EliminateMasks(),
+        EliminateMasks(remarks),
         LowerIndices(),
         *_CLEAN_UP,
         Upstream("loop-invariant-code-motion"),

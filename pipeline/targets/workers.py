@@ -16,7 +16,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import IO, Any, TypeAlias
 
-from pipeline.errors import InternalError
+from pipeline import failures
 from pipeline.targets import triton_private
 from pipeline.targets.binary import Binary, Request
 
@@ -91,10 +91,12 @@ def compile_alone(request: Request) -> Binary:
         output, diagnostics = worker.communicate(pickle.dumps(request))
     if worker.returncode:
         details = diagnostics.decode(errors="replace").strip()[:4000]
-        raise InternalError(
+        what = (
             f"Triton could not compile a kernel for {request.target} "
             f"(exit status {worker.returncode}):\n{details}"
         )
+        flags = f"--emit=ptx --target={request.target}"
+        raise failures.internal_error(what, failures.lines_in(request.ttir), request.ttir, flags)
     replies = io.BytesIO(output)
     pickle.load(replies)
     return pickle.load(replies)

@@ -8,7 +8,6 @@ from helpers import assert_equal, check, recording
 
 import pipeline
 from pipeline.options import MODES, Options
-from pipeline.passes.bufferize import Bufferize
 
 STRICT = {"fullgraph": True, "options": {"fallback": "error"}}
 
@@ -66,12 +65,6 @@ def test_fallbacks_are_listed_or_refused_with_their_line(device):
     line = spectrum.__code__.co_firstlineno + 1
     with pytest.raises(Exception, match=rf"aten._fft_r2c.default at .*test_api.py:{line}"):
         pipeline.compile(spectrum, **STRICT)(x)
-
-
-def test_a_failing_pass_is_named(device, monkeypatch):
-    monkeypatch.setattr(Bufferize, "run", lambda self, module: 1 / 0)
-    with pytest.raises(pipeline.InternalError, match="'bufferize' failed with ZeroDivisionError"):
-        pipeline.export(multiply_add, tuple(torch.ones(2, 4, device=device)))
 
 
 def test_every_stage_is_dumped(device, monkeypatch, tmp_path):

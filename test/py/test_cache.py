@@ -74,8 +74,9 @@ def test_a_worker_process_compiles():
     assert workers.compile_alone(request()).cubin.startswith(b"\x7fELF")
 
 
-def test_tritons_diagnostics_are_in_the_error():
-    with pytest.raises(InternalError, match="no_such_op"):
+def test_tritons_diagnostics_are_in_the_error(monkeypatch, tmp_path):
+    monkeypatch.setenv("PIPELINE_DUMP_DIR", str(tmp_path))
+    with pytest.raises(InternalError, match=r"(?s)no_such_op.*pipeline-opt \S+ --emit=ptx"):
         cubin.compile_one(request(op="math.no_such_op"))
 
 
@@ -222,7 +223,7 @@ logging.basicConfig()
 logging.getLogger("pipeline").setLevel("INFO")
 test_cache.backend._trace = test_cache.cubin._compile_here = None
 if torch.cuda.is_available():
-    compiler._run_passes = None  # for the interpreter, a kernel is lowered at its first launch
+    compiler.run_passes = None  # for the interpreter, a kernel is lowered at its first launch
 test_cache.train_once(sys.argv[1])
 """
 
