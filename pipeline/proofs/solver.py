@@ -1,0 +1,150 @@
+"""Asks z3 whether a formula always holds. This is the one module that imports it."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pipeline.errors import UnsupportedError
+from pipeline.proofs import terms
+from pipeline.proofs.terms import TRUE, ZERO, Term, implies, within
+
+# In z3's own steps, which unlike seconds do not depend on the machine or its load.
+DEFAULT_LIMIT = 2_000_000
+
+# No one procedure decides products of unknowns. Each gets this share of the limit, in turn.
+_STRATEGIES = (
+    ("(check-sat)", 0.02),
+    ("(check-sat-using (then (with simplify :som true) solve-eqs smt))", 0.1),
+    ("(check-sat-using (then (with simplify :som true) (with smt :arith.solver 2)))", 0.1),
+    ("(check-sat-using qfnra-nlsat)", 0.2),
+    ("(check-sat-using (then simplify (with smt :random_seed 1)))", 0.58),
+)
+_MOST_PAIRS = 8
+_VALUE = re.compile(r"\(\|?([^\s()|]+)\|? (\(- )?(\d+)")
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """Neither proved nor with a counterexample, if z3 reached its limit."""
+
+    is_proved: bool
+    counterexample: dict[str, int] | None = None
+
+
+def import_z3() -> Any:
+    try:
+        import z3
+    except ImportError:
+        raise UnsupportedError(
+            "proofs need z3: pip install z3-solver, or this package's 'verify' extra"
+        ) from None
+    return z3
+
+
+class Solver:
+    def __init__(self, limit: int = DEFAULT_LIMIT) -> None:
+        self._z3 = import_z3()
+        self._context, self._limit = self._z3.Context(), limit
+        self._verdicts: dict[tuple[Term, Term], Verdict] = {}
+
+    def decide(self, premise: Term, goal: Term) -> Verdict:
+        """Whether `goal` holds for all values of the variables that meet `premise`."""
+        if goal is TRUE:
+            return Verdict(True)
+        if (premise, goal) not in self._verdicts:
+            self._verdicts[premise, goal] = self._search([premise, ~goal])
+        return self._verdicts[premise, goal]
+
+    def _run(self, commands: str) -> str:
+        return self._z3.Z3_eval_smtlib2_string(self._context.ref(), commands).strip()
+
+    def _search(self, formulas: Sequence[Term]) -> Verdict:
+        names = sorted(frozenset().union(*(formula.variables for formula in formulas)))
+        self._run(f"(push)\n{_script(formulas)}")
+        try:
+            for command, share in _STRATEGIES:
+                answer = self._check(command, max(int(self._limit * share), 1))
+                if answer == "unsat":
+                    return Verdict(True)
+                if answer == "sat":
+                    return Verdict(False, self._model(names))
+            return Verdict(False)
+        finally:
+            self._run("(pop)")
+
+    def _check(self, command: str, limit: int) -> str:
+        try:
+            return self._run(f"(set-option :rlimit {limit}){command}")
+        except self._z3.Z3Exception:  # how a tactic gives up
+            return "unknown"
+        finally:
+            self._run("(set-option :rlimit 0)")
+
+    def _model(self, names: Sequence[str]) -> dict[str, int]:
+        text = self._run(f"(get-value ({' '.join(f'|{n}|' for n in names)}))") if names else ""
+        return {name: -int(n) if minus else int(n) for name, minus, n in _VALUE.findall(text)}
+
+
+def _multiple(value: Term, divisor: Term) -> Term:
+    """How many times `value` visibly holds `divisor`. Only a hint."""
+    if value is divisor:
+        return terms.ONE
+    if value.op not in ("+", "-", "*"):
+        return ZERO
+    (a, b), (in_a, in_b) = value.args, (_multiple(arg, divisor) for arg in value.args)
+    if value.op == "*":
+        return in_b * a if in_a is ZERO else in_a * b
+    return in_a + in_b if value.op == "+" else in_a - in_b
+
+
+def _without_quotients(formulas: Sequence[Term]) -> list[Term]:
+    """Gives each quotient by anything but a positive number an unknown and a definition.
+
+    z3 also gets a law that it is slow to find: multiples of a divisor are at least that far apart.
+    """
+    new: dict[Term, Term] = {}
+    unknowns: dict[Term, list[Term]] = defaultdict(list)
+    laws = []
+    for old in terms.walk(formulas):
+        new[old] = terms.rebuilt(old, [new[arg] for arg in old.args])
+        if old.op != "div" or (old.args[1].constant or 0) > 0:
+            continue
+        (a, b), unknown = new[old].args, terms.variable(f"@quotient{len(new)}")
+        new[old] = unknown + _multiple(a, b)
+        rest = a - new[old] * b
+        laws += [implies(b > 0, within(rest, 0, b)), implies(b < 0, within(rest, b + 1, 1))]
+        for other in unknowns[b][-_MOST_PAIRS:]:
+            for low, high in ((other, unknown), (unknown, other)):
+                laws.append(implies((b > 0) & (low < high), low * b + b <= high * b))
+                laws.append(implies((b > 0) & (low <= high), low * b <= high * b))
+        unknowns[b].append(unknown)
+    return [*(new[formula] for formula in formulas), *laws]
+
+
+def _script(formulas: Sequence[Term]) -> str:
+    """SMT-LIB that asserts `formulas`."""
+    formulas, lines = _without_quotients(formulas), []
+    names: dict[Term, str] = {}
+    functions: dict[tuple[object, int], str] = {}
+    for found in terms.walk(formulas):
+        name, args = f"t!{len(names)}", [names[arg] for arg in found.args]
+        op = "ite" if found.op == "if" else found.op
+        if found.constant is not None:
+            name = str(found.constant) if found.constant >= 0 else f"(- {-found.constant})"
+        elif op == "variable":
+            name = f"|{found.label}|"
+            lines.append(f"(declare-const {name} Int)")
+        else:
+            if op == "function":
+                key = found.label, len(args)
+                if key not in functions:
+                    functions[key] = f"f!{len(functions)}"
+                    lines.append(f"(declare-fun {functions[key]} ({' Int' * len(args)}) Int)")
+                op = functions[key]
+            sort = "Bool" if found.is_boolean else "Int"
+            body = f"({op} {' '.join(args)})" if args else op
+            lines.append(f"(define-fun {name} () {sort} {body})")
+        names[found] = name
+    return "\n".join([*lines, *(f"(assert {names[formula]})" for formula in formulas)])
