@@ -60,7 +60,12 @@ class Checker:
             outcomes[program] = self.judge(program)
             return outcomes[program].status in ("failed", "fatal")
 
-        smallest = self.search(seed, fails, self.shrink)
+        try:
+            smallest = self.search(seed, fails, self.shrink)
+        except Exception:  # the generator's fault, which need not end the run
+            return Outcome(f"# No program for the seed {seed}", "failed", traceback.format_exc())
+        if not outcomes:  # Hypothesis drew its simplest program twice
+            return self(f"{seed}+", announce)
         first, *_, last = 2 * list(outcomes.values())
         self.count += 1
         if self.count == 1:

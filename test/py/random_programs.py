@@ -250,7 +250,8 @@ def rearrange(d, a, x):
 
 def pad(d, a, x):
     mode = d.pick("constant", "constant", "reflect", "replicate")
-    if mode == "constant" or x.ndim == 1 or not x.numel():
+    # CUDA's kernels for the other modes give leading dimensions to a grid that has limits.
+    if mode == "constant" or x.ndim == 1 or not x.numel() or max(x.shape[:-1]) > 65535:
         mode, count = "constant", d.between(1, min(x.ndim, 3))
     else:
         count = d.between(max(1, x.ndim - 2), min(x.ndim - 1, 3))
