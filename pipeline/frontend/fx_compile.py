@@ -2,8 +2,10 @@
 
 from collections import Counter
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch.fx import GraphModule, Node
@@ -18,6 +20,21 @@ from pipeline.torch_private import pytree, written_arguments
 
 DEFAULT_TARGET = "sm_90"
 CPU = torch.device("cpu")
+
+
+class Origin(NamedTuple):
+    """What a graph was compiled from."""
+
+    text: str  # of the imported module
+    reasons: dict[tuple[str, str], str]  # as in `Imported`
+    target: str
+    options: Options
+
+
+# How `explain` learns of each graph, before that graph has run.
+listener: ContextVar[Callable[[CompiledGraph, Origin], None] | None] = ContextVar(
+    "listener", default=None
+)
 
 
 def main_device(gm: GraphModule) -> torch.device:
@@ -66,11 +83,15 @@ def compile_graph(
         imported = import_graph(gm, device, partial(_compile_subgraph, options, device, target))
         if on_import:
             on_import(imported.module)
+        if listen := listener.get():
+            origin = Origin(ir.text(imported.module, True), imported.reasons, target, options)
         constants = imported.constants
         graph = compiler.compile_module(
             imported.module, constants, contract, device, target, options
         )
         del imported  # frees the module under the lock
+    if listen:
+        listen(graph, origin)
     if graph.dump_folder:
         (graph.dump_folder / "fx.txt").write_text(gm.print_readable(False, include_stride=True))
     return graph

@@ -99,6 +99,21 @@ def prepare(kernels: Iterable[Kernel], device: int) -> None:
     _assemble(variants(), device)
 
 
+def time_launch(
+    launches: cuda.Launches, owners: Sequence[torch.Tensor], arguments: Sequence[Any]
+) -> float | None:
+    """The milliseconds that one launch takes from a cold L2; None if its grid is empty."""
+    variant = launches.kernel.variant_for(arguments)
+    if min(variant.grid_for(arguments)) <= 0:
+        return None
+    launch, trial = (
+        launches.launch_of(variant, arguments),
+        _Trial(launches.kernel, owners, arguments),
+    )
+    with _lock:
+        return _time(launches, [launch], trial)[0]
+
+
 def _assemble(variants: Iterable[Variant], device: int) -> None:
     with suppress(PipelineError):  # the trial finds out which one Triton refuses
         assemble(variants, cuda.target_of(device))

@@ -4,23 +4,29 @@ The function takes its arguments as a list and empties it, so that each can be f
 GPU, a view that only kernels use is just an address, `_p3`, and never becomes a tensor.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
 from pipeline import symbolic, torch_private
 from pipeline.dialects.host import Buffer
 from pipeline.dialects.kern import ALIGNMENT
-from pipeline.runtime import autotune, calls, cuda, tensors
+from pipeline.runtime import autotune, calls, cuda, profiling, tensors
 from pipeline.runtime.kernel import Kernel
 from pipeline.runtime.plan import Plan, Step
 from pipeline.runtime.source import Source, tuple_of
 from pipeline.symbolic import Expr
 
 _device = cache(torch.device)
+
+# Called before each launch, with a tensor on the storage of each pointer. On a GPU it also gets
+# the means to launch the kernel, and the arguments.
+Probe: TypeAlias = Callable[
+    [Kernel, Sequence[torch.Tensor], cuda.Launches | None, Sequence[Any]], None
+]
 
 
 @dataclass(frozen=True)
@@ -41,9 +47,10 @@ def generate(
     contract: Contract,
     traced: torch.device | None,
     device: torch.device | None,
+    probe: Probe | None = None,
 ) -> Source:
     """The host function that runs on `device` what was traced for the device `traced`."""
-    return _Generator(plan, kernels, constants, contract, traced, device).run()
+    return _Generator(plan, kernels, constants, contract, traced, device, probe).run()
 
 
 class _Generator:
@@ -55,9 +62,10 @@ class _Generator:
         contract: Contract,
         traced: torch.device | None,
         device: torch.device | None,
+        probe: Probe | None,
     ) -> None:
         self.plan, self.kernels, self.constants, self.contract = plan, kernels, constants, contract
-        self.traced, self.device = traced, device
+        self.traced, self.device, self.probe = traced, device, probe
         self.gpu = device.index if device is not None and device.type == "cuda" else None
         self.interpreted = self.gpu is None and bool(kernels)
         self.source = Source()
@@ -89,12 +97,14 @@ class _Generator:
         }
 
     def run(self) -> Source:
+        profiled = profiling.Profiled(self.source)
         self._enter()
         self._take_arguments()
         written_back = sorted(self.contract.mutated & self.contract.names.keys() & self.used)
         kept = {*self.plan.outputs, *written_back}
         for position, step in enumerate(self.plan.steps):
-            getattr(self, "_" + step.name.removeprefix("host."))(step)
+            with profiled.labelling(step):
+                getattr(self, "_" + step.name.removeprefix("host."))(step)
             dead = {v for v in self.freed if self.last_use.get(v, -1) <= position}
             self.freed -= dead
             if dead := (dead & self.live) - kept:
@@ -307,7 +317,9 @@ class _Generator:
         kernel = self.kernels[step.attributes["kernel"]]
         scalars = [self.source.expr(e) for e in symbolic.parse_list(step.attributes["scalars"])]
         if self.gpu is None:
-            buffers = tuple_of(f"_v{value}" for value in step.operands)
+            buffers = self._owners(step)
+            if self.probe:
+                self.line(f"{self.refer(self.probe)}({self.refer(kernel)}, {buffers}, None, ())")
             self.line(
                 f"{self.refer(kernel, kernel.name)}.interpret({buffers}, {tuple_of(scalars)})"
             )
@@ -325,6 +337,9 @@ class _Generator:
             key = ", ".join([key, *sizes])
         if kernel.alternatives:
             self._tune(step, key, addresses + scalars)
+        if self.probe:
+            given = f"{self._owners(step)}, {launches}, {tuple_of(addresses + scalars)}"
+            self.line(f"{self.refer(self.probe)}({self.refer(kernel)}, {given})")
         self.line(f"_pack, _geometry, _extra, _function, _start = {launches}[{key}]")
         arguments = ", ".join(addresses + scalars)
         self.line(f"_pack(_scratch, 0, _geometry, _stream, _extra, {arguments})")
@@ -334,10 +349,12 @@ class _Generator:
     def _tune(self, launch: Step, key: str, arguments: list[str]) -> None:
         name = launch.attributes["kernel"]
         tuner = self.refer(self.tuners.setdefault(name, autotune.Tuner(self.launches[name])))
-        owners = [self.virtual[v].operands[0] if v in self.virtual else v for v in launch.operands]
-        tensors = tuple_of(f"_v{value}" for value in owners)
         self.line(f"if ({key}) not in {tuner}:")
-        self.line(f"    {tuner}.tune(({key}), {tensors}, {tuple_of(arguments)})")
+        self.line(f"    {tuner}.tune(({key}), {self._owners(launch)}, {tuple_of(arguments)})")
+
+    def _owners(self, launch: Step) -> str:
+        owners = [self.virtual[v].operands[0] if v in self.virtual else v for v in launch.operands]
+        return tuple_of(f"_v{value}" for value in owners)
 
     def _address(self, value: int) -> str:
         if value not in self.addressed:

@@ -25,6 +25,7 @@ class CompiledGraph:
     contract: codegen.Contract
     device: torch.device | None  # the one whose ops became kernels
     dump_folder: Path | None = None
+    probe: codegen.Probe | None = None  # `explain` sets one, before the first `entry`
     _entries: dict[torch.device | None, Entry] = field(default_factory=dict)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -77,10 +78,10 @@ class CompiledGraph:
         if device is not None and device.type == "cuda":
             self.assemble(cuda.target_of(device.index))
             autotune.prepare(self.kernels.values(), device.index)
-        elif self.kernels:
+        elif self.kernels and not self.probe:
             _announce_interpreter()
         source = codegen.generate(
-            self.plan, self.kernels, self.constants, self.contract, self.device, device
+            self.plan, self.kernels, self.constants, self.contract, self.device, device, self.probe
         )
         text, file = source.text(), "<pipeline host code>"
         if self.dump_folder:

@@ -1,0 +1,159 @@
+"""Calls a function under Dynamo, and collects the graphs that the compiler makes of it.
+
+Each graph is compiled as usual, but eager PyTorch computes its results: the code after a graph
+break needs real values, and the interpreter would be slow. On a GPU the compiled graph also runs
+once on the side, forward and backward, so that its kernels are timed on real arguments.
+"""
+
+import logging
+import re
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from pipeline import torch_private
+from pipeline.frontend import backend, fx_compile
+from pipeline.report.isolation import fresh_dynamo
+from pipeline.report.places import Place
+from pipeline.report.undo import Journal, same_random_state, stand_in, storages
+from pipeline.runtime import autotune, cuda
+from pipeline.runtime.graph import CompiledGraph
+from pipeline.runtime.kernel import Kernel
+from pipeline.torch_private import pytree
+
+log = logging.getLogger(__name__)
+
+# These options would replay launches unseen, time other schedules, or refuse what is to be shown.
+_DROPPED_OPTIONS = ("mode", "triton.cudagraphs", "max_autotune", "fallback")
+
+
+@dataclass
+class Frame:
+    """One graph of Dynamo's."""
+
+    graphs: list[CompiledGraph] = field(default_factory=list)  # each after its subgraphs
+    runs: int = 0
+
+
+class Capture:
+    def __init__(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.frames: list[Frame] = []
+        self.origins: dict[CompiledGraph, fx_compile.Origin] = {}
+        self.breaks: dict[tuple[Place | None, str], None] = {}
+        self.microseconds: dict[Kernel, float | None] = {}
+        self._journal = Journal()
+        self._inputs: weakref.WeakSet[Any] = weakref.WeakSet()  # the storages that graphs are given
+
+        original, its_backend = torch_private.compile_settings(fn)
+        compiled = fn if its_backend is backend.backend else backend.compile(original)
+        args, kwargs = _cut_from_history((args, kwargs))
+        self._journal.keep(original, args, kwargs)
+        with (
+            same_random_state(),
+            fresh_dynamo(),
+            torch_private.replaced_backend(backend.backend, self._backend),
+            torch_private.graph_breaks(self._note_break),
+            self._journal.undoing(),
+        ):
+            compiled(*args, **kwargs)
+
+    def _note_break(self, reason: str, stack: list[Any]) -> None:
+        own = [at for at in stack if not at.filename.startswith(torch.__path__[0] + "/")] or stack
+        place = Place(own[-1].filename, own[-1].lineno or 0) if own else None
+        summary = reason.strip().partition("\n")[0].rstrip(".")
+        if detail := re.search(r"Explanation: (.*?)(\. |\.?$)", reason, re.MULTILINE):
+            summary += f". {detail[1]}"
+        self.breaks[place, summary] = None
+
+    def _backend(
+        self,
+        gm: GraphModule,
+        inputs: Sequence[Any],
+        mode: str | None = None,
+        options: Mapping[str, Any] | None = None,
+    ) -> Callable[..., Any]:
+        frame = Frame()
+        kept = {k: v for k, v in (options or {}).items() if k not in _DROPPED_OPTIONS}
+        listening = fx_compile.listener.set(partial(self._note_graph, frame))
+        try:
+            with (
+                torch.compiler.config.patch(force_disable_caches=True),
+                torch_private.functorch_config.patch(force_non_lazy_backward_lowering=True),
+            ):
+                compiled = backend.backend(gm, inputs, options=kept)
+        finally:
+            fx_compile.listener.reset(listening)
+        self.frames.append(frame)
+        return partial(self._run, frame, gm, compiled)
+
+    def _note_graph(self, frame: Frame, graph: CompiledGraph, origin: fx_compile.Origin) -> None:
+        frame.graphs.append(graph)
+        self.origins[graph], graph.probe = origin, self._probe
+
+    def _run(self, frame: Frame, gm: GraphModule, compiled: Any, *inputs: Any) -> Any:
+        frame.runs += 1
+        self._inputs.update(storages(inputs))
+        if frame.runs == 1 and _is_on_gpu(frame):
+            self._rehearse(compiled, inputs)
+        has_users_kernel = any(k.configs for g in frame.graphs for k in g.kernels.values())
+        if has_users_kernel and not _is_on_gpu(frame):  # which only the interpreter can run
+            return compiled(*inputs)
+        return gm(*inputs)
+
+    def _rehearse(self, compiled: Any, inputs: Sequence[Any]) -> None:
+        outer, self._journal = self._journal, Journal()
+        try:
+            with torch_private.outside_dispatch_modes():
+                twins = list(map(stand_in, inputs))
+                with same_random_state(), self._journal.undoing():
+                    _forward_and_backward(compiled, twins)
+        except torch.OutOfMemoryError:
+            log.warning("pipeline: some kernels are not timed, for lack of GPU memory")
+        finally:
+            self._journal = outer
+
+    def _probe(
+        self,
+        kernel: Kernel,
+        owners: Sequence[torch.Tensor],
+        launches: cuda.Launches | None,
+        arguments: Sequence[Any],
+    ) -> None:
+        written = (owners[number] for number in kernel.written)
+        self._journal.will_write(x for x in written if x.untyped_storage() in self._inputs)
+        if launches is not None and self.microseconds.get(kernel) is None:
+            with torch_private.outside_dispatch_modes(), torch.no_grad():
+                ms = autotune.time_launch(launches, owners, arguments)
+            self.microseconds[kernel] = ms and ms * 1000
+
+
+def _is_on_gpu(frame: Frame) -> bool:
+    return any(g.kernels and g.device and g.device.type == "cuda" for g in frame.graphs)
+
+
+def _forward_and_backward(compiled: Any, inputs: list[Any]) -> None:
+    outputs = [x for x in compiled(*inputs) if isinstance(x, torch.Tensor) and x.requires_grad]
+    if outputs:
+        torch.autograd.backward(outputs, [torch.ones_like(x) for x in outputs])
+
+
+def _cut_from_history(arguments: Any) -> Any:
+    """A `backward` in the function would otherwise run, and free, the caller's own graph."""
+
+    def has_history(value: Any) -> bool:
+        return isinstance(value, torch.Tensor) and not value.is_leaf
+
+    twin = cache(stand_in)
+
+    def cut(argument: Any) -> Any:
+        if any(map(has_history, pytree.tree_leaves(argument))):
+            return pytree.tree_map_only(has_history, twin, argument)
+        return argument  # a container that is not rebuilt keeps its identity
+
+    args, kwargs = arguments
+    return tuple(map(cut, args)), {name: cut(value) for name, value in kwargs.items()}

@@ -1,0 +1,203 @@
+"""What a report says, as plain data: read from compiled graphs and from the passes' remarks."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from pipeline import ir
+from pipeline.frontend.fx_compile import Origin
+from pipeline.passes.manager import run_passes
+from pipeline.passes.registry import graph_passes, kernel_passes
+from pipeline.report.capture import Capture
+from pipeline.report.places import Place
+from pipeline.runtime.graph import CompiledGraph, Subgraph
+from pipeline.runtime.kernel import Kernel
+from pipeline.runtime.plan import Step
+from pipeline.targets.gpu import describe
+
+# These have the place of whichever op first needed the data, which may be in another kernel.
+_PLUMBING = ("kern.axis", "kern.part", "kern.pick", "kern.index", "kern.load", "kern.store")
+_LEVEL_AFTER = {"tile": "tiled", "eliminate-masks": "optimised"}
+
+
+class Mask(NamedTuple):
+    removed: bool
+    access: str
+    condition: str
+    reason: str
+
+
+class Call(NamedTuple):
+    kind: str  # "library", "fallback" or "host"
+    target: str
+    place: Place | None
+    reason: str
+
+
+class Node(NamedTuple):
+    """A launch or a call."""
+
+    kind: str  # "kernel", or that of a call
+    name: str
+    place: Place | None
+    sources: list[int]  # the earlier nodes whose results it takes
+
+
+@dataclass
+class KernelFacts:
+    kernel: Kernel
+    launches: list[Place | None]
+    microseconds: float | None
+    is_users: bool = True
+    lines: dict[Place, list[str]] = field(default_factory=dict)  # with the ops fused from each
+    schedule: str = ""
+    masks: list[Mask] = field(default_factory=list)
+    apart: list[tuple[str, str]] = field(default_factory=list)  # a neighbour, and why
+    levels: dict[str, str] = field(default_factory=dict)  # IR, with its locations
+
+    @property
+    def floor(self) -> float:
+        """The microseconds that its bytes take to move."""
+        return self.kernel.bytes_moved / describe(self.kernel.target).bytes_per_us
+
+    @property
+    def other_places(self) -> list[Place]:
+        """Equal code at several places makes one kernel, which has the lines of the first."""
+        known = {self.launches[0], *self.lines}
+        return [place for place in dict.fromkeys(self.launches) if place and place not in known]
+
+
+@dataclass
+class GraphFacts:
+    title: str
+    runs: int | None  # unknown for a subgraph
+    kernels: list[KernelFacts]
+    calls: Counter[Call]
+    nodes: list[Node]
+    levels: dict[str, str]
+
+
+@dataclass
+class Facts:
+    name: str
+    targets: list[str]
+    graphs: list[GraphFacts]
+    breaks: list[tuple[Place | None, str]]
+
+
+def read_facts(name: str, capture: Capture) -> Facts:
+    found: list[GraphFacts] = []
+
+    def add(graph: CompiledGraph, title: str, runs: int | None) -> None:
+        found.append(_read_graph(capture, graph, title, runs))
+        for name, inner in _subgraphs(graph):
+            add(inner, f"{title}, {name}", None)
+
+    for number, frame in enumerate(capture.frames, 1):
+        inner = {nested for graph in frame.graphs for nested in graph.with_subgraphs()[1:]}
+        outer = [graph for graph in frame.graphs if graph not in inner]
+        for graph, part in zip(outer, (" forward", " backward") if len(outer) > 1 else ("",)):
+            add(graph, f"Graph {number}{part}", frame.runs)
+    targets = sorted({origin.target for origin in capture.origins.values()})
+    return Facts(name, targets, found, list(capture.breaks))
+
+
+def _subgraphs(graph: CompiledGraph) -> Iterator[tuple[str, CompiledGraph]]:
+    inner = {key: x.graph for key, x in graph.constants.items() if isinstance(x, Subgraph)}
+    numbers: Counter[str] = Counter()
+    for step in graph.plan.named("host.call"):
+        for key in re.findall(r'"constant": "(\w+)"', step.attributes["arguments"]):
+            if key in inner:
+                numbers[name := step.attributes["target"].removeprefix("higher_order.")] += 1
+                yield f"subgraph {numbers[name]} of {name}", inner.pop(key)
+
+
+def _read_graph(capture: Capture, graph: CompiledGraph, title: str, runs: int | None) -> GraphFacts:
+    origin, nodes = capture.origins[graph], _nodes(graph)
+    kernels: dict[str, KernelFacts] = {}
+    for node in (node for node in nodes if node.kind == "kernel"):
+        kernel = graph.kernels[node.name]
+        facts = KernelFacts(kernel, [], capture.microseconds.get(kernel))
+        kernels.setdefault(node.name, facts).launches.append(node.place)
+    calls = Counter(_call(step, origin) for step in graph.plan.named("host.call"))
+    levels = {"graph": origin.text, "host": _read_remarks(origin, kernels)}
+    return GraphFacts(title, runs, list(kernels.values()), calls, nodes, levels)
+
+
+def _call(step: Step, origin: Origin) -> Call:
+    kind, target = step.attributes["kind"], step.attributes["target"]
+    reason = origin.reasons.get((target, step.place), "")
+    return Call(kind, target.removesuffix(".default"), Place.parse(step.place), reason)
+
+
+def _nodes(graph: CompiledGraph) -> list[Node]:
+    nodes: list[Node] = []
+    memory: dict[int, int] = {}
+    writers: dict[int, int] = {}
+    for step in graph.plan.steps:
+        used, given = [memory.get(value, value) for value in step.operands], step.attributes
+        if step.name == "host.view":
+            memory[step.results[0]] = used[0]
+        elif step.name in ("host.launch", "host.call"):
+            sources = sorted({writers[value] for value in used if value in writers})
+            changed = (
+                graph.kernels[given["kernel"]].written if "kernel" in given else given["writes"]
+            )
+            writers |= dict.fromkeys([*step.results, *(used[at] for at in changed)], len(nodes))
+            name = given.get("kernel") or given["target"].removesuffix(".default")
+            nodes.append(Node(given.get("kind", "kernel"), name, Place.parse(step.place), sources))
+    return nodes
+
+
+def _read_remarks(origin: Origin, kernels: dict[str, KernelFacts]) -> str:
+    """Fills in `kernels` from the passes' remarks, and returns the host function's text."""
+    # A remark may name "add_0", of whose three launches `batch-launches` has made "add_0_x3".
+    names = {re.sub(r"(?<=\d)_x\d+$", "", name): name for name in kernels}
+    names |= {name: name for name in kernels}
+    with ir.session():
+        module = ir.parse(origin.text)
+        run_passes(module, "import", graph_passes(origin.target, remarks=True))
+        for function in ir.top_level(module, "kern.func"):
+            if facts := kernels.get(ir.get(function, "sym_name")):
+                for remark in _take(function, "apart") or ():
+                    facts.apart.append((names[remark["kernel"]], remark["reason"]))
+                _read_kernel(function, origin, facts)
+            ir.erase(function)
+        return ir.text(module, locations=True)
+
+
+def _read_kernel(function: ir.Op, origin: Origin, facts: KernelFacts) -> None:
+    facts.is_users, facts.lines = False, _fused_lines(function)
+    module = ir.new_module()
+    ir.Builder(module.body).clone(function)
+    facts.levels["untiled"] = ir.text(module, locations=True)
+    for step in kernel_passes(origin.target, origin.options.schedule, remarks=True):
+        run_passes(module, "untiled", [step])
+        (function,) = ir.top_level(module, "kern.func")
+        facts.schedule = _take(function, "schedule") or facts.schedule
+        for remark in _take(function, "masks") or ():
+            facts.masks.append(Mask._make(remark[key] for key in Mask._fields))
+        if step.name in _LEVEL_AFTER:
+            facts.levels[_LEVEL_AFTER[step.name]] = ir.text(module, locations=True)
+        if step.name == "eliminate-masks":
+            break
+
+
+def _take(function: ir.Op, name: str) -> Any:
+    """Removes a remark, which would only clutter the listings."""
+    if (remark := ir.get(function, name)) is not None:
+        del function.attributes[name]
+    return remark
+
+
+def _fused_lines(function: ir.Op) -> dict[Place, list[str]]:
+    ops = [op for op in ir.walk(function) if op.name != "arith.constant"]
+    work = [op for op in ops if op.name not in _PLUMBING]
+    lines: dict[Place, dict[str, None]] = {}
+    for op in work or ops:
+        label, file, line = ir.source_of(op.location)
+        if file:
+            lines.setdefault(Place(file, line), {})[label] = None
+    return {place: list(labels) for place, labels in lines.items()}

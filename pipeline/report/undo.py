@@ -1,0 +1,220 @@
+"""Undoes what running a user's function does to their tensors, objects and random generators."""
+
+import random
+import sys
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.modules.lazy import LazyModuleMixin
+
+from pipeline import torch_private
+from pipeline.runtime.tensors import PLAIN_TYPES
+
+
+class Journal:
+    """Keeps a copy of each older storage from just before the first write to it."""
+
+    def __init__(self) -> None:
+        self._copies: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        self._new: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._kept: dict[int, Any] = {}  # by id; holding them keeps the ids apart
+        self._undo = ExitStack()
+
+    @contextmanager
+    def undoing(self) -> Iterator[None]:
+        try:
+            with torch_private.watching_writes(self._before, self._after):
+                yield
+        finally:
+            with torch_private.outside_dispatch_modes(), torch.no_grad(), self._undo:
+                for storage, copy in list(self._copies.items()):
+                    if storage.nbytes() < copy.nbytes():
+                        storage.resize_(copy.nbytes())
+                    storage[: copy.nbytes()].copy_(copy)
+
+    def will_write(self, tensors: Iterable[Any]) -> None:
+        for storage in storages(tensors):
+            if storage not in self._new and storage not in self._copies:
+                with torch_private.outside_dispatch_modes():
+                    self._copies[storage] = storage.clone()
+
+    def _before(self, given: list[Any], written: list[Any]) -> None:
+        for value in given:
+            is_trained = getattr(value, "requires_grad", False) and value.is_leaf
+            if is_trained or isinstance(value, torch.Generator):
+                self._keep_if_older(value)
+        for value in written:
+            self._keep_if_older(value)
+        self.will_write(written)
+
+    def _after(self, given: list[Any], results: list[Any]) -> None:
+        self._new.update(set(storages(results)).difference(storages(given)))
+
+    def _keep_if_older(self, value: Any) -> None:
+        if isinstance(value, torch.Generator) or any(s not in self._new for s in storages([value])):
+            self.keep(value)
+
+    def keep(self, *roots: Any) -> None:
+        """Notes the state of all that `roots` lead to, the contents of tensors aside."""
+        pending = list(roots)
+        while pending:
+            value = pending.pop()
+            if not isinstance(value, _CONSTANTS) and id(value) not in self._kept:
+                self._kept[id(value)] = value
+                pending += self._note(value)
+
+    def _note(self, value: Any) -> list[Any]:
+        """Arranges for one object to be put back, and returns the objects that it refers to."""
+        later = self._undo.callback
+        match value:
+            case torch.Tensor():
+                later(_tensor_restorer(value))
+                return [value.grad] if value.is_leaf else []
+            case torch.Generator():
+                later(value.set_state, value.get_state())
+            case LazyModuleMixin():
+                pass  # its first call makes its weights, for good
+            case dict() if "__builtins__" in value:
+                pass  # a module's globals, which lead everywhere
+            case dict():
+                later(_restore_items, value, list(value.items()))
+                return list(value.values())
+            case list() | set() | deque():
+                later(_restore_members, value, list(value))
+                return list(value)
+            case tuple() | frozenset():
+                return list(value)
+            case partial():
+                return [value.func, value.args, value.keywords]
+            case MethodType():
+                return [value.__self__, value.__func__]
+            case FunctionType():
+                return self._note_variables(value)
+            case torch.nn.Module():
+                return [vars(value), type(value).forward]
+            case _ if isinstance(value, SimpleNamespace) or not _is_standard(type(value)):
+                return [getattr(value, "__dict__", None)]
+        return []
+
+    def _note_variables(self, function: FunctionType) -> list[Any]:
+        """A library's globals are its own affair, but its closures may hold the user's function."""
+        found: list[Any] = [function.__defaults__]
+        for cell in function.__closure__ or ():
+            with suppress(ValueError):  # it is empty
+                found.append(cell.cell_contents)
+                self._undo.callback(setattr, cell, "cell_contents", cell.cell_contents)
+        if not _is_standard(function) and "site-packages" not in function.__code__.co_filename:
+            names = _names(function.__code__) & function.__globals__.keys()
+            variables = {name: function.__globals__[name] for name in names}
+            self._undo.callback(function.__globals__.update, variables)
+            found += variables.values()
+        return found
+
+
+_CONSTANTS = (type(None), int, float, str, bytes, type, ModuleType)
+
+
+def storages(values: Iterable[Any]) -> list[Any]:
+    dense = (x for x in values if type(x) in PLAIN_TYPES and x.layout == torch.strided)
+    return [x.untyped_storage() for x in dense if not x.is_meta]
+
+
+def _is_standard(thing: Any) -> bool:
+    """Loggers, queues and the like are shared with other threads, so they are left alone."""
+    return str(thing.__module__).partition(".")[0] in {*sys.stdlib_module_names, "pipeline"}
+
+
+def _names(code: CodeType) -> set[str]:
+    inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
+    return set(code.co_names).union(*map(_names, inner))
+
+
+def _differ(now: Iterable[Any], before: Iterable[Any]) -> bool:
+    return list(map(id, now)) != list(map(id, before))
+
+
+def _restore_items(table: dict[Any, Any], items: list[tuple[Any, Any]]) -> None:
+    if _differ(table, (key for key, _ in items)):
+        table.clear()
+    for key, value in items:
+        if key not in table or table[key] is not value:
+            table[key] = value
+
+
+def _restore_members(collection: Any, members: list[Any]) -> None:
+    if _differ(collection, members):
+        collection.clear()
+        (collection.update if isinstance(collection, set) else collection.extend)(members)
+
+
+def _tensor_restorer(tensor: torch.Tensor) -> Callable[[], None]:
+    def place(x: torch.Tensor) -> Any:
+        return storages([x]) and (x.untyped_storage(), x.storage_offset(), x.shape, x.stride())
+
+    is_leaf, trained, version = (
+        tensor.is_leaf,
+        tensor.requires_grad,
+        torch_private.version_of(tensor),
+    )
+    gradient, was_at = tensor.grad if is_leaf else None, place(tensor)
+    # A sparse tensor has no one storage to copy before a write.
+    contents = tensor.data.clone() if tensor.is_sparse else tensor.data
+
+    def restore() -> None:
+        if is_leaf and not tensor.is_leaf and not torch_private.is_view(tensor):
+            tensor.detach_()
+        if place(tensor) != was_at or (
+            tensor.is_sparse and torch_private.version_of(tensor) != version
+        ):
+            tensor.data = contents
+        if version is not None:
+            torch_private.set_version(tensor, version)
+        if is_leaf and tensor.is_leaf and tensor.requires_grad != trained:
+            tensor.requires_grad_(trained)
+        if is_leaf and tensor.is_leaf and tensor.grad is not gradient:
+            tensor.grad = gradient
+
+    return restore
+
+
+def stand_in(value: Any) -> Any:
+    """A tensor on the same memory and alike to Dynamo, from which no gradient flows back."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    twin = value.data
+    if value.requires_grad and value.is_leaf:
+        twin.requires_grad_()
+    elif value.requires_grad:
+        with torch.enable_grad():
+            twin = _Computed.apply(twin, torch.zeros((), requires_grad=True))
+    vars(twin).update(vars(value))  # the marks on dynamic sizes
+    return twin
+
+
+class _Computed(torch.autograd.Function):
+    """Gives a tensor a history, without which it could not be changed in place."""
+
+    @staticmethod
+    def forward(context: Any, tensor: torch.Tensor, root: torch.Tensor) -> torch.Tensor:
+        context.mark_dirty(tensor)
+        return tensor
+
+    @staticmethod
+    def backward(context: Any, *gradients: Any) -> tuple[None, None]:
+        return None, None
+
+
+@contextmanager
+def same_random_state() -> Iterator[None]:
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
+    with torch.random.fork_rng(gpus), ExitStack() as undo:
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state())
+        yield
