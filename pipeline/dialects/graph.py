@@ -30,23 +30,25 @@ from pipeline.dialects.base import (
 from pipeline.ir import ext
 from pipeline.symbolic import Expr
 
-# Pointwise functions and their operand counts. Float operands are never float8, and those of
-# `MATH` are f32 or f64. Integers wrap, and `div` and `rem` truncate and give 0 for a divisor of 0.
-# `min` and `max` propagate NaN. Shifting by the width or more is undefined. `fast_div` is within
-# two units in the last place, and `fast_exp` of x within 2 + |x|.
-# `mulhi` is the upper half of an unsigned product.
-# `philox(key, low, high, n)`, on i64, is word n of Philox4x32-10 for the counter (low, high).
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _UNARY_MATH = (
     "exp exp2 expm1 log log2 log10 log1p sqrt rsqrt cbrt sin cos tan asin acos atan sinh cosh tanh "
     "asinh acosh atanh erf erfc erfcx erfinv erfcinv lgamma normcdf normcdfinv cyl_bessel_i0 "
     "cyl_bessel_i1 j0 j1 y0 y1 floor ceil trunc rint"
 )
+# The pointwise functions that Triton takes from CUDA's libdevice.
 MATH = {
     **dict.fromkeys(_UNARY_MATH.split(), 1),
     "fast_exp": 1,
     **dict.fromkeys(("pow", "atan2", "hypot", "copysign", "nextafter"), 2),
 }
+
+# Float operands are never float8, and those of `MATH` are f32 or f64.
+# Integers wrap, and `div` and `rem` truncate and give 0 for a divisor of 0.
+# `min` and `max` propagate NaN. Shifting by the width or more is undefined. `fast_div` is within
+# two units in the last place, and `fast_exp` of x within 2 + |x|.
+# `mulhi` is the upper half of an unsigned product.
+# `philox(key, low, high, n)`, on i64, is word n of Philox4x32-10 for the counter (low, high).
 POINTWISE = {
     **dict.fromkeys(("cast", "bitcast", "neg", "abs", "not"), 1),
     **dict.fromkeys(("add", "sub", "mul", "div", "fast_div", "rem", "min", "max"), 2),
@@ -57,19 +59,20 @@ POINTWISE = {
     **MATH,
 }
 
-# Each reduction combines tuples of this length into one, so it can also combine its own results.
-#   argmax, argmin: (value, position); the first NaN wins, then the lowest position.
-#   moments: (mean, sum of squared deviations, count).
-#   softmax: (m, s), standing for s * exp(m); m is the largest one. fast_softmax uses fast_exp.
+# Each reduction combines tuples of some length into one, so it can also combine its own results.
+# For `argmax` and `argmin` that is (value, position): the first NaN wins, then the lowest position.
+# For `moments` it is (mean, sum of squared deviations, count). For `softmax` it is (m, s), standing
+# for s * exp(m), where m is the largest; `fast_softmax` uses `fast_exp`.
 REDUCTIONS = {
     **dict.fromkeys(("sum", "prod", "max", "min"), 1),
     **dict.fromkeys(("argmax", "argmin", "softmax", "fast_softmax"), 2),
     "moments": 3,
 }
-# argmax and argmin scans take the last of equal values, as `cummax` does.
+# `argmax` and `argmin` scans take the last of equal values, as `cummax` does.
 SCANS = {kind: REDUCTIONS[kind] for kind in ("sum", "prod", "max", "min", "argmax", "argmin")}
 SCANS["logaddexp"] = 1
 SCATTERS = ("set", "sum", "prod", "max", "min")
+VOCABULARY = ("MATH", "POINTWISE", "REDUCTIONS", "SCANS", "SCATTERS")  # for the manual
 
 
 class Dialect(ext.Dialect, name="graph"):

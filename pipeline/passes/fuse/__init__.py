@@ -5,11 +5,14 @@
     %c = graph.reduce "sum" %b          ->        %b = kern.math "exp" (kern.load %x ...)
     graph.write %out, %c                          kern.store %out, (kern.reduce "sum" %b) }
 
-1. `program` reads the function. 2. `anchors` picks the values that are computed in one place; all
-others are recomputed wherever they are used. 3. `steps` and `nodes` turn each anchor and each write
-into scalar steps over axes of its own. 4. `groups` merges those, the largest saving first:
-`matching` says whether two can share a kernel, and `estimates` describes them to the cost model.
-5. `kernels` settles each group's axes and arguments, and `emit` builds each distinct kernel once.
+1. `program` reads the function.
+2. `anchors` picks the values that are computed in one place; each user recomputes the others.
+3. `steps` and `nodes` turn each anchor and each write into scalar steps over axes of its own, and
+   `splitting` shares out the reductions that have too few rows.
+4. `groups` merges those nests, the largest saving of time first. `matching` says whether two can
+   share a kernel, and `estimates` describes them to the cost model.
+5. `kernels` settles each group's axes and arguments, `emit` builds each distinct kernel once, and
+   `launches` rewrites the function.
 """
 
 from dataclasses import dataclass
