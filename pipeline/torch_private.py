@@ -503,6 +503,11 @@ def no_sizes_seen() -> Iterator[None]:
         yield
 
 
+def has_own_dispatch(kind: Any) -> bool:
+    """Whether a tensor subclass runs its ops itself, and so may have no memory of its own."""
+    return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
 def watching_writes(note: Callable[[list[Any], list[Any]], None], made: Any) -> Any:
     """A context that Dynamo compiles in. Before each op, `note` gets its arguments and those that
     it may change. After it, `made` gets the arguments that its results may share, and the results.
@@ -518,7 +523,7 @@ def watching_writes(note: Callable[[list[Any], list[Any]], None], made: Any) -> 
         def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kw: Any = None) -> Any:
             given = written = pytree.tree_leaves((args, kw := kw or {}))
             if not higher_order_name(op):
-                if any(kind is not torch.Tensor for kind in types):
+                if any(map(has_own_dispatch, types)):
                     return NotImplemented  # the subclass comes back with plain tensors
                 # Batch norms do not declare that they update their statistics.
                 named = zip(op._schema.arguments, args)

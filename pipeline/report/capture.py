@@ -97,18 +97,19 @@ class Capture:
 
     def _run(self, frame: Frame, gm: GraphModule, compiled: Any, *inputs: Any) -> Any:
         frame.runs += 1
-        self._inputs.update(storages(inputs))
+        held = [*gm.parameters(), *gm.buffers()]  # such as those that an optimizer updates
+        self._inputs.update(storages([*inputs, *held]))
         if frame.runs == 1 and _is_on_gpu(frame):
-            self._rehearse(compiled, inputs)
-        has_users_kernel = any(k.configs for g in frame.graphs for k in g.kernels.values())
-        if has_users_kernel and not _is_on_gpu(frame):  # which only the interpreter can run
-            return compiled(*inputs)
+            self._rehearse(compiled, inputs, held)
+        if any(kernel.configs for graph in frame.graphs for kernel in graph.kernels.values()):
+            return compiled(*inputs)  # PyTorch could not run a user's kernel without a GPU
         return gm(*inputs)
 
-    def _rehearse(self, compiled: Any, inputs: Sequence[Any]) -> None:
+    def _rehearse(self, compiled: Any, inputs: Sequence[Any], held: list[torch.Tensor]) -> None:
         outer, self._journal = self._journal, Journal()
         try:
             with torch_private.outside_dispatch_modes():
+                self._journal.keep(*held)
                 twins = list(map(stand_in, inputs))
                 with same_random_state(), self._journal.undoing():
                     _forward_and_backward(compiled, twins)

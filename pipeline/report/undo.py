@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.parameter import UninitializedTensorMixin, is_lazy
 
 from pipeline import torch_private
-from pipeline.runtime.tensors import PLAIN_TYPES
 
 
 class Journal:
@@ -74,13 +74,13 @@ class Journal:
         """Arranges for one object to be put back, and returns the objects that it refers to."""
         later = self._undo.callback
         match value:
+            case LazyModuleMixin() | UninitializedTensorMixin():
+                pass  # the first call makes the weights, for good
             case torch.Tensor():
                 later(_tensor_restorer(value))
                 return [value.grad] if value.is_leaf else []
             case torch.Generator():
                 later(value.set_state, value.get_state())
-            case LazyModuleMixin():
-                pass  # its first call makes its weights, for good
             case dict() if "__builtins__" in value:
                 pass  # a module's globals, which lead everywhere
             case dict():
@@ -122,8 +122,9 @@ _CONSTANTS = (type(None), int, float, str, bytes, type, ModuleType)
 
 
 def storages(values: Iterable[Any]) -> list[Any]:
-    dense = (x for x in values if type(x) in PLAIN_TYPES and x.layout == torch.strided)
-    return [x.untyped_storage() for x in dense if not x.is_meta]
+    tensors = (x for x in values if isinstance(x, torch.Tensor) and not is_lazy(x))
+    own = (x for x in tensors if not torch_private.has_own_dispatch(type(x)))
+    return [x.untyped_storage() for x in own if x.layout == torch.strided and not x.is_meta]
 
 
 def _is_standard(thing: Any) -> bool:

@@ -20,6 +20,7 @@ from torch import nn
 import pipeline
 from pipeline.report import capture
 from pipeline.runtime import autotune
+from pipeline.runtime.graph import CompiledGraph
 from pipeline.runtime.kernel import Kernel
 from pipeline.targets import triton_private
 
@@ -72,7 +73,7 @@ def test_neighbours_and_fallbacks_have_reasons(device):
         inverse = torch.linalg.matrix_exp(rolled)
         return inverse, torch.nextafter(h, h + 1)
 
-    inputs = torch.randn(8, 8, device=device), torch.randn(4, device=device).half()
+    inputs = torch.randn(8, 8, device=device), torch.randn(4, device=device).bfloat16()
     text = flowed(pipeline.explain(pipeline.compile(fn, options={"fallback": "error"}), *inputs))
     assert re.search(r"not fused with +cumsum_\d: \w", text)
     assert quoted(fn, "inverse = torch.linalg.matrix_exp(rolled)") in text
@@ -168,6 +169,15 @@ def test_a_training_step_is_undone(device, either_way):
     torch.testing.assert_close(state(), before, rtol=0, atol=0)
     assert not losses and not optimizer.state and random.getstate() == python_state
     pending.backward()  # autograd would refuse if it had seen a write to what it saved
+
+
+def test_an_optimizer_keeps_its_state(device, either_way):
+    weight = nn.Parameter(torch.ones(4, device=device))
+    weight.grad, optimizer = torch.ones_like(weight), torch.optim.AdamW([weight], foreach=True)
+    optimizer.step()
+    before = copy.deepcopy([weight, optimizer.state[weight]])
+    assert "adam.py" in str(pipeline.explain(optimizer.step))
+    torch.testing.assert_close([weight, optimizer.state[weight]], before, rtol=0, atol=0)
 
 
 def test_writes_are_undone_after_an_error_and_outside_graphs(device):
@@ -312,9 +322,10 @@ def test_a_probe_sees_each_launch_and_times_it_on_copies(driver, monkeypatch):  
         times.append(autotune.time_launch(launches, owners, arguments))
 
     monkeypatch.setattr(autotune, "_time", time)
+    monkeypatch.setattr(CompiledGraph, "entry", lambda graph, _: graph)
     (graph, kernel), times = launching_graph(), []
     graph.probe, kernel.written = probe, (1,)
-    graph.entry(torch.device("cuda:0"))([torch.ones(24), 0.5])
+    graph._build(torch.device("cuda:0"))([torch.ones(24), 0.5])
     (_, _, trial, _), (_, _, real, _) = driver.launches
     assert times == [0.25] and [a == b for a, b in zip(trial[:4], real)] == [1, 0, 1, 1]
 
