@@ -243,3 +243,23 @@ def test_indexed_write_to_a_transposed_cache_does_not_copy_it(device):
     record = check(fn, cache, key, torch.tensor([5], device=device), exact=True)
     assert record.launches == 1
     assert not record.graphs[0].plan.named("host.alloc")
+
+
+def after_a_dead_reduction(x, z):
+    x.add_(torch.ones_like(z).gather(0, z.argmax(0, True))[0])
+
+
+def beside_a_dead_reduction(x, z):
+    after_a_dead_reduction(x, z)
+    return z + 1
+
+
+def through_an_expansion(x, z):
+    x.expand(3, -1, -1).fill_(1)
+
+
+@pytest.mark.parametrize(
+    "fn", [after_a_dead_reduction, beside_a_dead_reduction, through_an_expansion]
+)
+def test_an_update_happens_once(device, fn):
+    check(fn, torch.randn(4, 7, device=device), torch.randn(3, 4, 7, device=device), exact=True)

@@ -9,7 +9,7 @@ from pipeline.passes.fuse.kernels import describe_launch, flatten_axes, order_ax
 from pipeline.passes.fuse.nest import Nest
 from pipeline.passes.fuse.program import Def, Memory, Place, Program
 from pipeline.passes.fuse.splitting import count_parts
-from pipeline.passes.fuse.steps import PART, Step
+from pipeline.passes.fuse.steps import PART, Step, needed
 from pipeline.symbolic import Expr
 from pipeline.targets.gpu import Gpu
 
@@ -89,7 +89,7 @@ class _Rewriter:
         order_axes(
             nest, [(a.address, nest.bytes(a) * (1.01 if a.writes else 1)) for a in in_memory]
         )
-        steps = _needed(self._resolve_anchors(nest))
+        steps = _stores_last(needed(self._resolve_anchors(nest)))
         if not steps:
             return
         traffic = self._traffic(nest, steps)
@@ -187,13 +187,6 @@ def _bytes(nest: Nest, step: Step) -> int:
     return nest.elements(step.exprs[0]) * ELEMENT_BYTES[step.dtype]
 
 
-def _needed(steps: list[Step]) -> list[Step]:
-    """The steps that some store depends on, with the stores last."""
-    live: set[Step] = set()
-    names: set[str] = set()
-    for step in reversed(steps):
-        if step in live or step.op == "store" or (step.op == "indirect" and step.data[0] in names):
-            live.update((step, *step.args))
-            names.update(*(e.symbols for e in step.exprs))
-    position = {step: at for at, step in enumerate(steps) if step in live}
-    return sorted(position, key=lambda s: (1, position[s.args[0]]) if s.op == "store" else (0, 0))
+def _stores_last(steps: list[Step]) -> list[Step]:
+    position = {step: at for at, step in enumerate(steps)}
+    return sorted(steps, key=lambda s: (1, position[s.args[0]]) if s.op == "store" else (0, 0))

@@ -9,18 +9,18 @@ from pipeline.passes.fuse.dag import Dag, Vertex
 from pipeline.passes.fuse.nest import Nest, Node
 from pipeline.passes.fuse.program import Def, HostOp, Program
 from pipeline.passes.fuse.splitting import note_inner_dimensions, wants_split
-from pipeline.passes.fuse.steps import PART, Evaluator, Index, Symbols
+from pipeline.passes.fuse.steps import PART, Evaluator, Index, Symbols, needed
 from pipeline.targets.gpu import Gpu
 
 
 def build_nodes(program: Program, gpu: Gpu) -> Dag:
     symbols, order = Symbols(program.bounds), _Dependences()
     program.bounds.declare(PART, 0, None, hint=0)
+    nests = _live_nests(program, symbols)
     for item in program.items:
         if isinstance(item, HostOp):
             order.add_host_op(item)
-        elif item.anchor or not item.dtype:
-            nest = _nest(item, symbols)
+        elif nest := nests.get(item):
             # A value's own memory is best filled as soon as it is known, which frees its inputs.
             is_home = item.kind == "write" and item.operands[0].home is item
             priority = item.operands[0].order + 0.5 if is_home else item.order
@@ -31,6 +31,21 @@ def build_nodes(program: Program, gpu: Gpu) -> Dag:
                 order.add_nest(part, priority)
     order.dag.schedule()
     return order.dag
+
+
+def _live_nests(program: Program, symbols: Symbols) -> dict[Def, Nest]:
+    """An anchor may turn out unused, as an index into a constant does. It must not merge: were it
+    a reduction, the kernel would be left with an axis along which its stores are repeated.
+    """
+    starts = (op for op in program.items if isinstance(op, Def) and (op.anchor or not op.dtype))
+    nests = {op: _nest(op, symbols) for op in starts}
+    fetched: set[Def] = set()
+    for op, nest in reversed(list(nests.items())):
+        if op.kind in ("write", "scatter") or not fetched.isdisjoint(op.results or [op]):
+            fetched.update(step.data for step in nest.steps() if step.op == "fetch")
+        else:
+            del nests[op]
+    return nests
 
 
 def _axes(shape: Index, symbols: Symbols) -> tuple[list[str], Index]:
@@ -60,7 +75,7 @@ def _nest(op: Def, symbols: Symbols) -> Nest:
         body.add("store", op, value.dtype, (op.place, kind), exprs, value, mask)
     else:
         body.add("define", op, op.dtype, op, index, body.compute(op, index))
-    nest = Nest(symbols, axes, [Node(op.order, body.steps, _total(index))])
+    nest = Nest(symbols, axes, [Node(op.order, needed(body.steps), _total(index))])
     nest.refine()
     return nest
 

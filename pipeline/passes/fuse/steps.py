@@ -39,6 +39,18 @@ class Step:
     location: ir.Location
 
 
+def needed(steps: list[Step]) -> list[Step]:
+    """The steps that some store or definition depends on."""
+    live: set[Step] = set()
+    names: set[str] = set()
+    for step in reversed(steps):
+        is_root = step.op in ("store", "define")
+        if is_root or step in live or (step.op == "indirect" and step.data[0] in names):
+            live.update((step, *step.args))
+            names.update(*(e.symbols for e in step.exprs))
+    return [step for step in steps if step in live]
+
+
 class Symbols:
     """Makes the symbols of axes and of indices from memory, which are unique in a function."""
 

@@ -54,6 +54,8 @@ class Emitter:
         self.layout = Layout(schedule, ranges.bounds, ir.get(kernel, "backwards", False))
         self.swept = self.layout.swept_axes
         self.grid_axes = {axis for dim in schedule.dims if dim.kind == "grid" for axis in dim.axes}
+        spread = (dim for dim, program in self.layout.program.items() if program != 0)
+        self._spread_axes = {axis for dim in spread if dim.kind == "grid" for axis in dim.axes}
         self.ops = ir.ops(ir.body(kernel))
         self.symbols: dict[str, ir.Value] = {}
         self.final = True  # no later sweep loads again
@@ -306,6 +308,9 @@ class Emitter:
             scope.build.op("kern.barrier")
         for op in stores:
             scope.build.location, axes = op.location, ir.get(op, "axes")
+            is_update = self._in_place(op) or ir.get(op, "kind") not in ("unique", "set")
+            if is_update and (repeated := self._spread_axes - set(axes)):
+                raise ir.error(op, f"would update memory again along the axes {sorted(repeated)}")
             ir.put(self._copy(scope, op, axes), axes=scope.lanes(axes))
 
     def _partial(self, scope: _Scope, op: ir.Op) -> Partial:

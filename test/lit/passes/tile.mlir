@@ -149,3 +149,15 @@
   scf.if %flag {
   }
 }) {sym_name = "control_flow", facts = [{}]} : () -> ()
+
+// -----
+
+"kern.func"() ({
+^bb0(%p: !kern.ptr<f32>, %x: f32):
+  %true = arith.constant true
+  %zero = arith.constant 0 : index
+  %n = arith.constant 100000 : index
+  %i = "kern.axis"(%n) {number = 0} : (index) -> index
+  // expected-error @below {{would update memory again along the axes [0]}}
+  "kern.store"(%p, %zero, %true, %x) {axes = [], kind = "sum"} : (!kern.ptr<f32>, index, i1, f32) -> ()
+}) {sym_name = "update_lacks_a_parallel_axis", facts = [{}, {}]} : () -> ()
