@@ -58,13 +58,9 @@ class Sizes:
 
     def _solve(self, size: Expr, code: str, origin: str) -> bool:
         """Defines the one unknown of `size == code`, if `size` is linear in it."""
-        unknown = size.symbols - self._symbols.keys()
-        if len(unknown) != 1:
+        if (solvable := size.linear_in_unknown(self._symbols)) is None:
             return False
-        (name,) = unknown
-        slope, rest = size.linear(name)
-        if name in slope.symbols | rest.symbols:
-            return False
+        name, slope, rest = solvable
         if rest != 0:
             code = f"{code} - {self.code(rest)}"
         if slope != 1:

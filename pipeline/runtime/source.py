@@ -78,13 +78,9 @@ class Source:
 
     def _solve(self, value: Expr, code: str) -> bool:
         """Binds the one unknown of `value == code`, if `value` is linear in it."""
-        unknown = value.symbols - self.bound
-        if len(unknown) != 1:
+        if (solvable := value.linear_in_unknown(self.bound)) is None:
             return False
-        (name,) = unknown
-        slope, rest = value.linear(name)
-        if name in slope.symbols | rest.symbols:
-            return False
+        name, slope, rest = solvable
         if rest != 0:
             code = f"({code} - ({rest}))"
         if slope != 1:

@@ -185,6 +185,13 @@ class Expr:
                 rest[monomial] = coefficient
         return Expr(slope), Expr(rest)
 
+    def linear_in_unknown(self, known: Iterable[str]) -> tuple[str, Expr, Expr] | None:
+        """The one symbol that is not `known`, with `linear` of it, if this can be solved for it."""
+        name, *others = [*self.symbols.difference(known)] or [""]
+        if not name or others or self.stride(name) is None:
+            return None
+        return name, *self.linear(name)
+
     def stride(self, name: str) -> Expr | None:
         """How far one step of the symbol `name` moves this; None if that depends on `name`."""
         slope, rest = self.linear(name)
