@@ -7,7 +7,7 @@ from difflib import get_close_matches
 
 from pipeline import ir
 from pipeline.opt.diagnostics import Diagnostic, Failure
-from pipeline.opt.source import MAX_NESTING
+from pipeline.opt.limits import MAX_NESTING
 from pipeline.passes.base import KernelPass, Pass, Upstream
 from pipeline.passes.registry import PASSES
 from pipeline.passes.text import options_of, spelt

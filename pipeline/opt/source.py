@@ -1,4 +1,4 @@
-"""The input: reading, splitting and parsing it, within limits that keep MLIR's parser safe."""
+"""The input: reading, splitting and parsing it."""
 
 import codecs
 import re
@@ -11,16 +11,11 @@ from pathlib import Path
 from pipeline import ir
 from pipeline.ir import mlir
 from pipeline.opt.diagnostics import PARSED, Diagnostic, Failure
+from pipeline.opt.limits import MAX_BYTES, MAX_NESTING, excess
 
-MAX_BYTES = 16 << 20
-MAX_NESTING = 200
 SPLIT_MARKER = "// -----"
 
 _BYTECODE = b"ML\xefR"
-_TOKEN = re.compile(
-    r'"(?:[^"\\\n]|\\.)*+"?|//.*|->|>=|<='
-    r"|(?P<open>[(\[{<])|(?P<close>[)\]}>])|(?P<alias>[#!][\w$.]+)(?P<defined>\s*=)?"
-)
 _REPRODUCER = re.compile(
     r'\{-#\s*external_resources: \{\s*mlir_reproducer: \{\s*pipeline: "(.*)"[^#]*#-\}'
 )
@@ -48,9 +43,11 @@ class Source:
     def parse(self, part: range) -> ir.Module:
         """Parses and verifies a part, whose ops get their places in the whole file."""
         if self.bytecode:
-            return ir.parse(self.bytecode)  # type: ignore[arg-type]
+            return self._from_bytecode()
         text = "\n" * (part.start - 1) + "\n".join(self.lines[part.start - 1 : part.stop - 1])
-        self._check_nesting(text)
+        if passed := excess(text):
+            message = f"{passed[0]}, which is the limit"
+            raise Failure(Diagnostic(message, self.name, *_place(text, passed[1])))
         module = ir.parse(text)
         for op in (module.operation, *ir.walk(module.operation)):
             op.location = self._named(op.location)
@@ -64,22 +61,16 @@ class Source:
             return mlir.Location.file(self.name, place.start_line, place.start_col)
         return place
 
-    def _check_nesting(self, text: str) -> None:
-        """An alias counts as deep as what it stands for."""
-        depth, defining, aliases = 0, "", dict[str, int]()
-        for token in _TOKEN.finditer(text):
-            if token["defined"] and not depth:
-                defining = token["alias"]
-                continue
-            depth = max(0, depth + bool(token["open"]) - bool(token["close"]))
-            reached = depth + aliases.get(token["alias"], 0)
-            if reached > MAX_NESTING:
-                message = f"nested more than {MAX_NESTING} levels deep, which is the limit"
-                raise Failure(Diagnostic(message, self.name, *_place(text, token.start())))
-            if defining:
-                aliases[defining] = max(aliases.get(defining, 0), reached)
-            if token["close"] and not depth:
-                defining = ""
+    def _from_bytecode(self) -> ir.Module:
+        module = ir.parse(self.bytecode)  # type: ignore[arg-type]
+        level = [module.operation]
+        for _ in range(MAX_NESTING):
+            blocks = (block for op in level for region in op.regions for block in region.blocks)
+            level = [op for block in blocks for op in ir.ops(block) if len(op.regions)]
+        if level:
+            message = f"nested more than {MAX_NESTING} levels deep, which is the limit"
+            raise Failure(Diagnostic(message, self.name, 1, 1))
+        return module
 
 
 def _place(text: str, offset: int) -> tuple[int, int]:

@@ -1,6 +1,7 @@
 """`pipeline-opt` as a command: inputs, flags, errors and exit statuses. test/lit has the passes."""
 
 import codecs
+import io
 import os
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from typing import NamedTuple
 
 import pytest
 
+from pipeline import ir
 from pipeline.opt import driver, source
 from pipeline.passes.registry import PASSES, graph_passes, kernel_passes
 
@@ -68,12 +70,20 @@ def test_command_reads_stdin_with_neither_torch_nor_triton():
 
 
 def test_native_crash_becomes_a_message():
-    """MLIR recurses on each minus sign, and the nesting limit counts only brackets."""
-    text = f"#map = affine_map<(d0) -> ({'- ' * 500_000}d0)>"
-    command = ["sh", "-c", 'ulimit -s 4096; ulimit -c 0; exec "$@"', "sh", sys.executable, TOOL]
-    done = subprocess.run(command, input=text, capture_output=True, text=True)
+    crashing = (
+        "import os, sys; from pipeline import opt; from pipeline.opt import driver; "
+        "driver.run = lambda _: os.abort(); sys.exit(opt.main())"
+    )
+    command = ["sh", "-c", 'ulimit -c 0; exec "$@"', "sh", sys.executable, "-c", crashing]
+    done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 1
-    assert done.stderr.startswith("pipeline-opt: error: stopped by SIGSEGV")
+    assert done.stderr.startswith("pipeline-opt: error: stopped by SIGABRT")
+
+
+def test_deep_bytecode_is_refused(opt):
+    with ir.session():
+        ir.parse("module {" * 300 + "}" * 300).operation.write_bytecode(stream := io.BytesIO())
+    assert_refused(opt(stream.getvalue()), "in.mlir:1:1: error: nested more than")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -153,6 +163,11 @@ def test_limits(opt):
     assert_refused(opt(nested(50_000)), f"in.mlir:{limit + 1}:8: error: nested more than {limit}")
     aliases = "#a0 = []\n" + "".join(f"#a{n + 1} = [#a{n}]\n" for n in range(999))
     assert_refused(opt(aliases), f"in.mlir:{limit + 1}:", "nested more than")
+    for chain in ("- " * 500_000, "d0 mod 3 + " * 500):
+        assert_refused(opt(f"#m = affine_map<(d0) -> ({chain}d0)>"), "in.mlir:1:", "nested more")
+    doubling = "#a0 = [1]\n" + "".join(f"#a{n + 1} = [#a{n}, #a{n}]\n" for n in range(60))
+    assert_refused(opt(doubling), "in.mlir:", "an alias stands for more than")
+    assert_refused(opt(f"#n = {'9' * 999_999} : i4000000"), "in.mlir:1:6: error: a number has")
     product = "*".join(f"(a{n} + 1)" for n in range(64))
     for size, reason in ((product, "4096 terms"), ("-" * 99_999, "expression"), ("\\FF", "malf")):
         assert_refused(opt(GRAPH.replace("1025", size)), "in.mlir:4:8: error: ", reason)
