@@ -444,7 +444,7 @@ def is_in_backward() -> bool:
 
 def compile_settings(compiled: Any) -> tuple[Any, Any]:
     """What `torch.compile` was given: the function or module, and the backend if there is one."""
-    frames = torch._dynamo.eval_frame
+    frames: Any = torch._dynamo.eval_frame
     if isinstance(compiled, frames.OptimizedModule):
         original, context = compiled._orig_mod, compiled.dynamo_ctx
     elif (original := frames.innermost_fn(compiled)) is not compiled:
@@ -490,6 +490,17 @@ def traced_code() -> list[Any]:
 compiled_versions = torch._C._dynamo.eval_frame._debug_get_cache_entry_list  # of a code object
 forget_compiles = torch._C._dynamo.eval_frame.reset_code
 outside_dispatch_modes = torch.utils._python_dispatch._disable_current_modes
+
+
+@contextmanager
+def compiling_all_now() -> Iterator[None]:
+    """No graph comes from a cache, and a backward graph does not wait for its first use."""
+    config: Any = torch.compiler.config
+    with (
+        config.patch(force_disable_caches=True),
+        functorch_config.patch(force_non_lazy_backward_lowering=True),
+    ):
+        yield
 
 
 @contextmanager

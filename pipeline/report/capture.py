@@ -81,10 +81,7 @@ class Capture:
         kept = {k: v for k, v in (options or {}).items() if k not in _DROPPED_OPTIONS}
         listening = fx_compile.listener.set(partial(self._note_graph, frame))
         try:
-            with (
-                torch.compiler.config.patch(force_disable_caches=True),
-                torch_private.functorch_config.patch(force_non_lazy_backward_lowering=True),
-            ):
+            with torch_private.compiling_all_now():
                 compiled = backend.backend(gm, inputs, options=kept)
         finally:
             fx_compile.listener.reset(listening)

@@ -194,7 +194,9 @@ def _take(function: ir.Op, name: str) -> Any:
 
 def _fused_lines(function: ir.Op) -> dict[Place, list[str]]:
     ops = [op for op in ir.walk(function) if op.name != "arith.constant"]
-    work = [op for op in ops if op.name not in _PLUMBING]
+    stores = [op.location for op in ops if op.name == "kern.store"]
+    widened = [op for op in ops if op.name == "arith.extui" and op.location in stores]  # booleans
+    work = [op for op in ops if op.name not in _PLUMBING and op not in widened]
     lines: dict[Place, dict[str, None]] = {}
     for op in work or ops:
         label, file, line = ir.source_of(op.location)

@@ -47,8 +47,8 @@ def _table(rows: Iterable[Row]) -> Iterator[str]:
         if place:
             yield f"{start}{place}  {text}".rstrip()
         else:
-            indents = {"initial_indent": start, "subsequent_indent": margin + "  "}
-            yield from textwrap.TextWrapper(_WIDTH, **indents, break_long_words=False).wrap(text)
+            wrapper = textwrap.TextWrapper(_WIDTH, start, margin + "  ", break_long_words=False)
+            yield from wrapper.wrap(text)
         last = label
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch.nn.modules.lazy import LazyModuleMixin
-from torch.nn.parameter import UninitializedTensorMixin, is_lazy
+from torch.nn.parameter import UninitializedBuffer, UninitializedParameter, is_lazy
 
 from pipeline import torch_private
 
@@ -74,7 +74,7 @@ class Journal:
         """Arranges for one object to be put back, and returns the objects that it refers to."""
         later = self._undo.callback
         match value:
-            case LazyModuleMixin() | UninitializedTensorMixin():
+            case LazyModuleMixin() | UninitializedParameter() | UninitializedBuffer():
                 pass  # the first call makes the weights, for good
             case torch.Tensor():
                 later(_tensor_restorer(value))

@@ -135,11 +135,12 @@ class _Generator:
         if self.gpu is None:
             return
         current, local = self.refer(torch_private.current_cuda_device), self.refer(cuda.per_thread)
-        self.line(f"if {current}() != {self.gpu} or {self.gpu} not in {local}.devices:")
+        self.line(f"_local = {local}.__dict__")  # each look-up in a thread's storage is slow
+        self.line(f"if {current}() != {self.gpu} or {self.gpu} not in _local['devices']:")
         self.line(f"    return {self.refer(cuda.enter)}({self.gpu}, main, _arguments)")
         if self.kernels:
             self.line(f"_stream = {self.refer(torch_private.current_raw_stream)}({self.gpu})")
-            self.line(f"_scratch, _config, _slots = {local}.state")
+            self.line("_scratch, _config, _slots = _local['state']")
 
     def _take_arguments(self) -> None:
         arguments = list(enumerate(self.plan.values[: self.plan.argument_count]))

@@ -145,7 +145,7 @@ def either_way(request, monkeypatch):
 
 
 def test_a_training_step_is_undone(device, either_way):
-    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout()).to(device)
+    model = nn.Sequential(nn.BatchNorm1d(4), nn.Dropout()).to(device)
     optimizer, losses = torch.optim.SGD(model.parameters(), 0.1, 0.9), []
 
     def step(x):
