@@ -58,6 +58,21 @@ def _wait_first(ptx: str) -> str:
     return ptx[:start] + _WAIT + ptx[start:]
 
 
+def _with_own_files(ttir: str) -> str:
+    """Triton gives each line the file of the kernel's function, unless its location is a call."""
+    files = dict(re.findall(r'^(#loc\d*) = loc\((".*"):\d+:\d+\)$', ttir, re.MULTILINE))
+    if len(set(files.values())) < 2:
+        return ttir
+    named = re.compile(r'^(#loc\d*) = loc\((".*"\((#loc\d*)\))\)$', re.MULTILINE)
+    own = re.findall(r"^  \}\) .* loc\((#loc\d*)\)$", ttir, re.MULTILINE)
+
+    def as_call(found: re.Match[str]) -> str:
+        is_call = found[3] in files and found[1] not in own
+        return f"{found[1]} = loc(callsite({found[2]} at {found[3]}))" if is_call else found[0]
+
+    return named.sub(as_call, ttir)
+
+
 def _target(name: str) -> Any:
     return GPUTarget("cuda", describe(name).capability, WARP)
 
@@ -78,7 +93,7 @@ def compile_ttir(request: Request) -> Binary:
     )
     context = _context(backend)
     with tempfile.NamedTemporaryFile("w", suffix=".ttir", encoding="utf-8") as file:
-        file.write(request.ttir)
+        file.write(request.ttir if request.options else _with_own_files(request.ttir))
         file.flush()
         code = ir.parse_mlir_module(file.name, context)
     code.context = context
@@ -89,8 +104,9 @@ def compile_ttir(request: Request) -> Binary:
     metadata, made = {"target": target, **vars(options)}, {}
     for name, stage in stages.items():
         code = stage(code, metadata)
-        if name == "ptx" and describe(request.target).starts_early:
-            code = _wait_first(code)
+        if name == "ptx":
+            code = code.encode("ascii", "replace").decode()  # ptxas refuses "é.py" in a comment
+            code = _wait_first(code) if describe(request.target).starts_early else code
         made[name] = code
     if metadata["global_scratch_size"] or metadata["profile_scratch_size"]:
         raise RuntimeError("the kernel needs scratch memory, which launches do not provide")

@@ -296,7 +296,7 @@ def test_the_page_links_every_level_and_loads_nothing(device, tmp_path):
 
 def test_users_text_stays_text(device, tmp_path):
     words = """return x.exp()  # </script><script>alert("é 日本")</script> &amp; <!-- '"""
-    file = tmp_path / "é 日本" / "<img src=x onerror='a'> & loc(.py"
+    file = tmp_path / "é 日本" / "<img src=x onerror='a'> é & loc(.py"
     file.parent.mkdir()
     file.write_text(f"def fn(x):\n    {words}\n", "utf-8")
     fn = runpy.run_path(str(file))["fn"]
@@ -374,6 +374,17 @@ def test_binaries_have_their_own_lines_even_from_the_disk_cache(device, monkeypa
         assert f'File "{__file__}", line {line}' in listing
 
 
+def test_a_kernel_from_two_files_has_the_lines_of_both(device, tmp_path):
+    (file := tmp_path / "other.py").write_text("def inner(x):\n    return x.exp()\n")
+    inner = runpy.run_path(str(file))["inner"]
+    with recording() as record:
+        pipeline.compile(lambda x: here(inner(x)), fullgraph=True)(torch.ones(8, device=device))
+    ptx = record.kernels[0].ptx
+    files = dict(re.findall(r'\.file\s+(\d+) "(.*?)"', ptx))
+    found = {(files[n], int(line)) for n, line in re.findall(r"\.loc\s+(\d+) ([1-9]\d*)", ptx)}
+    assert found == {(str(file), 2), (__file__, line_of(here, "return"))}
+
+
 def profiled(device, *activities):
     compiled, inputs = pipeline.compile(normalize, fullgraph=True), normalize_inputs(device)
     expected = compiled(*inputs)
@@ -385,7 +396,7 @@ def profiled(device, *activities):
 def test_a_profile_has_the_source_line_of_each_launch_and_call(device):
     names = [event.name for event in profiled(device, torch.profiler.ProfilerActivity.CPU)]
     assert f"aten.mm.default (test_explain.py:{line_of(normalize, '@ w')})" in names
-    assert any(name.startswith("sum_exp_div_0 (test_explain.py:") for name in names)
+    assert f"sum_exp_div_0 (test_explain.py:{line_of(normalize, 'y / total')})" in names
 
 
 @needs_gpu

@@ -102,7 +102,9 @@ class _Rewriter:
         name = self.table.name(launch, nest.symbols.bounds, flops * nest.points(nest.axes), traffic)
         self.names[nest] = name
         self.need(launch.buffers)
-        self.build.location = steps[-1].location
+        # A store has the line of the op that wants the result, so the last computation's is used.
+        work = [step for step in steps if step.op in ("pointwise", "reduce", "scan")]
+        self.build.location = (work or steps)[-1].location
         attributes = {"kernel": name, "scalars": symbolic.join(launch.scalars)}
         self.moved.add(self.build.op("host.launch", launch.buffers, [], attributes))
 
