@@ -200,3 +200,10 @@ def test_more_elements_than_32_bits_can_count():
     compile = pipeline.compile(fullgraph=True, options={"fallback": "error"})
     assert torch.equal(compile(lambda x: x * 2 + 1)(x), x * 2 + 1)
     assert compile(lambda x: x.sum())(x) == sum(piece.sum() for piece in x.split(1 << 27))
+
+
+def test_flops_count_shared_work_and_a_row_s_work_once():
+    def fn(x):
+        return x.exp() * x.exp().sum(1, keepdim=True).sin()
+
+    assert only_kernel(fn, torch.ones(64, 100)).flops == 3 * 6400 + 64

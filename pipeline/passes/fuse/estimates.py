@@ -15,6 +15,7 @@ from pipeline.symbolic import INF
 from pipeline.targets.gpu import Gpu
 
 _COLUMN_BYTES = 128  # the width of a program that reduces down columns
+_LEAST_COLUMN_BYTES = 32  # to which `tile` narrows one, if it is not split
 _LARGE = 8  # a tensor counts as a stream if it has this share of the points
 
 
@@ -29,14 +30,14 @@ def is_adjacent(read: Access, axis: str) -> bool:
     return (step.exprs[step.data.inner] if follows_sources else read.address).stride(axis) == 1
 
 
-def spread(nest: Nest, reduced: frozenset[str]) -> tuple[int, bool]:
+def spread(nest: Nest, reduced: frozenset[str], width: int = _COLUMN_BYTES) -> tuple[int, bool]:
     """How many programs the axes that are kept can occupy, and whether their loads are narrow."""
     kept, read = [axis for axis in nest.axes if axis not in reduced], largest_read(nest)
     across = next((axis for axis in kept if read and is_adjacent(read, axis)), None)
     if read is None or across is None:
         return max(1, nest.points(kept)), False
     element = nest.bytes(read) / max(nest.points(read.address.symbols & {*nest.axes}), 1)
-    programs = ceil(nest.points(kept) * element / _COLUMN_BYTES)
+    programs = ceil(nest.points(kept) * element / width)
     return max(1, programs), nest.points([across]) % SIZE_MULTIPLE != 0
 
 
@@ -78,7 +79,7 @@ class Estimates:
         combined = next((s for s in nest.steps() if s.op in ("reduce", "scan")), None)
         programs, narrow = INF, False
         if combined and not nest.counts:
-            programs, narrow = spread(nest, combined.exprs[0].symbols)
+            programs, narrow = spread(nest, combined.exprs[0].symbols, _LEAST_COLUMN_BYTES)
         instructions = sum(map(_instructions, nest.steps()))
         return Work(moved, points, instructions, streams, bool(combined), programs, narrow)
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import cmp_to_key
+from math import prod
 from typing import Any, NamedTuple
 
 from pipeline import ir, symbolic
@@ -39,6 +40,23 @@ class Launch:
     kernel: Kernel
     buffers: list[ir.Value]
     scalars: list[Expr]
+
+
+def count_flops(kernel: Kernel, sizes: list[int]) -> int:
+    """Each operation but a cast counts once for each point of the axes that its operands have."""
+    varies: list[set[str]] = []
+    indices: dict[str, set[str]] = {}
+    total = 0
+    for step in kernel.body:
+        names = set().union(*(varies[at] for at in step.args))
+        for name in (name for e in step.exprs for name in e.symbols):
+            names |= indices.get(name, {name})
+        if step.op in ("pointwise", "reduce", "scan") and step.data != "cast":
+            total += prod(size for at, size in enumerate(sizes) if f"x{at}" in names)
+        if step.op == "indirect":
+            indices[step.data[0]] = names
+        varies.append(names - step.exprs[0].symbols if step.op == "reduce" else names)
+    return total
 
 
 def order_axes(nest: Nest, accesses: list[tuple[Expr, float]]) -> None:

@@ -5,7 +5,7 @@ from pipeline.dialects import host
 from pipeline.dialects.base import ELEMENT_BYTES
 from pipeline.passes.fuse.dag import Vertex
 from pipeline.passes.fuse.emit import KernelTable
-from pipeline.passes.fuse.kernels import describe_launch, flatten_axes, order_axes
+from pipeline.passes.fuse.kernels import count_flops, describe_launch, flatten_axes, order_axes
 from pipeline.passes.fuse.nest import Nest
 from pipeline.passes.fuse.program import Def, Memory, Place, Program
 from pipeline.passes.fuse.splitting import count_parts
@@ -93,13 +93,11 @@ class _Rewriter:
         if not steps:
             return
         traffic = self._traffic(nest, steps)
-        flops = sum(
-            step.op in ("pointwise", "reduce", "scan") and step.data != "cast" for step in steps
-        )
         backwards = self._runs_backwards(nest, steps)
         flatten_axes(nest, steps)
         launch = describe_launch(nest, steps, parts, backwards)
-        name = self.table.name(launch, nest.symbols.bounds, flops * nest.points(nest.axes), traffic)
+        flops = count_flops(launch.kernel, [nest.points([axis]) for axis in nest.axes])
+        name = self.table.name(launch, nest.symbols.bounds, flops, traffic)
         self.names[nest] = name
         self.need(launch.buffers)
         # A store has the line of the op that wants the result, so the last computation's is used.
