@@ -14,7 +14,7 @@ import torch
 
 from pipeline import progress
 from pipeline.dialects.kern import ALIGNMENT, Facts
-from pipeline.errors import PipelineError
+from pipeline.errors import InternalError, PipelineError
 from pipeline.runtime import cuda, tensors
 from pipeline.runtime.kernel import Kernel, Variant, assemble
 from pipeline.targets import cache
@@ -77,7 +77,7 @@ class Tuner(set[Any]):
                 launches[rank] = launch
             except PipelineError as reason:  # such as too many registers for its threads
                 reasons.append(reason)
-                log.info("schedule %d of %s cannot run: %s", rank, kernel.name, reason)
+                _left_out(kernel, rank, reason)
         if not launches:
             raise reasons[0]
         times = dict(zip(launches, _time(self.launches, list(launches.values()), trial)))
@@ -114,6 +114,11 @@ def time_launch(
         return _time(launches, [launch], trial)[0]
 
 
+def _left_out(kernel: Kernel, rank: int, reason: PipelineError) -> None:
+    level = logging.WARNING if isinstance(reason, InternalError) else logging.INFO
+    log.log(level, "schedule %d of %s is left out: %s", rank, kernel.name, reason)
+
+
 def _assemble(variants: Iterable[Variant], device: int) -> None:
     with suppress(PipelineError):  # the trial finds out which one Triton refuses
         assemble(variants, cuda.target_of(device))
@@ -139,7 +144,7 @@ def _candidates(kernel: Kernel, facts: tuple[Facts, ...], device: int) -> dict[i
                 variant = kernel.alternatives[rank - 1](facts) if rank else first
                 distinct.setdefault(_identity(variant), (rank, variant))
             except PipelineError as reason:
-                log.info("schedule %d of %s does not compile: %s", rank, kernel.name, reason)
+                _left_out(kernel, rank, reason)
         kernel.candidates[facts] = dict(distinct.values()) or {0: first}
     return kernel.candidates[facts]
 

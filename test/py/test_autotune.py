@@ -8,7 +8,7 @@ import torch
 from helpers import check
 from test_runtime import buffer, driver, graph_of  # noqa: F401
 
-from pipeline import PipelineError, symbolic
+from pipeline import InternalError, symbolic
 from pipeline.dialects.kern import Facts
 from pipeline.runtime import autotune, cuda
 from pipeline.runtime.kernel import Kernel, Variant
@@ -41,7 +41,7 @@ def tuned_entry(timer, threads=(32, 64, 32, 128, None)):
         def lower(facts):
             timer.lowered.append(count)
             if count is None:
-                raise PipelineError("no such schedule")
+                raise InternalError("no such schedule")
             binaries = {"sm_90": Binary("k", "", b"", count, 0)}
             signature = ("!tt.ptr<f32>", "!tt.ptr<f32>", "i32", "f32")
             grid = symbolic.parse_list("a2")
@@ -64,6 +64,12 @@ def tuned_entry(timer, threads=(32, 64, 32, 128, None)):
 
 def last_threads(timer):
     return timer.driver.launches[-1][0][3]
+
+
+def test_a_bug_in_one_schedule_is_told(timer, caplog):
+    tuned_entry(timer)
+    (warning,) = [record for record in caplog.records if record.levelname == "WARNING"]
+    assert "schedule 4 of" in warning.message and "no such schedule" in warning.message
 
 
 def test_the_fastest_distinct_schedule_is_timed_once_for_each_variant(timer):
