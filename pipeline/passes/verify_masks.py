@@ -48,13 +48,17 @@ class VerifyMasks(Pass):
         if any(op.name.startswith("graph.") for op in ir.walk(copy.operation)):
             for step in graph_passes(self.target):
                 step.run(copy)
-        kernels = ir.top_level(copy, "kern.func")
-        findings = [finding for kernel in kernels for finding in self.prove(kernel).findings]
-        for finding in findings:
-            finding.location.emit_error(finding.message)
-        if findings:
+        errors = []
+        for kernel in ir.top_level(copy, "kern.func"):
+            findings = self.prove(kernel).findings
+            for finding in findings:
+                finding.location.emit_error(finding.message)
             count = f"{len(findings)} obligation" + "s" * (len(findings) > 1)
-            raise ir.error(module.operation, f"has {count} that could not be proved")
+            errors += [(kernel, f"has {count} that could not be proved")] if findings else []
+        for kernel, message in errors[:-1]:
+            kernel.location.emit_error(f"'{kernel.name}' op {message}")
+        if errors:
+            raise ir.error(*errors[-1])
 
     def prove(self, kernel: ir.Op) -> Ledger:
         """What was proved of one kernel, and what was not."""
@@ -63,13 +67,15 @@ class VerifyMasks(Pass):
         ledger, module = Ledger(self.limit), _copy(kernel)
         steps = kernel_passes(self.target, self.choice)
         if kern.is_tiled(kernel):
-            values = (v for op in ir.walk(kernel) for v in (*op.operands, *op.results))
-            values = (*values, *ir.body(kernel).arguments)  # type: ignore[assignment]
+            values = [v for op in ir.walk(kernel) for v in op.results]
+            values += ir.body(kernel).arguments
             done = "tile" if any(ir.type_of(v) == "index" for v in values) else "lower-indices"
             steps = steps[[step.name for step in steps].index(done) + 1 :]
         try:
             ledger.settle(machine.of_input(kernel))
             for step in steps:
+                if ledger.findings:  # each pass relies on what came before
+                    break
                 ledger.stage = step.name
                 _run_checked(step, module, ledger)
         except UnmodelledError as error:
@@ -165,14 +171,15 @@ class _Witness(Emitter):
         return partial
 
     def _place(self, scope: Any) -> Place:
-        live, lane_of = {}, {}
+        live, lane_of, takes = {}, {}, {}
         programs = {dim: terms.variable("part") for dim in self.schedule.dims if dim.parts > 1}
         for binding in scope.bindings:
             dim = binding.piece.dim
             counts = terms.every(_term(margin) >= 0 for margin in binding.margins)
-            live |= {f"x{axis}": counts for axis in dim.axes}
-            programs[dim], lanes = self._locate(binding)
+            programs[dim], lanes, inside = self._locate(binding)
             lane_of |= lanes
+            for axis in dim.axes:
+                live[f"x{axis}"], takes[f"x{axis}"] = counts, inside
         return Place(
             scope.build.point.block,
             {name: value for name, value in self.symbols.items() if name[0] == "k"},
@@ -180,20 +187,22 @@ class _Witness(Emitter):
             live,
             frozenset(f"x{axis}" for axis in self.grid_axes).intersection(live),
             lane_of | self._program_ids(programs),
+            takes,
         )
 
-    def _locate(self, binding: Binding) -> tuple[Term, dict[str, Term]]:
-        """The program along a dimension, and the lanes and counter, that would take a point."""
+    def _locate(self, binding: Binding) -> tuple[Term, dict[str, Term], Term]:
+        """For a point: its program along a dimension, its lanes and counter, and if it is here."""
         piece, dim, flat = binding.piece, binding.piece.dim, ZERO
         for axis, size in zip(dim.axes, dim.sizes):
             flat = flat * _term(size) + terms.variable(f"x{axis}")
         head, length = map(_term, self.layout.head(dim, {}))
-        program, found = ZERO, {}
+        program, found, takes = ZERO, {}, terms.TRUE
         if piece.ragged:
             lane = terms.choose(flat < head, flat, flat - length)
-            lane = terms.choose(terms.within(flat, head, head + length), terms.term(-1), lane)
+            takes = ~terms.within(flat, head, head + length)
         elif dim.kind == "held":
             lane = flat - head - piece.offset
+            takes = terms.within(lane, 0, piece.width)
         else:
             tile, lane = (flat - head) // piece.width, (flat - head) % piece.width
             program = tile if dim.kind == "grid" else tile % dim.parts
@@ -202,7 +211,7 @@ class _Witness(Emitter):
                 found[max(counters, key=lambda name: int(name[1:]))] = tile * piece.width
         for number, step in piece.lanes:
             found[f"l{number}"], lane = lane // step, lane % step
-        return program, found
+        return program, found, takes
 
     def _program_ids(self, programs: dict[Dim, Term]) -> dict[str, Term]:
         ids: dict[str, Term] = {}

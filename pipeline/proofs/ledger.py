@@ -69,9 +69,11 @@ class Ledger:
             if example is None:
                 reason = "z3 reached its limit"
             else:
-                example = {name: n for name, n in example.items() if not name.startswith("@")}
+                example = {name: n for name, n in example.items() if name.isidentifier()}
                 values = ", ".join(f"{name} = {n}" for name, n in example.items())
-                reason = f"it fails for {values}" if values else "it fails"
+                # Little is known of data, so real data may never take such values.
+                reason = "it may fail" if one.goal.is_opaque else "it fails"
+                reason += f" for {values}" if values else ""
             self.report(one.kind, one.op, f"that {one.claim}: {reason}", example)
 
     def report(self, kind: str, op: ir.Op, what: str, example: dict[str, int] | None) -> None:

@@ -71,11 +71,13 @@ def fits(value: Term, width: int) -> Term:
 
 
 def permitted(value: Term, facts: kern.Facts) -> Term:
+    """A premise about a variable. It names the variable's cofactor, so it cannot be a goal."""
+    cofactor = terms.variable(f"{value.label}/{facts.multiple}")
     return every(
         [
             TRUE if facts.min is None else value >= facts.min,
             TRUE if facts.max is None else value <= facts.max,
-            TRUE if facts.multiple == 1 else equal(value % facts.multiple, 0),
+            TRUE if facts.multiple == 1 else equal(value, cofactor * facts.multiple),
         ]
     )
 
@@ -103,11 +105,8 @@ class Reading:
         self.premises: dict[ir.Op, Term] = {}
         self.obligations: list[Obligation] = []
         self.sizes: dict[str, Term] = {}  # of each variable that counts from 0
-        self.counters = {
-            op: f"k{ir.get(op, ORIGIN, at)}"
-            for at, op in enumerate(ir.walk(kernel))
-            if op.name == "scf.for"
-        }
+        self.numbers = {op: ir.get(op, ORIGIN, at) for at, op in enumerate(ir.walk(kernel))}
+        self.counters = {op: f"k{n}" for op, n in self.numbers.items() if op.name == "scf.for"}
         self.facts = self._arguments()
         self.premise = self.facts
         self._declare_positions()
@@ -230,7 +229,7 @@ class Reading:
             lanes, own = set(self.lanes_of(operands)), set(self.named_lanes(op))
             lanes = lanes - own if name == "kern.reduce" else lanes | own
             args = [terms.variable(lane) for lane in sorted(lanes)]
-            label = f"{name} {ir.get(op, ORIGIN, len(self.premises))}"
+            label = f"{name} {self.numbers[op]}"
             return [opaque(f"{label} {at}", args, v) for at, v in enumerate(op.results)]
         if len(op.results) == 1 and (exact := self._exact(op, operands)) is not None:
             return [exact]
@@ -270,7 +269,7 @@ class Reading:
                     chosen = choose(equal(operands[0], number), option, chosen)
                 return chosen
             case "kern.load":
-                label = f"load {ir.get(op, ORIGIN, len(self.premises))}"
+                label = f"load {self.numbers[op]}"
                 data = opaque(label, [operands[0] + operands[1]], op.result)
                 return choose(operands[2], data, _zero_like(data))
             case "arith.select":

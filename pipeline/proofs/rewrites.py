@@ -53,6 +53,7 @@ class _Comparison(Machine):
         super().__init__(kernel)
         self.old, self.ledger = old, ledger
         self.originals = {ir.get(op, ORIGIN): op for op in ir.walk(old.kernel)}
+        self.numbers |= old.numbers
         self.checks_64_bits = _is_bounded(old.kernel)
         self.varies = Uniformity(kernel)  # a hint
         self.dropped: dict[Term, None] = {}  # conditions that loads have lost
@@ -81,22 +82,28 @@ class _Comparison(Machine):
 
     def _check_count(self, original: ir.Op, copies: list[ir.Op]) -> None:
         def runs(premise: Term) -> Term:
-            return every(c for c in terms.conjuncts(premise) if c not in terms.conjuncts(self.launch))
+            return every(
+                c for c in terms.conjuncts(premise) if c not in terms.conjuncts(self.launch)
+            )
 
         times = terms.count(runs(self.premises[copy]) for copy in copies)
         goal = equal(times, terms.count([runs(self.old.premises[original])]))
         self.require("coverage", original, "it runs exactly once wherever it ran", goal)
 
     def _check_order(self, block: ir.Block, last: int) -> int:
+        """Accesses must keep rising numbers, and none may come between the pieces of a loop."""
+        previous = None
         for op in ir.ops(block):
             number = ir.get(op, ORIGIN)
-            if op.name in EFFECTS or (op.name == "scf.for" and self._earlier_piece(op) is None):
-                if number <= last:
+            if op.name in (*EFFECTS, "scf.for"):
+                earlier = self._earlier_piece(op) if op.name == "scf.for" else None
+                if number <= last if earlier is None else earlier != previous:
                     raise UnmodelledError(op, "a change in the order of accesses")
-                last = number
-            start = number if op.name == "scf.for" else last
-            ends = [self._check_order(b, start) for region in op.regions for b in region.blocks]
-            last = max([last, *ends])
+                last = max(last, number)
+            if op.name in EFFECTS or len(op.regions):
+                start, previous = number if op.name == "scf.for" else last, op
+                ends = [self._check_order(b, start) for region in op.regions for b in region.blocks]
+                last = max([last, *ends])
         return last
 
     def _unknown(self, like: ir.Value) -> Term:
@@ -255,8 +262,9 @@ class _Comparison(Machine):
                 self.values[value] = choose(same, was, self._unknown(value))
             kept = map(implies, trust, map(equal, self.block(ir.body(op), inside), yields))
             weaker = [
-                same if self.ledger.holds("mask", self.premise & inside, goal) else
-                self._weaken(same, was)
+                same
+                if self.ledger.holds("mask", self.premise & inside, goal)
+                else self._weaken(same, was)
                 for same, goal, was in zip(trust, kept, were)
             ]
             if weaker == trust:

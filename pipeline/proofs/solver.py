@@ -1,14 +1,13 @@
 """Asks z3 whether a formula always holds. This is the one module that imports it."""
 
 import re
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from pipeline.errors import UnsupportedError
-from pipeline.proofs import terms
-from pipeline.proofs.terms import TRUE, ZERO, Term, implies, within
+from pipeline.proofs import quotients, terms
+from pipeline.proofs.terms import TRUE, Term
 
 # In z3's own steps, which unlike seconds do not depend on the machine or its load.
 DEFAULT_LIMIT = 2_000_000
@@ -21,7 +20,6 @@ _STRATEGIES = (
     ("(check-sat-using qfnra-nlsat)", 0.2),
     ("(check-sat-using (then simplify (with smt :random_seed 1)))", 0.58),
 )
-_MOST_PAIRS = 8
 _VALUE = re.compile(r"\(\|?([^\s()|]+)\|? (\(- )?(\d+)")
 
 
@@ -65,7 +63,7 @@ class Solver:
         self._run(f"(push)\n{_script(formulas)}")
         try:
             for command, share in _STRATEGIES:
-                answer = self._check(command, max(int(self._limit * share), 1))
+                answer = self._check(command, min(max(int(self._limit * share), 1), 2**32 - 1))
                 if answer == "unsat":
                     return Verdict(True)
                 if answer == "sat":
@@ -87,45 +85,9 @@ class Solver:
         return {name: -int(n) if minus else int(n) for name, minus, n in _VALUE.findall(text)}
 
 
-def _multiple(value: Term, divisor: Term) -> Term:
-    """How many times `value` visibly holds `divisor`. Only a hint."""
-    if value is divisor:
-        return terms.ONE
-    if value.op not in ("+", "-", "*"):
-        return ZERO
-    (a, b), (in_a, in_b) = value.args, (_multiple(arg, divisor) for arg in value.args)
-    if value.op == "*":
-        return in_b * a if in_a is ZERO else in_a * b
-    return in_a + in_b if value.op == "+" else in_a - in_b
-
-
-def _without_quotients(formulas: Sequence[Term]) -> list[Term]:
-    """Gives each quotient by anything but a positive number an unknown and a definition.
-
-    z3 also gets a law that it is slow to find: multiples of a divisor are at least that far apart.
-    """
-    new: dict[Term, Term] = {}
-    unknowns: dict[Term, list[Term]] = defaultdict(list)
-    laws = []
-    for old in terms.walk(formulas):
-        new[old] = terms.rebuilt(old, [new[arg] for arg in old.args])
-        if old.op != "div" or (old.args[1].constant or 0) > 0:
-            continue
-        (a, b), unknown = new[old].args, terms.variable(f"@quotient{len(new)}")
-        new[old] = unknown + _multiple(a, b)
-        rest = a - new[old] * b
-        laws += [implies(b > 0, within(rest, 0, b)), implies(b < 0, within(rest, b + 1, 1))]
-        for other in unknowns[b][-_MOST_PAIRS:]:
-            for low, high in ((other, unknown), (unknown, other)):
-                laws.append(implies((b > 0) & (low < high), low * b + b <= high * b))
-                laws.append(implies((b > 0) & (low <= high), low * b <= high * b))
-        unknowns[b].append(unknown)
-    return [*(new[formula] for formula in formulas), *laws]
-
-
 def _script(formulas: Sequence[Term]) -> str:
     """SMT-LIB that asserts `formulas`."""
-    formulas, lines = _without_quotients(formulas), []
+    formulas, lines = quotients.defined(formulas), []
     names: dict[Term, str] = {}
     functions: dict[tuple[object, int], str] = {}
     for found in terms.walk(formulas):

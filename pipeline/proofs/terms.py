@@ -21,9 +21,9 @@ class Term:
     def __init__(self, op: str, args: tuple[Term, ...], label: str | int) -> None:
         self.op, self.args, self.label = op, args, label
         self.is_opaque: bool = op == "function" or any(arg.is_opaque for arg in args)
-        self.variables: frozenset[str] = frozenset(
-            [str(label)] if op == "variable" else ()
-        ).union(*(arg.variables for arg in args))
+        self.variables: frozenset[str] = frozenset([str(label)] if op == "variable" else ()).union(
+            *(arg.variables for arg in args)
+        )
 
     @property
     def constant(self) -> int | None:
@@ -76,7 +76,7 @@ class Term:
 
 
 _made: WeakValueDictionary[tuple[object, ...], Term] = WeakValueDictionary()
-_FOLD: dict[str, Callable[[int, int], int]] = {
+FOLD: dict[str, Callable[[int, int], int]] = {
     "+": operator.add,
     "-": operator.sub,
     "*": operator.mul,
@@ -95,7 +95,7 @@ def _make(op: str, *args: Term, label: str | int = "") -> Term:
 def _arithmetic(op: str, a: Term, b: Term) -> Term:
     if a.constant is None or b.constant is None or (op == "div" and b is ZERO):
         return _make(op, a, b)
-    return term(_FOLD[op](a.constant, b.constant))
+    return term(FOLD[op](a.constant, b.constant))
 
 
 def term(value: Term | int) -> Term:

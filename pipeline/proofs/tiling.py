@@ -13,7 +13,7 @@ from pipeline import ir
 from pipeline.proofs import terms
 from pipeline.proofs.ledger import Ledger, Obligation, UnmodelledError
 from pipeline.proofs.reading import EFFECTS, Reading
-from pipeline.proofs.terms import ZERO, Term, equal, every, implies, substitute, within
+from pipeline.proofs.terms import TRUE, ZERO, Term, equal, every, implies, substitute, within
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class Place:
     live: Mapping[str, Term]  # for each axis, whether a lane counts
     spread: frozenset[str]  # the axes that are divided among programs
     lane_of: Mapping[str, Term]  # from a point to its program ids, lanes and counters
+    takes: Mapping[str, Term]  # for each axis, whether a point is in this tile at all
 
 
 @dataclass(frozen=True)
@@ -49,10 +50,14 @@ class _Part:
     runs: Term
     point: dict[str, Term]
     lane_of: dict[str, Term]
+    takes: Term
 
 
-def check(untiled: ir.Op, tiled: ir.Op, sites: Iterable[Site], ledger: Ledger) -> None:
-    tiling = _Tiling(untiled, tiled)
+def check(untiled: ir.Op, tiled: ir.Op, sites: Sequence[Site], ledger: Ledger) -> None:
+    tiling, copies = _Tiling(untiled, tiled), {site.copy for site in sites}
+    for op in ir.walk(tiled):
+        if op.name in EFFECTS and op.name != "kern.barrier" and op not in copies:
+            raise UnmodelledError(op, "a new op of this kind")
     for site in sites:
         tiling.visit(site)
     tiling.check_coverage()
@@ -69,9 +74,7 @@ class _Tiling:
         self.obligations: list[Obligation] = []
         self.parts: dict[tuple[ir.Op, Hashable], list[_Part]] = defaultdict(list)
         ops = ir.ops(ir.body(untiled))
-        self.split = {
-            x for op in ops if op.name == "kern.part" for x in self.old.named_lanes(op)
-        }
+        self.split = {x for op in ops if op.name == "kern.part" for x in self.old.named_lanes(op)}
 
     def _premise(self, place: Place) -> Term:
         operations = place.block.operations
@@ -121,7 +124,9 @@ class _Tiling:
         if op.name == "kern.store":
             axes = self.old.named_lanes(op)
             runs = every(live[axis] for axis in axes)
-            self._require("mask", site, "it stores in the live lanes", equal(mask, wanted[at] & runs))
+            self._require(
+                "mask", site, "it stores in the live lanes", equal(mask, wanted[at] & runs)
+            )
             self._add_part(site, axes, self.new.named_lanes(site.copy), runs, positions)
             return
         axes = self.old.lanes_of(self.old.operands(op))
@@ -129,7 +134,7 @@ class _Tiling:
         self._require("mask", site, "it is masked outside the domain", implies(mask, allowed))
         needed = wanted[at] & every(live[axis] for axis in sorted({*axes, *site.place.spread}))
         self._require("mask", site, "it is not masked in a live lane", implies(needed, mask))
-        self.parts[op, None] += []
+        self.parts.setdefault((op, None), [])
 
     def _reduction(self, site: Site, positions: dict[str, Term]) -> None:
         own, live = self.old.named_lanes(site.op), self._named(site.place, site.place.live)
@@ -153,7 +158,9 @@ class _Tiling:
         variables = [name for name in names if name[0] != "l" or name in lanes]
         lane_of = {name: lane_of[name] if name in variables else ZERO for name in names}
         point = {axis: positions[axis] for axis in axes}
-        self.parts[site.op, site.sweep].append(_Part(variables, exists & runs, point, lane_of))
+        takes = every(site.place.takes.get(axis, TRUE) for axis in axes)
+        part = _Part(variables, exists & runs, point, lane_of, takes)
+        self.parts[site.op, site.sweep].append(part)
 
     def check_coverage(self) -> None:
         copied = {op for op, _ in self.parts}
@@ -178,8 +185,9 @@ class _Tiling:
             require("its live lanes lie in the domain", part.runs, inside)
             back = {name: substitute(part.lane_of[name], part.point) for name in part.variables}
             unique = (equal(lane, terms.variable(name)) for name, lane in back.items())
-            require("no two live lanes share a point", part.runs, unique)
-            runs = substitute(part.runs, part.lane_of)
+            taken = substitute(part.takes, part.point)
+            require("no two live lanes share a point", part.runs, [*unique, taken])
+            runs = substitute(part.runs, part.lane_of) & part.takes
             there = (equal(substitute(part.point[x], part.lane_of), point[x]) for x in point)
             require("each point has a live lane", self._inside(point) & runs, there)
             reached.append(runs)
