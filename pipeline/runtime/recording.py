@@ -157,11 +157,9 @@ class Recording:
         self._own_references = self._references()
 
     def _whole(self, storage: int) -> Tensor:
-        """All of a storage, with the dtype of an output in it."""
-        x = next(
-            out.tensor for out in self._outputs if type(out) is _Lent and out.storage == storage
-        )
-        return x.new_empty(0).set_(self._storages[storage])
+        """All of a storage, in the narrowest dtype of its outputs: a wider may miss its end."""
+        inside = (x.tensor for x in self._outputs if type(x) is _Lent and x.storage == storage)
+        return min(inside, key=Tensor.element_size).new_empty(0).set_(self._storages[storage])
 
     @staticmethod
     def _graph_skips(storage: Any) -> bool:

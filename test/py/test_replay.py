@@ -137,6 +137,17 @@ def test_small_outputs_may_be_kept_and_aliases_follow_the_arguments(device, seen
     assert (len(seen.replays), len(set(seen.replays))) == (4, 2)
 
 
+def test_a_small_output_is_copied_whole_beside_a_view_of_a_wider_dtype(device, seen):
+    def function(x):
+        y = x + 1
+        return y[:4].view(torch.int32), y
+
+    fast, x = compiled(function), torch.arange(7, dtype=torch.uint8, device=device)
+    for _ in range(3):
+        assert_close(fast(x.add_(10)), function(x))
+    assert len(seen.replays) == 2
+
+
 def test_weights_and_caches_are_not_copied_when_one_graph_serves_many_blocks(device, seen):
     def block(x, weight, table, cache):
         cache.add_(x)
