@@ -93,23 +93,36 @@ def _capture(function: Callable[[], None], device: int) -> Any:
     return graph
 
 
+class _View(NamedTuple):
+    shape: Sizes
+    strides: Sizes
+    offset: int  # from the start of its base, in its own elements
+    dtype: torch.dtype
+
+    def of(self, base: Tensor) -> Tensor:
+        if self.dtype == base.dtype:
+            return torch_private.reinterpret_tensor(base, self.shape, self.strides, self.offset)
+        return tensors.view_as_dtype(base, *self)
+
+
 class _Lent(NamedTuple):
-    """An output in the recording's storage number `storage`."""
+    """An output in the recording's storage number `storage`, or in a copy of that."""
 
     storage: int
     tensor: Tensor  # one that is never handed out itself
-    shape: Sizes
-    strides: Sizes
+    view: _View  # of the whole storage
 
 
 class _Passed(NamedTuple):
     """An output that is an argument, or a view of one."""
 
     argument: int
-    view: tuple[Sizes, Sizes, int, torch.dtype] | None
+    view: _View | None
 
 
 class _Repeated(NamedTuple):
+    """An output that is the same tensor as an earlier one."""
+
     output: int
 
 
@@ -143,16 +156,17 @@ class Recording:
         ]
         self.bytes = self._graph.bytes
         self.last_use = 0
-        self._storages: list[Any] = []
-        owners: dict[Any, int] = {}  # each is held by this dict, and by its entry in `_storages`
-        self._outputs = self._describe(outputs, stand_ins, owners)
+        self._storages: list[Any] = []  # slices of the outputs' own, which cannot be resized
+        originals: dict[Any, int] = {}
+        self._outputs = self._describe(outputs, stand_ins, originals)
         outputs.clear()
-        if any(torch_private.storage_users(torch_private.storage_handle(s)) > 2 for s in owners):
+        # Each should now have two users: `originals`, and its slice.
+        if any(torch_private.storage_users(torch_private.storage_handle(s)) > 2 for s in originals):
             raise UnsupportedError("one of its outputs is a constant, or is kept by an op")
         small = [n for n, s in enumerate(self._storages) if s.nbytes() <= _SMALL_OUTPUT_BYTES]
         on_cpu = [n for n, s in enumerate(self._storages) if self._graph_skips(s)]
-        self._copied = {n: self._whole(n) for n in small[:_MOST_COPIED_OUTPUTS] + on_cpu}
-        self._lent = [s for n, s in enumerate(self._storages) if n not in self._copied]
+        self._to_clone = {n: self._whole(n) for n in small[:_MOST_COPIED_OUTPUTS] + on_cpu}
+        self._lent = [s for n, s in enumerate(self._storages) if n not in self._to_clone]
         self._handles = list(map(torch_private.storage_handle, self._lent))
         self._own_references = self._references()
 
@@ -167,30 +181,31 @@ class Recording:
         return storage.device.type == "cpu"
 
     def _describe(
-        self, outputs: list[Any], arguments: list[Any], storages: dict[Any, int]
+        self, outputs: list[Any], arguments: list[Any], originals: dict[Any, int]
     ) -> list[Any]:
+        """How a replay makes each output. Numbers the new storages in `originals`."""
         owners = {x.untyped_storage(): n for n, x in enumerate(arguments) if isinstance(x, Tensor)}
         firsts: dict[int, int] = {}
         described: list[Any] = []
         for number, x in enumerate(outputs):
             if x is None or type(x) in (int, float, bool):
                 described.append(x)
-            elif not is_plain(x):
+            elif not _is_plain(x):
                 raise UnsupportedError(f"it returns {tensors.describe(x)}")
             elif firsts.setdefault(id(x), number) != number:
                 described.append(_Repeated(firsts[id(x)]))
             elif (owner := owners.get(x.untyped_storage())) is not None:
                 base = arguments[owner]
                 offset = x.storage_offset() - base.storage_offset() * base.itemsize // x.itemsize
-                view = x.shape, x.stride(), offset, x.dtype
+                view = _View(x.shape, x.stride(), offset, x.dtype)
                 described.append(_Passed(owner, None if x is base else view))
             else:
-                storage = storages.setdefault(x.untyped_storage(), len(storages))
+                storage = originals.setdefault(x.untyped_storage(), len(originals))
                 if storage == len(self._storages):
                     self._storages.append(x.untyped_storage()[:])
-                layout = tuple(x.shape), x.stride()
-                kept = x.new_empty(0).set_(self._storages[storage], x.storage_offset(), *layout)
-                described.append(_Lent(storage, kept, *layout))
+                layout, offset = (tuple(x.shape), x.stride()), int(x.storage_offset())
+                kept = x.new_empty(0).set_(self._storages[storage], offset, *layout)
+                described.append(_Lent(storage, kept, _View(*layout, offset, x.dtype)))
         return described
 
     def is_free(self) -> bool:
@@ -198,7 +213,7 @@ class Recording:
         return self._references() == self._own_references
 
     def _references(self) -> int:
-        """By tensors, and to the Python object that stands for each storage."""
+        """Counts the tensors on the lent storages, and the holders of their Python objects."""
         by_tensors = sum(map(torch_private.storage_users, self._handles))
         return by_tensors + sum(map(sys.getrefcount, self._lent))
 
@@ -206,25 +221,26 @@ class Recording:
         for numbers, buffers in self._inputs_by_dtype:
             torch_private.copy_each(buffers, [_writable(arguments[number]) for number in numbers])
         self._graph.replay()
-        copies = {n: memory.clone() for n, memory in self._copied.items()}
+        copies = {n: memory.clone() for n, memory in self._to_clone.items()}
         outputs: list[Any] = []
         for output in self._outputs:
             kind = type(output)
             if kind is _Lent:
-                storage, x, shape, strides = output
+                storage, x, view = output
                 if storage in copies:
-                    output = _view(copies[storage], (shape, strides, x.storage_offset(), x.dtype))
+                    output = view.of(copies[storage])
                 else:
-                    output = torch_private.reinterpret_tensor(x, shape, strides, 0)
+                    output = torch_private.reinterpret_tensor(x, view.shape, view.strides, 0)
             elif kind is _Passed:
-                output = _view(arguments[output.argument], output.view)
+                x = arguments[output.argument]
+                output = x if output.view is None else output.view.of(x)
             elif kind is _Repeated:
                 output = outputs[output.output]
             outputs.append(output)
         return outputs
 
 
-def is_plain(x: Any) -> bool:
+def _is_plain(x: Any) -> bool:
     if type(x) not in tensors.PLAIN_TYPES or x.layout != torch.strided:
         return False
     return not x.is_neg() and not x.is_conj()
@@ -236,6 +252,7 @@ def is_lent(x: Tensor) -> bool:
 
 
 def _apart(x: Tensor) -> Tensor:
+    """The same memory, on a storage object of its own."""
     return x.new_empty(0).set_(x.untyped_storage()[:], x.storage_offset(), x.shape, x.stride())
 
 
@@ -244,11 +261,3 @@ def _writable(x: Tensor) -> Tensor:
     if x.is_contiguous():
         return x
     return torch_private.reinterpret_tensor(x, (len(tensors.byte_range(x)) // x.itemsize,), (1,), 0)
-
-
-def _view(x: Tensor, view: tuple[Sizes, Sizes, int, torch.dtype] | None) -> Tensor:
-    if view is None:
-        return x
-    if view[3] == x.dtype:
-        return torch_private.reinterpret_tensor(x, *view[:3])
-    return tensors.view_as_dtype(x, *view)
