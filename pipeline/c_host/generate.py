@@ -13,10 +13,10 @@ from pipeline import symbolic
 from pipeline.c_host.binaries import Binaries, copy_kernel
 from pipeline.c_host.expressions import literal, string
 from pipeline.c_host.sizes import Sizes
-from pipeline.c_host.support import bounds_of, is_contiguous
+from pipeline.c_host.support import is_contiguous
 from pipeline.c_host.weights import Weights
 from pipeline.c_host.workspace import Block, pack
-from pipeline.dialects.host import Buffer
+from pipeline.dialects.host import Buffer, declared_bounds
 from pipeline.dialects.kern import Facts
 from pipeline.errors import UnsupportedError
 from pipeline.runtime.covering import cover
@@ -66,7 +66,7 @@ class _Generator:
     ) -> None:
         self.graph, self.plan, self.weights, self.binaries = graph, graph.plan, weights, binaries
         self.inputs = range(state_count, self.plan.argument_count)
-        self.bounds, self.sizes = bounds_of(self.plan), Sizes(graph, self.inputs)
+        self.bounds, self.sizes = declared_bounds(self.plan.symbols), Sizes(graph, self.inputs)
         self.cases = cover(self.plan, graph.kernels.values(), binaries.target)
         self.views = {step.results[0]: step for step in self.plan.named("host.view")}
         self.blocks: dict[str, Block] = {}
@@ -134,7 +134,7 @@ class _Generator:
         root, buffer = self._root(value), self.plan.buffer(value)
         if root in self.homes or root in self.inputs or root in self.weights.offsets:
             return False
-        starts = value == root or symbolic.parse(self.views[value].attributes["offset"]) == 0
+        starts = value == root or self.plan.byte_offset(self.views[value]) == 0
         spare = self.bounds.simplify(_bytes(self.plan.buffer(root)) - _bytes(buffer))
         if starts and spare == 0 and is_contiguous(buffer, self.bounds):
             self.homes[root] = index
@@ -179,8 +179,7 @@ class _Generator:
 
     def _view(self, step: Step) -> None:
         (base,), (value,) = step.operands, step.results
-        offset = symbolic.parse(step.attributes["offset"]) * _itemsize(self.plan.buffer(value))
-        self._define(f"v{value}", f"v{base} + {self.sizes.code(offset)}")
+        self._define(f"v{value}", f"v{base} + {self.sizes.code(self.plan.byte_offset(step))}")
 
     def _launch(self, step: Step) -> None:
         """A chain of `if`s takes the first variant whose facts hold."""

@@ -22,10 +22,7 @@ class Sizes:
         shown.sort(key=lambda entry: not entry[0].atom)
         while any([self._solve(*entry) for entry in shown]):
             pass
-        conditions = list(graph.contract.conditions)
-        for name, known in plan.symbols.items():
-            ends = [(op, known[end]) for end, op in (("min", ">="), ("max", "<=")) if end in known]
-            conditions += [({name}, f"{name} {op} {limit}") for op, limit in ends]
+        conditions = *graph.contract.conditions, *plan.range_conditions()
         for python, symbols in {python: symbols for symbols, python in conditions}.items():
             if set(symbols) <= self._origins.keys():
                 self._require(python, sorted(symbols))

@@ -3,10 +3,10 @@
 import torch
 
 from pipeline import symbolic
-from pipeline.dialects.host import Buffer
+from pipeline.dialects.host import Buffer, declared_bounds
 from pipeline.errors import UnsupportedError
 from pipeline.runtime.graph import CompiledGraph
-from pipeline.runtime.plan import Contents, Plan, Step
+from pipeline.runtime.plan import Contents, Step
 from pipeline.runtime.tensors import DTYPES
 from pipeline.symbolic import Bounds, Expr
 
@@ -16,13 +16,6 @@ _PRODUCTS = {
     "pipeline.wide_mm.default",
 }
 _BLAS_DTYPES = ("f16", "bf16", "f32", "f64")
-
-
-def bounds_of(plan: Plan) -> Bounds:
-    bounds = Bounds()
-    for name, known in plan.symbols.items():
-        bounds.declare(name, known.get("min"), known.get("max"), hint=known.get("hint"))
-    return bounds
 
 
 def is_contiguous(buffer: Buffer, bounds: Bounds) -> bool:
@@ -38,7 +31,7 @@ def is_contiguous(buffer: Buffer, bounds: Bounds) -> bool:
 
 
 def refuse_unsupported(graph: CompiledGraph, state_count: int) -> None:
-    plan, bounds = graph.plan, bounds_of(graph.plan)
+    plan, bounds = graph.plan, declared_bounds(graph.plan.symbols)
     faults = [_call_fault(graph, step) for step in plan.named("host.call")]
     for value in range(state_count, plan.argument_count):
         name, contents = graph.contract.names[value], plan.values[value]

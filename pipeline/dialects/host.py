@@ -61,6 +61,10 @@ class Buffer:
     dtype: str
     device: str
 
+    @property
+    def symbols(self) -> frozenset[str]:
+        return frozenset().union(*(e.symbols for e in self.shape + self.strides))
+
     def __str__(self) -> str:
         sizes, strides = symbolic.join(self.shape), symbolic.join(self.strides)
         return f'!host.buffer<"{sizes}", "{strides}", {self.dtype}, "{self.device}">'
@@ -91,8 +95,6 @@ def buffer_of(value: ir.Value) -> Buffer:
 
 def symbols_of(value: ir.Value) -> frozenset[str]:
     found = contents(value)
-    if isinstance(found, Buffer):
-        return frozenset().union(*(e.symbols for e in found.shape + found.strides))
     return frozenset() if found is None else found.symbols
 
 
@@ -102,8 +104,12 @@ def scalar_type(value: Expr) -> str:
 
 def bounds_of(function: ir.Op) -> Bounds:
     """What a function's `symbols` attribute says."""
+    return declared_bounds(ir.get(function, "symbols", {}))
+
+
+def declared_bounds(symbols: dict[str, dict[str, int]]) -> Bounds:
     bounds = Bounds()
-    for name, known in ir.get(function, "symbols", {}).items():
+    for name, known in symbols.items():
         bounds.declare(name, known.get("min"), known.get("max"), hint=known.get("hint"))
     return bounds
 

@@ -10,8 +10,7 @@ from pipeline.dialects.host import Buffer
 from pipeline.runtime import calls
 from pipeline.runtime.codegen import Contract
 from pipeline.runtime.kernel import Kernel
-from pipeline.runtime.plan import Plan, Step
-from pipeline.symbolic import Expr
+from pipeline.runtime.plan import Contents, Plan, Step
 
 _READS_DATA = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _MOVES_MEMORY = ("aten.set_.", "aten.resize_.", "aten.resize_as_.", "inductor.resize_storage")
@@ -95,10 +94,8 @@ def _tags(target: str) -> set[Any]:
     return set(getattr(calls.resolve(target, {}), "tags", ()))
 
 
-def _symbols(contents: Buffer | Expr | None) -> set[str]:
-    if isinstance(contents, Buffer):
-        return {name for size in contents.shape + contents.strides for name in size.symbols}
-    return set() if contents is None else set(contents.symbols)
+def _symbols(contents: Contents) -> frozenset[str]:
+    return frozenset() if contents is None else contents.symbols
 
 
 def _on_gpu(step: Step, function: Any, only_there: bool) -> str | None:

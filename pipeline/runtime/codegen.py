@@ -176,13 +176,7 @@ class _Generator:
             self.line(f"if type(_v{value}) is not int: raise TypeError({message!r})")
 
     def _check_symbols(self) -> None:
-        conditions = list(self.contract.conditions)
-        for name, known in self.plan.symbols.items():
-            limits = (("min", ">="), ("max", "<="))
-            conditions += [
-                ({name}, f"{name} {op} {known[end]}") for end, op in limits if end in known
-            ]
-        for symbols, code in conditions:
+        for symbols, code in (*self.contract.conditions, *self.plan.range_conditions()):
             if symbols <= self.source.bound:
                 found = ", ".join(
                     f"{name} ({self._origin(name)}) is {{{name}}}" for name in symbols
@@ -236,11 +230,8 @@ class _Generator:
     def _alloc(self, step: Step) -> None:
         (value,) = step.results
         buffer = self.plan.buffer(value)
-        device, layout, dtype = (
-            self._place(buffer.device),
-            self._layout(buffer),
-            self._dtype(buffer),
-        )
+        device = self._place(buffer.device)
+        layout, dtype = self._layout(buffer), self._dtype(buffer)
         if device.type == "cpu":
             code = f"{self.refer(torch_private.empty_strided_cpu)}({layout}, {dtype})"
         elif device == self.device:
@@ -254,7 +245,7 @@ class _Generator:
     def _view(self, step: Step) -> None:
         (base,), (value,) = step.operands, step.results
         view, offset = self.plan.buffer(value), symbolic.parse(step.attributes["offset"])
-        if base in self.aligned and self._byte_offset(step) % ALIGNMENT == 0:
+        if base in self.aligned and self.plan.byte_offset(step) % ALIGNMENT == 0:
             self.aligned.add(value)
         if value in self.virtual:
             return
@@ -264,10 +255,6 @@ class _Generator:
         else:
             code = f"{self.refer(tensors.view_as_dtype)}({arguments}, {self._dtype(view)})"
         self._assign(value, code)
-
-    def _byte_offset(self, view: Step) -> Expr:
-        dtype = tensors.DTYPES[self.plan.buffer(view.results[0]).dtype]
-        return symbolic.parse(view.attributes["offset"]) * dtype.itemsize
 
     def _call(self, step: Step) -> None:
         target, operands = step.attributes["target"], [f"_v{value}" for value in step.operands]
@@ -306,7 +293,7 @@ class _Generator:
         if isinstance(contents, Buffer):
             with torch_private.unset_fake_temporarily():
                 constant = constant.detach().to(self._place(contents.device))
-                if not any(e.symbols for e in contents.shape + contents.strides):
+                if not contents.symbols:
                     strides = tuple(map(int, contents.strides))
                     constant = tensors.with_strides(constant, tuple(constant.shape), strides)
         self._assign(value, self.refer(constant))
@@ -362,7 +349,7 @@ class _Generator:
             code = f"_v{value}.data_ptr()"
             if view := self.virtual.get(value):
                 code = self._address(view.operands[0])
-                if (offset := self._byte_offset(view)) != 0:
+                if (offset := self.plan.byte_offset(view)) != 0:
                     code += f" + {self.source.expr(offset)}"
             self.line(f"_p{value} = {code}")
             self.addressed.add(value)

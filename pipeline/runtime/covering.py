@@ -9,10 +9,10 @@ from math import gcd
 from typing import Any, NoReturn
 
 from pipeline import symbolic
+from pipeline.dialects.host import declared_bounds
 from pipeline.dialects.kern import SIZE_MULTIPLE, Facts
 from pipeline.runtime.kernel import Kernel, Variant, assemble
-from pipeline.runtime.plan import Plan, Step
-from pipeline.runtime.tensors import DTYPES
+from pipeline.runtime.plan import Plan
 from pipeline.symbolic import Bounds, Expr
 
 _INT32_MAX = 2**31 - 1
@@ -58,9 +58,7 @@ def cover(plan: Plan, kernels: Iterable[Kernel], target: str) -> dict[str, list[
 
     Those for the example inputs come first. The last assumes nothing but the declared ranges.
     """
-    bounds, cases = Bounds(), {}
-    for name, known in plan.symbols.items():
-        bounds.declare(name, known.get("min"), known.get("max"), hint=known.get("hint"))
+    bounds, cases = declared_bounds(plan.symbols), {}
 
     def variants() -> Iterator[Variant]:
         for kernel in kernels:
@@ -87,7 +85,7 @@ def _covering_facts(kernel: Kernel, plan: Plan, bounds: Bounds) -> list[tuple[Fa
     launches = [s for s in plan.named("host.launch") if s.attributes["kernel"] == kernel.name]
     if not launches:
         return [kernel.example_facts]
-    offsets = {view.results[0]: _byte_offset(plan, view) for view in plan.named("host.view")}
+    offsets = {view.results[0]: plan.byte_offset(view) for view in plan.named("host.view")}
     rows = [
         [offsets.get(buffer, symbolic.expr(0)) for buffer in launch.operands]
         + list(symbolic.parse_list(launch.attributes["scalars"]))
@@ -115,11 +113,6 @@ def _covering_facts(kernel: Kernel, plan: Plan, bounds: Bounds) -> list[tuple[Fa
 
 def _has_facts(type: str) -> bool:
     return type == "index" or type[0] == "!"
-
-
-def _byte_offset(plan: Plan, view: Step) -> Expr:
-    itemsize = DTYPES[plan.buffer(view.results[0]).dtype].itemsize
-    return symbolic.parse(view.attributes["offset"]) * itemsize
 
 
 def _declared(values: Sequence[Expr], bounds: Bounds) -> Facts:

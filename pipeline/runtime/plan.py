@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from pipeline import ir
+from pipeline import ir, symbolic
 from pipeline.dialects import host
+from pipeline.runtime.tensors import DTYPES
 from pipeline.symbolic import Expr
 
 Contents = host.Buffer | Expr | None
@@ -35,6 +36,20 @@ class Plan:
 
     def named(self, name: str) -> list[Step]:
         return [step for step in self.steps if step.name == name]
+
+    def byte_offset(self, view: Step) -> Expr:
+        """How far a `host.view` begins after its source."""
+        itemsize = DTYPES[self.buffer(view.results[0]).dtype].itemsize
+        return symbolic.parse(view.attributes["offset"]) * itemsize
+
+    def range_conditions(self) -> list[tuple[set[str], str]]:
+        """The declared limits of the symbols, in the form of `Contract.conditions`."""
+        return [
+            ({name}, f"{name} {op} {known[end]}")
+            for name, known in self.symbols.items()
+            for end, op in (("min", ">="), ("max", "<="))
+            if end in known
+        ]
 
     @property
     def fallbacks(self) -> list[Step]:
