@@ -42,6 +42,12 @@ class _Tracer:
             written = pytree.tree_leaves(torch_private.written_arguments(op, args, kwargs))
             targets = [x for x in written if functional_value(x) is not None]
             bases = [base for x in targets for base in self.unfolded.get(x, ())[::-1]]
+            if bases and len(targets) > 1 and op.__name__.startswith("_foreach_"):
+                # Each write needs its base as the writes before it have left it.
+                for at in range(len(targets)):
+                    one = [x[at : at + 1] if isinstance(x, list | tuple) else x for x in args]
+                    self.dispatch(proceed, op, one, kwargs)
+                return None
             with torch_private.intercepted(_Write(op, targets, bases).run):
                 return proceed(op, *args, **kwargs)
         result = proceed(op, *args, **kwargs)

@@ -203,6 +203,10 @@ def add_to_windows(y):
     y.t().unfold(0, 2, 2).mul_(2)
 
 
+def scale_each_of_several_windows(y):
+    torch._foreach_mul_([y.unfold(1, 1, 3), y.unfold(1, 1, 4)[:, 1:]], 3)
+
+
 def fill_expanded(y):
     y[:2].expand(3, 2, 7).fill_(1)
 
@@ -213,7 +217,7 @@ def write_to_one_copy(y):
 
 
 VIEW_WRITES = [fill_transposed, fill_reshaped, put_transposed]
-VIEW_WRITES += [add_to_windows, fill_expanded, write_to_one_copy]
+VIEW_WRITES += [add_to_windows, scale_each_of_several_windows, fill_expanded, write_to_one_copy]
 
 
 @pytest.mark.parametrize("write", VIEW_WRITES)
