@@ -70,6 +70,7 @@ MASKS = [
     (by_positions(lambda i, j: j * j <= i * i), "causal", "mask"),
     (by_positions(lambda i, j: j // 2 <= i // 2), "mask", "mask"),
     (by_positions(lambda i, j: (j * 64).byte() <= (i * 64).byte()), "mask", "mask"),
+    (lambda n: torch.zeros(n, n, dtype=torch.uint8).view(torch.bool), "mask", "mask"),
     (lambda n: torch.rand(n, n) < 2, "mask", "mask"),
     (changed_in_place, "mask", "mask"),
 ]

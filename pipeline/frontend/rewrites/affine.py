@@ -208,6 +208,8 @@ def _moved(indices_of: Callable[..., Sequence[Line] | None]) -> Callable[..., Fa
 
 def _view(out: Tensor, x: Tensor, *_: Any) -> list[Line] | None:
     """Only axes of one element may come and go."""
+    if out.dtype != x.dtype:
+        return None
     old, new = ([d for d, size in enumerate(t.shape) if not proved(size == 1)] for t in (x, out))
     if len(old) != len(new) or not all(proved(x.size(a) == out.size(b)) for a, b in zip(old, new)):
         return None
