@@ -32,7 +32,8 @@ def register_rule(op: Any) -> Callable[[Function], Registration]:
     """A decorator: later compiles trace the function in place of your `op`, so that it fuses.
 
     It takes the op's arguments, and computes its results with PyTorch's ops. It may return
-    `NotImplemented` to leave a call as it is.
+    `NotImplemented` to leave a call as it is. Like a fake implementation it needs the op's
+    defaults, since PyTorch leaves out an argument that equals its default.
     """
     user_rules.overload_of(op)
 
