@@ -116,7 +116,7 @@ def python_text(expression: Any) -> str:
 
 def written_arguments(target: Any, args: Any, kwargs: Any) -> list[Any]:
     """The arguments that an op's schema says it changes."""
-    if not isinstance(target, torch._ops.OpOverload) or not target._schema.is_mutable:
+    if not is_mutating(target):
         return []
     return [
         args[number] if number < len(args) else kwargs.get(argument.name)
@@ -245,8 +245,8 @@ def any_functionalized_write(nested: Any) -> bool:
     return any(torch._functionalize_has_data_mutation(x.elem) for x in tensors)  # type: ignore[attr-defined]
 
 
-def is_mutating(op: Any) -> bool:
-    return op._schema.is_mutable
+def is_mutating(target: Any) -> bool:
+    return isinstance(target, torch._ops.OpOverload) and target._schema.is_mutable
 
 
 def is_plain_fake(value: Any) -> bool:
