@@ -4,11 +4,14 @@ from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, field
 
+import pytest
 import torch
 from torch.utils import _pytree as pytree
 
 import pipeline
 from pipeline.runtime.graph import observers
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 @dataclass

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import check
+from helpers import check, needs_gpu
 from test_runtime import buffer, driver, graph_of  # noqa: F401
 
 from pipeline import InternalError, symbolic
@@ -13,8 +13,6 @@ from pipeline.dialects.kern import Facts
 from pipeline.runtime import autotune, cuda
 from pipeline.runtime.kernel import Kernel, Variant
 from pipeline.targets.binary import Binary
-
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 @pytest.fixture

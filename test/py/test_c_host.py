@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from helpers import needs_gpu
 from stand_in_cuda import DTYPES, Driver, Library, Refusal, describe, pip_cuda, shell
 from torch.export import Dim
 
@@ -169,7 +170,7 @@ def test_refusals_name_the_cause_and_write_nothing(tmp_path):
     assert not folder.exists()
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@needs_gpu
 def test_example_on_the_gpu(tmp_path, capsys):
     def show(text):
         with capsys.disabled():

@@ -13,7 +13,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from helpers import recording
+from helpers import needs_gpu, recording
 from test_runtime import driver, launching_graph  # noqa: F401
 from torch import nn
 
@@ -23,8 +23,6 @@ from pipeline.runtime import autotune
 from pipeline.runtime.graph import CompiledGraph
 from pipeline.runtime.kernel import Kernel
 from pipeline.targets import triton_private
-
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 def line_of(fn, words):

@@ -6,7 +6,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from helpers import assert_equal, check, recording
+from helpers import assert_equal, check, needs_gpu, recording
 from torch._higher_order_ops import associative_scan, scan
 from torch._higher_order_ops import map as map_rows
 from torch._higher_order_ops.out_dtype import out_dtype
@@ -219,7 +219,7 @@ def double(source, target, count, BLOCK: tl.constexpr):
     tl.store(target + at, tl.load(source + at, at < count) * 2, at < count)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@needs_gpu
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_a_users_triton_kernel(dynamic):
     def fn(x):

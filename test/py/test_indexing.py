@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import check
+from helpers import check, needs_gpu
 
 import pipeline
 
@@ -181,7 +181,7 @@ def test_index_out_of_range_is_an_error(expression, index):
         compiled(torch.randn(5), torch.tensor([index]))
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@needs_gpu
 def test_index_out_of_range_asserts_on_the_gpu():
     # A failed assertion ends the CUDA context, so it gets a process of its own.
     script = (

@@ -5,12 +5,10 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import check
+from helpers import check, needs_gpu
 
 import pipeline
 from benchmarks.workloads import cross_entropy, layer_norm, rms_norm, softmax
-
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 def half(device, *shape):

@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 import transformers as hf
-from helpers import assert_equal, recording
+from helpers import assert_equal, needs_gpu, recording
 from transformers.modeling_attn_mask_utils import _prepare_4d_causal_attention_mask
 
 import pipeline
@@ -20,7 +20,6 @@ CASES = [
     *(pytest.param(model.__name__, False, id=model.__name__) for model in models.INFERENCE),
     *(pytest.param(m.__name__, True, id=f"{m.__name__}_training") for m in models.TRAINING),
 ]
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 def check_model(build, training, device, dtype, reference):

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_equal, recording
+from helpers import assert_equal, needs_gpu, recording
 from torch.utils.checkpoint import checkpoint
 
 import pipeline
@@ -182,7 +182,7 @@ def test_an_explicit_generator_is_left_to_pytorch(device):
     assert_equal(fn(x), expected, exact=True)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@needs_gpu
 def test_each_replay_of_a_cuda_graph_draws_anew():
     fn, x = compiled(lambda x: F.dropout(x, 0.5)), torch.ones(N, device="cuda")
     fn(x)

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from helpers import needs_gpu
 from helpers import recording as compiled_graphs
 from torch.testing import assert_close
 
@@ -15,8 +16,6 @@ from pipeline import torch_private
 from pipeline.runtime import capturable, cuda, recording, replay
 from pipeline.runtime.graph import CompiledGraph
 from pipeline.runtime.kernel import Kernel
-
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 def compiled(function, dynamic=False, fallback="error"):

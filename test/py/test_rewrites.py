@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_equal, check
+from helpers import assert_equal, check, needs_gpu
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -18,7 +18,6 @@ from pipeline.runtime.products import wide_mm
 
 aten = torch.ops.aten
 attend = F.scaled_dot_product_attention
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 def attention_calls(fn, *args, dynamic=False, **kwargs):

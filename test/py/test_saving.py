@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from helpers import needs_gpu
 from torch.export import Dim
 
 import pipeline
@@ -21,7 +22,6 @@ STRICT = {"fallback": "error"}
 ROOT = Path(__file__).parents[2]
 # Written by the first release, from `format_1_model`. It must never be made again.
 FORMAT_1 = Path(__file__).parent / "data" / "format_1.pipeline"
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 def format_1_model(x, *, scale):

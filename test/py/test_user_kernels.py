@@ -6,14 +6,13 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from helpers import recording
+from helpers import needs_gpu, recording
 from torch.export import Dim
 
 import pipeline
 from pipeline.runtime import cuda
 
 STRICT = {"fallback": "error"}
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 @pytest.fixture(autouse=True)
