@@ -2,7 +2,6 @@
 
 A first call compiles, tunes and runs. The hooks release the GPU while it compiles, and take it
 exclusively for each configuration that Inductor times, in its default mode as in its tuned one.
-This is the one module of the benchmarks that uses PyTorch's private names.
 """
 
 import functools
