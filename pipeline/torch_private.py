@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import threading
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -32,6 +33,9 @@ from torch._subclasses import functional_tensor
 from torch._subclasses.fake_tensor import unset_fake_temporarily as unset_fake_temporarily
 from torch.utils import _pytree
 from torch.utils._sympy.printers import PythonPrinter
+
+# In torch 2.11, export copies PyTorch's own deprecated class, and so warns of what no user did.
+warnings.filterwarnings("ignore", r"`isinstance\(treespec, LeafSpec\)`", FutureWarning, "copyreg")
 
 pytree = _pytree
 check = torch._check  # on symbolic sizes, it leaves a guard or a run-time assertion
@@ -199,6 +203,10 @@ def higher_order_name(target: Any) -> str:
     return target.name() if isinstance(target, torch._ops.HigherOrderOperator) else ""
 
 
+def result_count(op: Any) -> int:
+    return len(op._schema.returns)
+
+
 def mutated_names(op: Any) -> list[str]:
     return auto_functionalize.get_mutable_args(op)[0]
 
@@ -229,7 +237,7 @@ def only_overload(op: Any) -> Any:
     if isinstance(op, torch._ops.OpOverloadPacket) and len(op.overloads()) == 1:
         return getattr(op, op.overloads()[0])
     op = op._opoverload if isinstance(op, torch.library.CustomOpDef) else op
-    return op if isinstance(op, torch._ops.OpOverload) else None
+    return op if is_overload(op) else None
 
 
 def functionalized(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -245,8 +253,12 @@ def any_functionalized_write(nested: Any) -> bool:
     return any(torch._functionalize_has_data_mutation(x.elem) for x in tensors)  # type: ignore[attr-defined]
 
 
+def is_overload(target: Any) -> bool:
+    return isinstance(target, torch._ops.OpOverload)
+
+
 def is_mutating(target: Any) -> bool:
-    return isinstance(target, torch._ops.OpOverload) and target._schema.is_mutable
+    return is_overload(target) and target._schema.is_mutable
 
 
 def is_plain_fake(value: Any) -> bool:
