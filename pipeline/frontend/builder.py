@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from pipeline import ir, symbolic
-from pipeline.dialects import graph
+from pipeline.dialects import graph, host
 from pipeline.errors import UnsupportedError
 from pipeline.frontend import dtypes
 from pipeline.frontend.memory import Layout, Placed, Storage
@@ -17,17 +17,6 @@ from pipeline.frontend.tensor import Operand, Shape, Tensor
 from pipeline.symbolic import Expr, ExprLike
 
 SEED_RANGE = (-(2**63), 2**63 - 1)
-
-
-def broadcast_shapes(*shapes: Sequence[Expr]) -> list[Expr]:
-    result = [symbolic.expr(1)] * max(map(len, shapes))
-    for shape in shapes:
-        for dim, size in enumerate(shape, len(result) - len(shape)):
-            if result[dim] == 1:
-                result[dim] = size
-            elif size != 1 and size != result[dim]:
-                raise UnsupportedError(f"cannot prove the sizes {size} and {result[dim]} equal")
-    return result
 
 
 class Builder:
@@ -47,6 +36,10 @@ class Builder:
         self._seed: Tensor | None = None
         self._streams = 0
         self._constants: dict[tuple[Any, ...], Tensor] = {}
+
+    @property
+    def first_out(self) -> Layout:
+        return self.out[0] if isinstance(self.out, list | tuple) else self.out
 
     def op(
         self, name: str, inputs: Sequence[Tensor], shape: Shape, dtype: torch.dtype, **attrs: Any
@@ -89,30 +82,23 @@ class Builder:
         """A 0-d CPU tensor as an argument of the kernels that use it."""
         dtype = torch.float64 if scalar.dtype.is_floating_point else torch.int64
         name = self.symbols.fresh()
-        attributes = {
-            "target": "aten._local_scalar_dense.default",
-            "kind": "host",
-            "arguments": '[[{"operand": 0}], {}]',
-            "writes": [],
-            "aliases": [-1],
-        }
-        self.ir.value("host.call", [scalar.buffer], f'!host.scalar<"{name}">', **attributes)
+        arguments, type = [[{"operand": 0}], {}], host.scalar_type(symbolic.symbol(name))
+        self._call("aten._local_scalar_dense.default", "host", arguments, [scalar.buffer], type)
         return self.op("scalar", [], (), dtype, symbol=name).to(scalar.dtype)
 
     def new_seed(self) -> Placed:
         """64 bits from PyTorch's generator, which follow `torch.manual_seed` and graph capture."""
         assert self.device is not None
         layout = Layout((), (), torch.int64, self.device)
-        attributes = {
-            "target": "aten.randint.low",
-            "kind": "library",
-            "arguments": json.dumps([[*SEED_RANGE, []], {"device": {"device": str(self.device)}}]),
-            "writes": [],
-            "aliases": [-1],
-        }
-        buffer = self.ir.value("host.call", [], layout.type, **attributes)
+        arguments = [[*SEED_RANGE, []], {"device": {"device": str(self.device)}}]
+        buffer = self._call("aten.randint.low", "library", arguments, [], layout.type)
         self.destinations.append(seed := Placed(self, Storage(layout, buffer)))
         return seed
+
+    def _call(self, target: str, kind: str, arguments: Any, operands: Any, type: str) -> ir.Value:
+        """A `host.call` that changes nothing, and has one new result."""
+        attributes = {"target": target, "kind": kind, "arguments": json.dumps(arguments)}
+        return self.ir.value("host.call", operands, type, **attributes, writes=[], aliases=[-1])
 
     def stream(self) -> tuple[Tensor, int]:
         """The graph's seed, and a number that no other op uses with it."""
@@ -139,15 +125,14 @@ class Builder:
         )
 
     def pointwise(self, fn: str, inputs: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
-        try:
-            shape = broadcast_shapes(*(t.shape for t in inputs))
-        except UnsupportedError:
-            # PyTorch guards that the sizes broadcast, but may spell equal ones differently.
-            columns = zip_longest(*(t.shape[::-1] for t in inputs), fillvalue=symbolic.expr(1))
-            shape = [max(c, key=lambda n: (self.bounds.hint(n) != 1, n != 1)) for c in columns][
-                ::-1
-            ]
+        # For each dimension, the inputs' sizes. PyTorch guards that they broadcast.
+        columns = [*zip_longest(*(t.shape[::-1] for t in inputs), fillvalue=symbolic.expr(1))][::-1]
+        if any(len({size for size in sizes if size != 1}) > 1 for sizes in columns):
+            # Equal sizes are spelt differently, or one is 1 by a guard alone.
+            shape = [max(c, key=lambda n: (self.bounds.hint(n) != 1, n != 1)) for c in columns]
             inputs = [t.expand(shape) for t in inputs]
+        else:
+            shape = [max(sizes, key=lambda n: n != 1) for sizes in columns]
         return self.op("pointwise", inputs, shape, dtype, fn=fn)
 
     def cat(self, pieces: Sequence[Tensor], dim: int) -> Tensor:

@@ -9,27 +9,20 @@ from functools import cache
 from typing import Any
 
 import pipeline.frontend.rules  # noqa: F401 (registers them)
-from pipeline.frontend import decomposed_structural
 from pipeline.frontend.registry import aten, rule_for
 from pipeline.frontend.tracing import AMENDED
 from pipeline.frontend.user_rules import USER_RULES
 from pipeline.torch_private import get_decompositions
 
-OPS = [
-    aten._chunk_cat,
-    aten._euclidean_dist,
-    aten._weight_norm_interface,
-    aten.addr,
-    aten.dist,
-    aten.isin,
-    aten.ldexp,
-    aten.linalg_cross,
-    aten.mvlgamma,
-    aten.norm,
-    aten.renorm,
-    aten.rrelu_with_noise_backward,
-    aten.trace,
-    aten.vdot,
+_OPS = [
+    *(aten._euclidean_dist, aten._weight_norm_interface, aten.dist, aten.norm, aten.renorm),
+    *(aten.addr, aten.linalg_cross, aten.trace, aten.vdot),
+    *(aten.isin, aten.ldexp, aten.mvlgamma, aten.rrelu_with_noise_backward),
+    *(aten._chunk_cat, aten.as_strided_copy, aten.block_diag, aten.channel_shuffle, aten.rot90),
+    *(aten.affine_grid_generator, aten.grid_sampler_2d, aten.col2im, aten.im2col),
+    *(aten.max_unpool2d, aten.max_unpool3d),
+    *(aten.multi_margin_loss, aten.multilabel_margin_loss_forward),
+    *(aten.soft_margin_loss, aten.soft_margin_loss_backward),
 ]
 
 
@@ -46,6 +39,6 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
 @cache
 def _own_decompositions() -> dict[Any, Callable[..., Any]]:
     """A rule wins over a decomposition."""
-    table = get_decompositions([*OPS, *decomposed_structural.OPS])
+    table = get_decompositions(_OPS)
     table[aten._unique.default] = _unique
     return {op: function for op, function in table.items() if rule_for(op) is None} | AMENDED

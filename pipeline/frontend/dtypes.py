@@ -30,9 +30,14 @@ def compute_type(dtype: torch.dtype) -> torch.dtype:
 
 
 def extreme(dtype: torch.dtype, highest: bool) -> float:
-    """The largest or smallest value, which is the identity of `min` or `max`."""
+    """The largest or smallest value."""
     if dtype == torch.bool:
         return highest
     if dtype.is_floating_point:
         return float("inf" if highest else "-inf")
     return torch.iinfo(dtype).max if highest else torch.iinfo(dtype).min
+
+
+def identity(dtype: torch.dtype, kind: str) -> float:
+    """What a reduction by "sum", "prod", "max" or "min" starts from."""
+    return {"sum": 0, "prod": 1}.get(kind, extreme(dtype, highest=kind == "min"))

@@ -1,8 +1,9 @@
-"""Small edits of FX graphs that keep each node's `meta` right."""
+"""Small questions about FX nodes, and edits that keep each node's `meta` right."""
 
 import operator
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 # What a node's replacement inherits: its source line, and how the partitioner must treat it.
@@ -27,6 +28,21 @@ def results(node: Node) -> list[tuple[int, Node]]:
     """The nodes that pick one of a node's several results, each with the result's number."""
     picks: list[Any] = [user for user in node.users if user.target is operator.getitem]
     return [(pick.args[1], pick) for pick in picks]
+
+
+def packet_of(node: Node) -> Any:
+    """An op without its overload, such as `aten.add`. Any other target is itself."""
+    return getattr(node.target, "overloadpacket", node.target)
+
+
+def is_random(target: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())
+
+
+def storage_of(fake: Any) -> torch.UntypedStorage | None:
+    """Fake tensors share a storage where the real ones will."""
+    is_strided = isinstance(fake, torch.Tensor) and fake.layout == torch.strided
+    return fake.untyped_storage() if is_strided else None
 
 
 def is_backward(node: Node) -> bool:

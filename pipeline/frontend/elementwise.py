@@ -98,6 +98,10 @@ def fma(a: Operand, b: Operand, c: Operand) -> Tensor:
     return x.apply("fma", y, z) if x.dtype.is_floating_point else x * y + z
 
 
+def weighted(x: Tensor, weight: Tensor | None) -> Tensor:
+    return x if weight is None else x * weight.to(x.dtype)
+
+
 def reciprocal_of(g: Builder, number: Operand, dtype: torch.dtype) -> Tensor:
     """The factor that eager multiplies by in order to divide by `number`."""
     if isinstance(number, int | float):
@@ -109,8 +113,7 @@ def reciprocal_of(g: Builder, number: Operand, dtype: torch.dtype) -> Tensor:
 
 
 def is_half(g: Builder) -> bool:
-    dtype = (g.out[0] if isinstance(g.out, list | tuple) else g.out).dtype
-    return dtype in (torch.float16, torch.bfloat16)
+    return g.first_out.dtype in (torch.float16, torch.bfloat16)
 
 
 def quotient(a: Operand, b: Tensor) -> Tensor:

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from functools import partial
 from types import FunctionType
 from typing import Any
 
@@ -15,14 +14,13 @@ from pipeline import compiler, ir, torch_private
 from pipeline.errors import UnsupportedError
 from pipeline.frontend import fx_compile, rewrites, user_kernels
 from pipeline.frontend.decompositions import decompositions
+from pipeline.frontend.registry import aten
 from pipeline.frontend.tracing import amended_tracing
 from pipeline.options import Options
 from pipeline.runtime.codegen import Contract
 from pipeline.runtime.graph import Entry
 from pipeline.runtime.program import Interface, Program
 from pipeline.targets.gpu import describe
-
-aten = torch.ops.aten
 
 
 def export(

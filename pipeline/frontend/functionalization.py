@@ -21,6 +21,7 @@ from pipeline import torch_private
 from pipeline.errors import UnsupportedError
 from pipeline.frontend import strides
 from pipeline.frontend.registry import aten
+from pipeline.frontend.strides import same_sizes
 from pipeline.torch_private import functional_value, pytree
 
 Proceed = Callable[..., Any]
@@ -67,10 +68,11 @@ class _Write:
     """Sees what one mutation turns into: its functional variant, then its views' inverses."""
 
     def __init__(self, op: Any, targets: list[Any], unfolded: list[Any]) -> None:
+        # The name of the functional variant, until that has run.
         self.variant: str | None = op.overloadpacket.__name__.removesuffix("_")
         self.targets = targets
         self.unfolded = [functional_value(base, refresh=True) for base in unfolded]
-        self.expanded: torch.Tensor | None = None
+        self.expanded: torch.Tensor | None = None  # the new value of an `expand` view
 
     def run(self, op: Any, args: Any, kwargs: Any) -> Any:
         if op.overloadpacket.__name__.removesuffix("_functional") == self.variant:
@@ -83,7 +85,7 @@ class _Write:
         if op is aten.unfold_backward.default:
             old = self.unfolded.pop(0) if self.unfolded else None
             return _folded(old, op(*args, **kwargs), *args[2:])
-        # The inverse of `expand` is `base + sum(new - base)`.
+        # The inverse of `expand` is `base + sum(new - base)`. Only `new` is kept from it.
         if op is aten.sub.Tensor and self.variant != "sub":
             self.expanded = args[0]
             return args[0]
@@ -122,12 +124,9 @@ def _has_strides(x: torch.Tensor, wanted: Sequence[Any]) -> bool:
     return strides.agree(strides.layout(x), wanted) or guard_or_false(x.numel() == 0)
 
 
-def _same_sizes(a: Sequence[Any], b: Sequence[Any]) -> bool:
-    return len(a) == len(b) and all(guard_or_false(m == n) for m, n in zip(a, b))
-
-
 def _laid_out_like(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
-    if old.ndim < 2 or _has_strides(new, old.stride()) or not _same_sizes(old.shape, new.shape):
+    """`new`, with its dimensions in the order that `old` has them in memory."""
+    if old.ndim < 2 or _has_strides(new, old.stride()) or not same_sizes(old.shape, new.shape):
         return new
     wanted = strides.packed(strides.layout(old))
     if _has_strides(new, wanted):
@@ -140,7 +139,7 @@ def _folded(old: torch.Tensor | None, new: torch.Tensor, dim: int, size: int, st
     length = new.shape[dim] if new.ndim else 1
     if size == step and guard_or_false(length % step == 0):
         return new if old is None else _laid_out_like(old, new)
-    if old is None or not new.ndim or not _same_sizes(old.shape, new.shape):
+    if old is None or not new.ndim or not same_sizes(old.shape, new.shape):
         raise UnsupportedError("cannot trace this write to an unfold view; write to a slice")
     at = torch.arange(length, device=new.device)
     covered = (at % step < size) & (at < (length - size) // step * step + size)

@@ -103,7 +103,7 @@ def _forward_results(node: Node, sources: list[Any], first: int) -> None:
 def _unwrap_mutation(node: Any) -> None:
     """Calls the op on `writable` versions of what it changes, which need not be copies."""
     op, kwargs, fakes = node.args[0], dict(node.kwargs), node.meta["val"]
-    count = max(len(op._schema.returns), 1)
+    count = max(torch_private.result_count(op), 1)
 
     def own(base: Any, fake: Any) -> Any:
         if isinstance(base, list | tuple):

@@ -19,10 +19,11 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from pipeline.frontend import editing
 from pipeline.frontend.calls import is_collective
+from pipeline.frontend.editing import packet_of, replace, storage_of
 from pipeline.frontend.positions import has_distinct_elements
 from pipeline.frontend.registry import aten
+from pipeline.torch_private import is_mutating
 
 # Each op that replaces a view, and that view.
 VIEW_SCATTERS = {
@@ -59,7 +60,7 @@ def note_inference(graph: Graph) -> None:
 
 def mark_in_place(graph: Graph) -> None:
     """Sets `node.meta["in_place"]` on the scatters whose first operand is dead after them."""
-    scatters = [n for n in graph.nodes if n.target in VIEW_SCATTERS or _packet(n) in _INDEXED]
+    scatters = [n for n in graph.nodes if n.target in VIEW_SCATTERS or packet_of(n) in _INDEXED]
     for node in scatters:
         _absorb_restriding(node)
     if copies := graph.find_nodes(op="call_function", target=writable):
@@ -67,7 +68,7 @@ def mark_in_place(graph: Graph) -> None:
     if scatters:
         memory = _Memory(graph)
         for node in scatters:
-            node.meta["in_place"] = memory.may_overwrite(node) and _takes_layout(node)
+            node.meta["in_place"] = memory.may_overwrite(node) and _adopt_layout(node)
             if node.meta["in_place"]:
                 memory.overwrite(node)
 
@@ -81,12 +82,8 @@ def _absorb_restriding(node: Node) -> None:
         old, new = node.meta["val"], copies[0].meta["val"]
         if old.dtype == new.dtype and statically_known_true(sym_eq(old.shape, new.shape)):
             node.meta["val"] = new
-            editing.replace(copies[0], node)
+            replace(copies[0], node)
             node.graph.erase_node(empty)
-
-
-def _packet(node: Node) -> Any:
-    return getattr(node.target, "overloadpacket", node.target)
 
 
 def _base(node: Node) -> Any:
@@ -96,14 +93,14 @@ def _base(node: Node) -> Any:
 def _storages(value: Any) -> set[torch.UntypedStorage]:
     if isinstance(value, list | tuple):
         return {storage for item in value for storage in _storages(item)}
-    strided = isinstance(value, torch.Tensor) and value.layout == torch.strided
-    return {value.untyped_storage()} if strided else set()
+    storage = storage_of(value)
+    return set() if storage is None else {storage}
 
 
 def _is_view(node: Node) -> bool:
     """Whether `node` only names elements of its first operand, and reads none."""
-    base, schema = _base(node), getattr(node.target, "_schema", None)
-    pure = schema is not None and schema.name.startswith("aten::") and not schema.is_mutable
+    base = _base(node)
+    pure = getattr(node.target, "namespace", "") == "aten" and not is_mutating(node.target)
     if not isinstance(base, Node) or not (pure or node.target is operator.getitem):
         return False
     storages = _storages(node.meta.get("val"))
@@ -113,7 +110,7 @@ def _is_view(node: Node) -> bool:
 def _enclosing(node: Node) -> Iterator[Node]:
     """`node`, and each tensor of which it is a plain view."""
     yield node
-    while _packet(node) in _PLAIN_VIEWS and _is_view(node):
+    while packet_of(node) in _PLAIN_VIEWS and _is_view(node):
         if node.target is operator.getitem and not _is_view(_base(node)):
             return  # one of several results
         yield (node := _base(node))
@@ -146,8 +143,8 @@ def _is_nonnegative(number: Any) -> bool:
     return statically_known_true(number >= 0)
 
 
-def _takes_layout(node: Node) -> bool:
-    """Gives `node` the strides of its first operand, unless anything depends on its own."""
+def _adopt_layout(node: Node) -> bool:
+    """Gives `node` the strides of its first operand. False if anything depends on its own."""
     base, result = _base(node).meta["val"], node.meta["val"]
     steps = zip(base.shape, base.stride(), result.stride())
     if all(
@@ -169,7 +166,7 @@ class _Memory:
         self.time = {node: time for time, node in enumerate(graph.nodes)}
         self.residents: dict[torch.UntypedStorage, list[Node]] = defaultdict(list)
         for node in graph.nodes:
-            if _packet(node) is not aten.copy_:  # whose result is the input's final value
+            if packet_of(node) is not aten.copy_:  # whose result is the input's final value
                 for storage in _storages(node.meta.get("val")):
                     self.residents[storage].append(node)
         self.home = {node: nodes for nodes in self.residents.values() for node in nodes}
@@ -204,7 +201,7 @@ class _Memory:
 
     def _is_replaced(self, argument: Node, node: Node) -> bool:
         """Whether the graph overwrites `argument` anyway, once it is done with `node`."""
-        copies = [u for u in argument.users if _packet(u) is aten.copy_ and _base(u) is argument]
+        copies = [u for u in argument.users if packet_of(u) is aten.copy_ and _base(u) is argument]
         if len(copies) != 1 or self.time[copies[0]] < self.time[node]:
             return False
         readers = self._readers(self.home[node], after=copies[0])
@@ -221,6 +218,7 @@ class _Memory:
             if self.time[user] > self.time[after]
             and not _is_view(user)
             and not (
-                _packet(user) in _BLIND and resident not in (*user.args[1:], *user.kwargs.values())
+                packet_of(user) in _BLIND
+                and resident not in (*user.args[1:], *user.kwargs.values())
             )
         ]

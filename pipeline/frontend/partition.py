@@ -16,7 +16,9 @@ from pipeline import torch_private
 from pipeline.frontend import fx_compile, random, rewrites, statistics
 from pipeline.frontend.calls import is_library
 from pipeline.frontend.duplicates import merge_duplicates
+from pipeline.frontend.editing import is_random, packet_of
 from pipeline.frontend.registry import aten, prims, rule_for
+from pipeline.frontend.rewrites.training import batch_normalized
 from pipeline.options import Options
 from pipeline.passes import cost
 from pipeline.targets.gpu import describe
@@ -37,7 +39,7 @@ _CHEAP = {
     *(aten.gelu, aten.silu, aten.mish, aten.softplus, aten.elu, aten.leaky_relu, aten.glu),
     *(aten.hardtanh, aten.hardswish, aten.hardsigmoid, aten.threshold, aten.masked_fill),
     *(aten.native_dropout_backward, random.seeded, operator.getitem),
-    *(statistics.softmax_from, statistics.normalized, rewrites.training.batch_normalized),
+    *(statistics.softmax_from, statistics.normalized, batch_normalized),
 }
 
 
@@ -52,8 +54,8 @@ def partition(
         statistics.split_statistics(joint.graph, device)
         _bound_weights(joint, cost.longest_nested_row(describe(fx_compile.target_of(device))))
     nodes = [node for node in joint.graph.nodes if node.op == "call_function"]
-    cheap = {_op(node) for node in nodes if _is_cheap(node)}
-    fused = cheap | {_op(node) for node in nodes if rule_for(node.target)}
+    cheap = {packet_of(node) for node in nodes if _is_cheap(node)}
+    fused = cheap | {packet_of(node) for node in nodes if rule_for(node.target)}
     config, changes = torch_private.functorch_config, dict[str, Any](cse=False)
     if drawn := [node for node in nodes if _draws(node)]:
         # Under a memory budget the partitioner would draw them again, and get other numbers.
@@ -77,18 +79,13 @@ def _bound_weights(joint: GraphModule, longest: int) -> None:
             guard_or_false(weight.shape[0] <= longest)
 
 
-def _op(node: Node) -> Any:
-    return getattr(node.target, "overloadpacket", node.target)
-
-
 def _draws(node: Node) -> bool:
-    is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-    return node.target is random.new_seed or (is_random and not is_library(node.target))
+    target = node.target
+    return target is random.new_seed or (is_random(target) and not is_library(target))
 
 
 def _is_cheap(node: Node) -> bool:
-    if _op(node) in _VIEWS or _op(node) in _CHEAP:
+    if packet_of(node) in _VIEWS or packet_of(node) in _CHEAP:
         return True
-    tags = getattr(node.target, "tags", ())
-    is_pointwise = torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags
-    return is_pointwise and rule_for(node.target) is not None
+    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
+    return is_pointwise and not is_random(node.target) and rule_for(node.target) is not None

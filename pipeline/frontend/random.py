@@ -12,7 +12,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from pipeline.frontend import dtypes
 from pipeline.frontend.builder import SEED_RANGE, Builder
-from pipeline.frontend.editing import insert, is_backward, replace, results
+from pipeline.frontend.editing import insert, is_backward, packet_of, replace, results
 from pipeline.frontend.registry import aten, rule, rule_for
 from pipeline.frontend.tensor import Tensor
 
@@ -66,7 +66,7 @@ def split_seeds(graph: Graph, device: torch.device) -> None:
             seed.meta["recompute"] = CheckpointPolicy.MUST_SAVE
         args = node.args
         is_mask = node.target is aten.bernoulli.p
-        if is_mask or node.target is aten.bernoulli.Tensor or node.target.overloadpacket in _LIKE:
+        if is_mask or node.target is aten.bernoulli.Tensor or packet_of(node) in _LIKE:
             args = (_template(node, args[0], args[0].meta["val"]), *args[1:])
         drawn = insert(node, seeded, (node.target, seed, number, *args), fake)
         drawn.kwargs = node.kwargs
@@ -76,7 +76,7 @@ def split_seeds(graph: Graph, device: torch.device) -> None:
 
 
 def _is_fused(node: Node, device: torch.device) -> bool:
-    if getattr(node.target, "overloadpacket", None) not in _RANDOM or not rule_for(node.target):
+    if packet_of(node) not in _RANDOM or not rule_for(node.target):
         return False
     fake = node.meta["val"]
     is_real = fake.dtype in dtypes.NAMES and not fake.is_complex()

@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from pipeline.torch_private import is_mutating
+
 aten = torch.ops.aten
 prims = torch.ops.prims
 
@@ -33,4 +35,4 @@ def rule_for(op: Any) -> Callable[..., Any] | None:
     if op in RULES:
         return RULES[op]
     packet = getattr(op, "overloadpacket", None)
-    return RULES[packet] if packet in RULES and not op._schema.is_mutable else None
+    return RULES[packet] if packet in RULES and not is_mutating(op) else None

@@ -39,6 +39,10 @@ def agree(x: Operand, strides: Sequence[Any]) -> bool:
     )
 
 
+def same_sizes(a: Sequence[Any], b: Sequence[Any]) -> bool:
+    return len(a) == len(b) and all(guard_or_false(m == n) for m, n in zip(a, b))
+
+
 def is_contiguous(x: torch.Tensor) -> bool:
     return agree(layout(x), _dense(x.shape, range(x.ndim)[::-1]))
 
@@ -50,6 +54,7 @@ def packed(x: Operand) -> Sequence[Any]:
 
 
 def of_elementwise(op: Any, tensors: Sequence[torch.Tensor], result: torch.Tensor) -> Sequence[Any]:
+    """For an op of `ITERATED`, given its tensors that have dimensions."""
     operands = list(map(layout, tensors))
     # CUDA's kernels convert as they load. The CPU's get converted copies, as `where` always does.
     is_where = op is aten.where
@@ -58,7 +63,7 @@ def of_elementwise(op: Any, tensors: Sequence[torch.Tensor], result: torch.Tenso
         common = (
             reduce(torch.promote_types, (x.dtype for x in tensors)) if compares else result.dtype
         )
-        for number in range(is_where, len(tensors)):
+        for number in range(1 if is_where else 0, len(tensors)):  # a condition stays as it is
             if tensors[number].dtype != common:
                 operands[number] = Operand(tensors[number].shape, packed(operands[number]))
     return _iterated(result.shape, operands)
@@ -108,6 +113,7 @@ def _broadcast(x: Operand, shape: Sequence[Any]) -> list[Any]:
 
 
 def _iterated(shape: Sequence[Any], operands: Sequence[Operand]) -> Sequence[Any]:
+    """Dense strides, with the dimensions in the order that the operands have them in memory."""
     order = list(range(len(shape)))[::-1]
     if all(len(x.shape) == len(shape) and agree(Operand(shape, x.shape), shape) for x in operands):
         channels_last = [[1, 3, 2, 0]] if len(shape) == 4 else []

@@ -9,7 +9,7 @@ import torch
 from pipeline import ir, symbolic
 from pipeline.dialects import host
 from pipeline.symbolic import Bounds, Expr
-from pipeline.torch_private import PythonPrinter
+from pipeline.torch_private import python_text
 
 UNKNOWN_SIZE_HINT = 8192  # for a size that depends on data
 
@@ -48,8 +48,7 @@ class Symbols:
         if kind in ("Pow", "PowByNatural") and term.is_integer and term.args[1].is_Integer:
             return symbolic.product([self._translate(term.args[0], shape_env)] * int(term.args[1]))
         result = self._declare(self.fresh(), term, shape_env)
-        code = PythonPrinter().doprint(term)
-        self._build.value("host.eval", [], host.scalar_type(result), code=code)
+        self._build.value("host.eval", [], host.scalar_type(result), code=python_text(term))
         return result
 
     def _declare(self, name: str, term: Any, shape_env: Any) -> Expr:

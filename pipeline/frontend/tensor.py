@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 Shape: TypeAlias = Sequence[ExprLike]
 UNROLLED_REDUCTION = 8  # this many elements, or fewer, are combined by pointwise ops
+COMBINES = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}  # a reduction's pointwise op
 
 
 def _operator(fn: str, reflected: bool = False) -> Callable[[Tensor, Operand], Tensor]:
@@ -183,7 +184,7 @@ class Tensor:
         reduced = self.dims(dims)
         count = self.count(reduced).constant
         if count == 0:
-            neutral = {"sum": 0, "prod": 1}.get(kind, dtypes.extreme(self.dtype, kind == "min"))
+            neutral = dtypes.identity(self.dtype, kind)
             return self.g.full(self.reduced_shape(reduced), neutral, self.dtype)
         if count == 1:
             return self
@@ -195,9 +196,8 @@ class Tensor:
         pieces = [wide]
         for dim in reduced:
             pieces = [p.narrow(dim, at, 1) for p in pieces for at in range(int(self.shape[dim]))]
-        fn = {"sum": "add", "prod": "mul"}.get(kind, kind)
         while len(pieces) > 1:
-            pieces = [*pieces[2:], pieces[0].apply(fn, pieces[1])]
+            pieces = [*pieces[2:], pieces[0].apply(COMBINES[kind], pieces[1])]
         return pieces[0].to(self.dtype)
 
     def sum(self, dims: int | Iterable[int] | None) -> Tensor:

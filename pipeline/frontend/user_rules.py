@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
-from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from pipeline import torch_private
 from pipeline.errors import PipelineError
 from pipeline.frontend.calls import is_built_in
 from pipeline.frontend.registry import aten
+from pipeline.frontend.strides import same_sizes
 
 USER_RULES: dict[Any, Callable[..., Any]] = {}
 
@@ -68,8 +68,7 @@ def _like(op: Any, wanted: Any, found: Any) -> Any:
 
 
 def _is_alike(a: torch.Tensor, b: torch.Tensor) -> bool:
-    same_sizes = all(guard_or_false(m == n) for m, n in zip(a.shape, b.shape))
-    return (a.dtype, a.device, a.ndim) == (b.dtype, b.device, b.ndim) and same_sizes
+    return (a.dtype, a.device) == (b.dtype, b.device) and same_sizes(a.shape, b.shape)
 
 
 def _described(x: Any) -> str:

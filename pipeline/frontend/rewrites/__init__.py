@@ -10,13 +10,14 @@ from torch.fx import GraphModule
 
 from pipeline.frontend import fx_compile
 from pipeline.frontend.duplicates import merge_duplicates
-from pipeline.frontend.rewrites import training
 from pipeline.frontend.rewrites.alignment import align_products
 from pipeline.frontend.rewrites.attention import simplify_attention
 from pipeline.frontend.rewrites.channels_last import use_channels_last
 from pipeline.frontend.rewrites.convolutions import simplify_convolutions
+from pipeline.frontend.rewrites.counters import gather_counters
 from pipeline.frontend.rewrites.epilogues import fuse_activations, split_matrix_biases
 from pipeline.frontend.rewrites.folding import fold_constants
+from pipeline.frontend.rewrites.training import recompute_relu_masks, slim_max_pools
 
 
 def before_tracing(gm: GraphModule) -> None:
@@ -27,9 +28,9 @@ def before_tracing(gm: GraphModule) -> None:
 def for_training(joint: GraphModule) -> None:
     """Before the graph is partitioned, so that what is saved suits the backward pass too."""
     if _suits_gpu_libraries(joint):
-        training.recompute_relu_masks(joint.graph)
-        training.slim_max_pools(joint.graph)
-        training.gather_counters(joint.graph)
+        recompute_relu_masks(joint.graph)
+        slim_max_pools(joint.graph)
+        gather_counters(joint.graph)
         _arrange_library_calls(joint)
 
 
@@ -38,7 +39,7 @@ def for_inference(gm: GraphModule) -> None:
     if _suits_gpu_libraries(gm):
         _arrange_library_calls(gm)
         fuse_activations(gm.graph)
-        training.gather_counters(gm.graph)
+        gather_counters(gm.graph)
     fold_constants(gm)
 
 

@@ -12,9 +12,9 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true as proved
 
-from pipeline.frontend.editing import insert, replace, results
+from pipeline.frontend.editing import insert, is_random, packet_of, replace, results
 from pipeline.frontend.registry import aten, prims, rule_for
-from pipeline.frontend.rewrites.nodes import HALVES, calls_of, emit, fake_of, is_plain, packet_of
+from pipeline.frontend.rewrites.nodes import HALVES, calls_of, emit, fake_of, is_plain
 from pipeline.frontend.rewrites.training import batch_normalized
 
 # The position of each op's image. The operands up to the next one, the weight, are laid out.
@@ -85,7 +85,7 @@ def _takes_any_layout(node: Node) -> bool:
         return True
     if node.op != "call_function" or not hasattr(node.target, "tags") or not rule_for(node.target):
         return False
-    if torch.Tag.nondeterministic_seeded in node.target.tags or packet_of(node) is aten.copy_:
+    if is_random(node.target) or packet_of(node) is aten.copy_:
         return False
     is_listed = packet_of(node) in _ANY_LAYOUT or torch.Tag.pointwise in node.target.tags
     return is_listed or any(family in str(node.target) for family in _ANY_LAYOUT_FAMILIES)

@@ -7,8 +7,9 @@ import torch
 from torch.fx import Node, map_arg
 
 from pipeline import torch_private
+from pipeline.frontend.editing import is_random, packet_of
 from pipeline.frontend.registry import aten
-from pipeline.frontend.rewrites.nodes import fake_of, is_plain, packet_of, run
+from pipeline.frontend.rewrites.nodes import fake_of, is_plain, run
 
 # These bound the time: each op that may be evaluated is linear in its result's size.
 _MOST_NODES = 256
@@ -30,9 +31,7 @@ class NotConstant(Exception):
 
 
 def is_deterministic(op: Any) -> bool:
-    if getattr(op, "namespace", "") != "aten" or torch_private.is_mutating(op):
-        return False
-    if torch.Tag.nondeterministic_seeded in op.tags:
+    if getattr(op, "namespace", "") != "aten" or torch_private.is_mutating(op) or is_random(op):
         return False
     return op.is_view or torch.Tag.pointwise in op.tags or op.overloadpacket in _DETERMINISTIC
 

@@ -8,7 +8,7 @@ import torch
 from torch.fx import Graph, Node, map_arg
 
 from pipeline import torch_private
-from pipeline.frontend.editing import insert
+from pipeline.frontend.editing import insert, packet_of
 from pipeline.frontend.registry import rule_for
 
 HALVES = (torch.float16, torch.bfloat16)
@@ -23,10 +23,6 @@ def fake_of(node: Any) -> Any:
 def is_plain(value: Any) -> bool:
     """Whether `value` stands for a strided tensor, of no subclass and under no `vmap`."""
     return torch_private.is_plain_fake(value) and value.layout == torch.strided
-
-
-def packet_of(node: Node) -> Any:
-    return getattr(node.target, "overloadpacket", node.target)
 
 
 def calls_of(graph: Graph, *targets: Any) -> list[Node]:

@@ -1,4 +1,4 @@
-"""Trims what a training step of a convolutional network saves and launches."""
+"""Trims what a training step of a convolutional network saves."""
 
 import math
 import operator
@@ -72,15 +72,3 @@ def _cast_at_once(x: Any, dtype: torch.dtype) -> Node:
     cast = emit(x, aten._to_copy.default, x, dtype=dtype)
     x.append(cast)
     return cast
-
-
-def gather_counters(graph: Graph) -> None:
-    """Moves updates such as a batch norm's `count += 1` together, for one launch to do."""
-    copies = calls_of(graph, aten.copy_.default)
-    for copy in copies:
-        counter, update = copy.args[:2]
-        if not isinstance(update, Node) or update.target is not aten.add.Tensor:
-            continue
-        is_own = update.all_input_nodes == [counter] and list(update.users) == [copy]
-        if is_own and update.all_input_nodes[0].op == "placeholder" and update < copies[0]:
-            copies[0].prepend(update)

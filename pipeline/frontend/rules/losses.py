@@ -8,6 +8,7 @@ from pipeline import symbolic
 from pipeline.dialects.graph import position
 from pipeline.frontend import dtypes
 from pipeline.frontend.builder import Builder
+from pipeline.frontend.elementwise import weighted
 from pipeline.frontend.positions import FIRST_INDEX, coordinate, replaced
 from pipeline.frontend.registry import aten, rule
 from pipeline.frontend.tensor import Operand, Tensor
@@ -85,17 +86,13 @@ def huber_backward(
     return (x - target).maximum(-delta).minimum(delta) * _spread(grad, reduction)
 
 
-def _weighted(x: Tensor, weight: Tensor | None) -> Tensor:
-    return x if weight is None else x * weight.to(x.dtype)
-
-
 @rule(aten.binary_cross_entropy)
 def binary_cross_entropy(
     g: Builder, x: Tensor, target: Tensor, weight: Tensor | None = None, reduction: int = MEAN
 ) -> Tensor:
     x, target = _computed(g, x, target)
     log_yes, log_no = x.apply("log").maximum(-100), (-x).apply("log1p").maximum(-100)
-    return _reduced(_weighted((target - 1) * log_no - target * log_yes, weight), reduction)
+    return _reduced(weighted((target - 1) * log_no - target * log_yes, weight), reduction)
 
 
 @rule(aten.binary_cross_entropy_backward)
@@ -109,7 +106,7 @@ def binary_cross_entropy_backward(
 ) -> Tensor:
     grad, x, target = _computed(g, grad, x, target)
     least = g.tensor(1e-12, torch.float32).to(x.dtype)  # a float32 constant in eager's kernel
-    return _weighted(_spread(grad, reduction) * (x - target) / ((1 - x) * x).maximum(least), weight)
+    return weighted(_spread(grad, reduction) * (x - target) / ((1 - x) * x).maximum(least), weight)
 
 
 @rule(aten.binary_cross_entropy_with_logits)
@@ -125,7 +122,7 @@ def binary_cross_entropy_with_logits(
     log_yes = x.minimum(0) - (-abs(x)).apply("exp").apply("log1p")
     if pos_weight is not None:
         log_yes *= (pos_weight.to(x.dtype) - 1) * target + 1
-    return _reduced(_weighted((1 - target) * x - log_yes, weight), reduction)
+    return _reduced(weighted((1 - target) * x - log_yes, weight), reduction)
 
 
 def _class_dim(x: Tensor) -> int:

@@ -9,7 +9,7 @@ import torch
 
 from pipeline.errors import UnsupportedError
 from pipeline.frontend.builder import Builder
-from pipeline.frontend.elementwise import fma
+from pipeline.frontend.elementwise import fma, weighted
 from pipeline.frontend.registry import aten, rule
 from pipeline.frontend.rules.reductions import average, shaped
 from pipeline.frontend.tensor import Operand, Shape, Tensor
@@ -27,13 +27,9 @@ def _inverse_root(variance: Tensor, eps: Operand) -> Tensor:
     return (variance + variance.g.tensor(eps, variance.dtype)).apply("rsqrt")
 
 
-def _scaled(x: Tensor, weight: Tensor | None) -> Tensor:
-    return x if weight is None else x * weight.to(x.dtype)
-
-
 def affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
     if bias is None:
-        return _scaled(x, weight)
+        return weighted(x, weight)
     return x + bias.to(x.dtype) if weight is None else fma(x, weight.to(x.dtype), bias.to(x.dtype))
 
 
@@ -67,7 +63,7 @@ def layer_norm_backward(
 ) -> Any:
     (outer, inner), grad, x = _outer_and_inner(x, shape), grad.widen(), x.widen()
     mean, rstd = (t.to(x.dtype).reshape(x.reduced_shape(inner)) for t in (mean, rstd))
-    normal, scaled = (x - mean) * rstd, _scaled(grad, weight)
+    normal, scaled = (x - mean) * rstd, weighted(grad, weight)
     grad_x = fma(normal, -average(scaled * normal, inner), scaled - average(scaled, inner)) * rstd
     return shaped(g, grad_x, (grad * normal).sum(outer), grad.sum(outer))
 
@@ -79,7 +75,7 @@ def rms_norm(
     x = x.widen()
     square = average(x * x, _outer_and_inner(x, shape)[1])
     rstd = _inverse_root(square, torch.finfo(x.dtype).eps if eps is None else eps)
-    return shaped(g, _scaled(x * rstd, weight), rstd)
+    return shaped(g, weighted(x * rstd, weight), rstd)
 
 
 @rule(aten._fused_rms_norm_backward)
@@ -88,7 +84,7 @@ def rms_norm_backward(
 ) -> Any:
     (outer, inner), grad, x = _outer_and_inner(x, shape), grad.widen(), x.widen()
     rstd = rstd.to(x.dtype).reshape(x.reduced_shape(inner))
-    normal, scaled = x * rstd, _scaled(grad, weight)
+    normal, scaled = x * rstd, weighted(grad, weight)
     grad_x = fma(normal, -average(scaled * normal, inner), scaled) * rstd
     return shaped(g, grad_x, (grad * normal).sum(outer))
 
@@ -108,7 +104,7 @@ def _optional_per_channel(values: Tensor | None, x: Tensor) -> Tensor | None:
 def _normalize_channels(
     x: Tensor, mean: Tensor, rstd: Tensor, weight: Tensor | None, bias: Tensor | None
 ) -> Tensor:
-    scale = _scaled(rstd, _optional_per_channel(weight, x))
+    scale = weighted(rstd, _optional_per_channel(weight, x))
     return affine(x - mean, scale, _optional_per_channel(bias, x))
 
 
@@ -152,7 +148,7 @@ def group_norm_backward(
 ) -> Any:
     groups, grad, x, space = sizes_and_mask[3], grad.widen(), x.widen(), range(2, x.ndim)
     centered, rstd = x - _per_group(mean, x, groups), _per_group(rstd, x, groups)
-    scale = _scaled(rstd, _optional_per_channel(weight, x))
+    scale = weighted(rstd, _optional_per_channel(weight, x))
     total, along = grad.sum(space), (grad * centered).sum(space) * rstd
 
     def group_mean(sums: Tensor) -> Tensor:
@@ -262,7 +258,7 @@ def batch_norm_backward(
     else:
         mean, variance = _given_statistics(x, running_mean, running_var)
         rstd = _inverse_root(variance, eps)
-    centered, scale = x - mean, _scaled(rstd, _optional_per_channel(weight, x))
+    centered, scale = x - mean, weighted(rstd, _optional_per_channel(weight, x))
     total, along = grad.sum(dims), (grad * centered).sum(dims) * rstd
     if training:
         grad = fma(centered, -along * rstd / x.count(dims), grad - total / x.count(dims))

@@ -15,7 +15,7 @@ from pipeline.frontend import dtypes
 from pipeline.frontend.builder import Builder
 from pipeline.frontend.positions import coordinate, with_trailing
 from pipeline.frontend.registry import aten, rule
-from pipeline.frontend.tensor import Operand, Shape, Tensor
+from pipeline.frontend.tensor import COMBINES, Operand, Shape, Tensor
 from pipeline.symbolic import Expr, ExprLike
 
 MOST_UNROLLED_TAPS = 27  # a larger window is a reduction
@@ -66,7 +66,7 @@ class Windows:
         """The "sum", "max" or "min" of `term(tap)` over each window."""
         terms = [term(tap) for tap in self.taps()]
         if self.unrolled:
-            return reduce(partial(self.g.apply, "add" if kind == "sum" else kind), terms)
+            return reduce(partial(self.g.apply, COMBINES[kind]), terms)
         dims = range(-len(self.axes), 0)
         return terms[0].reduce(kind, dims).squeeze(dims)
 

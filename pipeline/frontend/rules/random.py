@@ -29,7 +29,7 @@ def _require(condition: Any, settings: dict[str, Any]) -> None:
 
 def _bits(g: Builder, part: int = 0) -> Tensor:
     """32 random bits for each element of the result. An op that needs more asks for a part 1."""
-    out = g.out[0] if isinstance(g.out, list | tuple) else g.out
+    out = g.first_out
     distinct = has_distinct_elements(
         out.shape, out.strides, lambda n: g.bounds.nonnegative(symbolic.expr(n))
     )

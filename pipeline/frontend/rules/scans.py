@@ -24,10 +24,8 @@ def running(kind: str, x: Tensor, dim: int) -> Tensor:
         dim = x.dim(dim)
         length = max(g.bounds.hint(x.shape[dim]), 1)
         together = min(max(g.bounds.hint(symbolic.product(x.shape[dim + 1 :])), 1), COLUMNS)
-        programs, chunk = (
-            g.bounds.hint(x.numel) // (length * together),
-            CHUNK >> (together - 1).bit_length(),
-        )
+        programs = g.bounds.hint(x.numel) // (length * together)
+        chunk = CHUNK >> (together - 1).bit_length()
         if programs < ENOUGH_PROGRAMS and length >= FEWEST_CHUNKS * chunk:
             return _in_chunks(kind, x, dim, chunk)
     return g.scan(kind, [x], dim)[0]

@@ -26,11 +26,10 @@ from pipeline.frontend.registry import aten, rule
 from pipeline.frontend.rules.gathers import wrapped
 from pipeline.frontend.rules.scans import running
 from pipeline.frontend.rules.view_scatters import overwrites
-from pipeline.frontend.tensor import Operand, Shape, Tensor
+from pipeline.frontend.tensor import COMBINES, Operand, Shape, Tensor
 from pipeline.symbolic import ExprLike
 
 _KINDS = {None: "set", "add": "sum", "multiply": "prod", "amax": "max", "amin": "min"}
-_POINTWISE = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
 
 
 def _refuse_if_unordered(picked: Selection, values: Tensor, kind: str) -> None:
@@ -82,7 +81,7 @@ def _reduce(
     kind = "sum" if mean else _KINDS.get(reduce, reduce)
     if 0 in picked.shape or (include_self and not mean):
         return _combine(base, picked, values, kind)
-    neutral = {"sum": 0, "prod": 1}.get(kind, dtypes.extreme(base.dtype, kind == "min"))
+    neutral = dtypes.identity(base.dtype, kind)
     start = base if include_self else g.full(base.shape, neutral, base.dtype)
     result: Tensor = accumulated(start, picked, values, kind)
     one = g.tensor(1, torch.int64)
@@ -106,7 +105,7 @@ def _pointwise(base: Tensor, values: Operand, kind: str) -> Tensor:
     values = base.g.tensor(values, base.dtype)
     if kind == "set":
         return values
-    return base.accumulator().apply(_POINTWISE[kind], values.accumulator()).to(base.dtype)
+    return base.accumulator().apply(COMBINES[kind], values.accumulator()).to(base.dtype)
 
 
 @rule(aten.scatter.src, aten.scatter.value, aten.scatter.reduce, aten.scatter.value_reduce)
