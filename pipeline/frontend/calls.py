@@ -1,4 +1,4 @@
-"""Builds `host.call`: the ops that PyTorch runs, and which of them count as library calls."""
+"""The parts of a `host.call`, and which ops count as library calls or as collectives."""
 
 import json
 import math
