@@ -19,6 +19,7 @@ from pipeline.frontend import graph_key
 from pipeline.options import Options
 from pipeline.runtime.graph import CompiledGraph, Entry, observers
 from pipeline.targets import cache
+from pipeline.torch_private import caching
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +41,7 @@ def _harmless(action: str) -> Iterator[None]:
     try:
         with torch_private.unset_fake_temporarily():
             yield
-    except torch_private.Restart:
+    except caching.Restart:
         raise
     except Exception as reason:
         log.info("a graph is not %s: %r", action, reason)
@@ -55,7 +56,7 @@ class Slot:
     def find(self, gm: GraphModule, inputs: Sequence[Any], options: Options) -> None:
         with _harmless("cached"):
             self._sizes = [x for x in inputs if isinstance(x, torch.SymInt) and x.node.has_hint()]
-            self._guard_count = len(torch_private.shape_environment().guards)
+            self._guard_count = len(caching.shape_environment().guards)
             self._key = graph_key.key_of(gm, inputs, options)
 
     def load(self, entry_of: Callable[[CompiledGraph], Entry]) -> Callable[..., Any] | None:
@@ -65,12 +66,12 @@ class Slot:
         with _harmless("loaded"):
             compiled: Compiled = pickle.loads(payload)
             # The key holds the sizes, so the guards are true. Evaluating them hands them to Dynamo.
-            env = torch_private.shape_environment()
+            env = caching.shape_environment()
             if compiled.guards and not env.evaluate_guards_expression(compiled.guards, self._sizes):
                 return None
             if compiled.restart:
-                torch_private.constant_floats().update(compiled.restart)
-                raise torch_private.Restart
+                caching.constant_floats().update(compiled.restart)
+                raise caching.Restart
             return _revive(compiled, entry_of)
         return None
 
@@ -81,24 +82,27 @@ class Slot:
             yield
             return
         pending: list[Callable[[], Any]] = []
-        keep: Callable[[Callable[[], Any]], None] = pending.append
+        has_guards = False
+
+        def keep(record: Callable[[], Any]) -> None:
+            if has_guards:
+                self._save(compiled, record)
+            else:
+                pending.append(record)
+
         try:
-            with torch_private.autograd_records(lambda record: keep(record)):
+            with caching.autograd_records(keep):
                 yield
-        except torch_private.Restart:
-            self._save(Compiled(restart=torch_private.constant_floats()), lambda: None)
+        except caching.Restart:
+            self._save(Compiled(restart=caching.constant_floats()), lambda: None)
             raise
         with _harmless("cached"):
-            compiled.guards = self._guards()
-
-            def keep(record: Callable[[], Any]) -> None:
-                self._save(compiled, record)
-
+            compiled.guards, has_guards = self._guards(), True
             for record in pending:
                 keep(record)
 
     def _guards(self) -> str | None:
-        env = torch_private.shape_environment()
+        env = caching.shape_environment()
         known = {symbol for size in self._sizes for symbol in size.node._expr.free_symbols}
         if any(guard.expr.free_symbols - known for guard in env.guards[self._guard_count :]):
             raise graph_key.NoKeyError("it guards a number that is no integer input")
@@ -131,7 +135,7 @@ def _revive(compiled: Compiled, entry_of: Callable[[CompiledGraph], Entry]) -> C
         function = unboxed(forward, compiled.versioned)
     else:
         trains = len(compiled.graphs) > 1
-        function = torch_private.from_autograd_record(compiled.record, forward, trains and backward)
+        function = caching.from_autograd_record(compiled.record, forward, trains and backward)
     announce(0)
     return function
 

@@ -15,6 +15,7 @@ from pipeline.options import Options
 from pipeline.passes.inserted import INSERTED
 from pipeline.runtime.tensors import PLAIN_TYPES
 from pipeline.targets import cache, triton_private
+from pipeline.torch_private import caching
 
 # Those whose `repr` tells any two values apart.
 _LITERALS = (
@@ -35,7 +36,7 @@ def key_of(gm: GraphModule, inputs: Sequence[Any], options: Options) -> str:
         raise NoKeyError("every graph is to be compiled")
     if INSERTED:
         raise NoKeyError("a user's pass may do something else tomorrow")
-    if (state := torch_private.tracing_state()) is None:
+    if (state := caching.tracing_state()) is None:
         raise NoKeyError("it is traced within another transformation")
     placeholders = gm.graph.find_nodes(op="placeholder")
     traced = [_input(node.meta["example_value"]) for node in placeholders]
@@ -93,7 +94,7 @@ def _target(gm: GraphModule, node: Node) -> Any:
         if name not in _HIGHER_ORDER:
             raise NoKeyError(f"it calls {name}")
         return name
-    torch_private.require_cacheable(node)
+    caching.require_cacheable(node)
     if node.op == "call_method":
         return target
     module = getattr(target, "__module__", None) or ""

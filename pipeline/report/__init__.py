@@ -4,10 +4,11 @@ import os
 from pathlib import Path
 from typing import Any
 
-from pipeline import progress, torch_private
+from pipeline import progress
 from pipeline.report import page, text
 from pipeline.report.capture import Capture
 from pipeline.report.facts import Facts, read_facts
+from pipeline.torch_private import explaining
 
 
 class Report:
@@ -33,7 +34,7 @@ def explain(fn: Any, /, *args: Any, **kwargs: Any) -> Report:
     """
     if not callable(fn) or isinstance(fn, type):
         raise TypeError(f"explain() takes a function or a module, not {fn!r}")
-    original, _ = torch_private.compile_settings(fn)
+    original, _ = explaining.compile_settings(fn)
     capture = Capture(fn, args, kwargs)
     with progress.shown("explaining"):
         return Report(read_facts(getattr(original, "__name__", type(original).__name__), capture))

@@ -16,7 +16,6 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from pipeline import torch_private
 from pipeline.frontend import backend, fx_compile
 from pipeline.report.isolation import fresh_dynamo
 from pipeline.report.places import Place
@@ -24,7 +23,7 @@ from pipeline.report.undo import Journal, same_random_state, stand_in, storages
 from pipeline.runtime import autotune, cuda
 from pipeline.runtime.graph import CompiledGraph
 from pipeline.runtime.kernel import Kernel
-from pipeline.torch_private import pytree
+from pipeline.torch_private import explaining, pytree
 
 log = logging.getLogger(__name__)
 
@@ -49,15 +48,15 @@ class Capture:
         self._journal = Journal()
         self._inputs: weakref.WeakSet[Any] = weakref.WeakSet()  # the storages that graphs are given
 
-        original, its_backend = torch_private.compile_settings(fn)
+        original, its_backend = explaining.compile_settings(fn)
         compiled = fn if its_backend is backend.backend else backend.compile(original)
         args, kwargs = _cut_from_history((args, kwargs))
         self._journal.keep(original, args, kwargs)
         with (
             same_random_state(),
             fresh_dynamo(),
-            torch_private.replaced_backend(backend.backend, self._backend),
-            torch_private.graph_breaks(self._note_break),
+            explaining.replaced_backend(backend.backend, self._backend),
+            explaining.graph_breaks(self._note_break),
             self._journal.undoing(),
         ):
             compiled(*args, **kwargs)
@@ -81,7 +80,7 @@ class Capture:
         kept = {k: v for k, v in (options or {}).items() if k not in _DROPPED_OPTIONS}
         listening = fx_compile.listener.set(partial(self._note_graph, frame))
         try:
-            with torch_private.compiling_all_now():
+            with explaining.compiling_all_now():
                 compiled = backend.backend(gm, inputs, options=kept)
         finally:
             fx_compile.listener.reset(listening)
@@ -105,7 +104,7 @@ class Capture:
     def _rehearse(self, compiled: Any, inputs: Sequence[Any], held: list[torch.Tensor]) -> None:
         outer, self._journal = self._journal, Journal()
         try:
-            with torch_private.outside_dispatch_modes():
+            with explaining.outside_dispatch_modes():
                 self._journal.keep(*held)
                 twins = list(map(stand_in, inputs))
                 with same_random_state(), self._journal.undoing():
@@ -125,7 +124,7 @@ class Capture:
         written = (owners[number] for number in kernel.written)
         self._journal.will_write(x for x in written if x.untyped_storage() in self._inputs)
         if launches is not None and self.microseconds.get(kernel) is None:
-            with torch_private.outside_dispatch_modes(), torch.no_grad():
+            with explaining.outside_dispatch_modes(), torch.no_grad():
                 ms = autotune.time_launch(launches, owners, arguments)
             self.microseconds[kernel] = ms and ms * 1000
 

@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import CodeType, FunctionType
 
-from pipeline import torch_private
+from pipeline.torch_private import explaining
 
 
 @contextmanager
 def fresh_dynamo() -> Iterator[None]:
-    known = torch_private.traced_code()
+    known = explaining.traced_code()
     used = [code for code in known if _has_compiles(code)]
     copies = {id(code): _copy(code) for code in used}
     holders = gc.get_referrers(*used) if used else []
@@ -22,21 +22,21 @@ def fresh_dynamo() -> Iterator[None]:
     try:
         for function, code in originals.items():
             function.__code__ = copies.get(id(code), code)
-        with torch_private.no_sizes_seen():
+        with explaining.no_sizes_seen():
             yield
     finally:
         for function, code in originals.items():
             function.__code__ = code
         older = set(map(id, known))
-        for code in torch_private.traced_code():
-            is_ours = id(code) not in copies and torch_private.compiled_versions(code)
+        for code in explaining.traced_code():
+            is_ours = id(code) not in copies and explaining.compiled_versions(code)
             if is_ours or id(code) not in older:
-                torch_private.forget_compiles(code)
+                explaining.forget_compiles(code)
 
 
 def _has_compiles(code: CodeType) -> bool:
     inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
-    return bool(torch_private.compiled_versions(code)) or any(map(_has_compiles, inner))
+    return bool(explaining.compiled_versions(code)) or any(map(_has_compiles, inner))
 
 
 def _copy(code: CodeType) -> CodeType:

@@ -16,6 +16,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import UninitializedBuffer, UninitializedParameter, is_lazy
 
 from pipeline import torch_private
+from pipeline.torch_private import explaining
 
 
 class Journal:
@@ -30,10 +31,10 @@ class Journal:
     @contextmanager
     def undoing(self) -> Iterator[None]:
         try:
-            with torch_private.watching_writes(self._before, self._after):
+            with explaining.watching_writes(self._before, self._after):
                 yield
         finally:
-            with torch_private.outside_dispatch_modes(), torch.no_grad(), self._undo:
+            with explaining.outside_dispatch_modes(), torch.no_grad(), self._undo:
                 for storage, copy in list(self._copies.items()):
                     if storage.nbytes() < copy.nbytes():
                         storage.resize_(copy.nbytes())
@@ -42,7 +43,7 @@ class Journal:
     def will_write(self, tensors: Iterable[Any]) -> None:
         for storage in storages(tensors):
             if storage not in self._new and storage not in self._copies:
-                with torch_private.outside_dispatch_modes():
+                with explaining.outside_dispatch_modes():
                     self._copies[storage] = storage.clone()
 
     def _before(self, given: list[Any], written: list[Any]) -> None:
@@ -123,7 +124,7 @@ _CONSTANTS = (type(None), int, float, str, bytes, type, ModuleType)
 
 def storages(values: Iterable[Any]) -> list[Any]:
     tensors = (x for x in values if isinstance(x, torch.Tensor) and not is_lazy(x))
-    own = (x for x in tensors if not torch_private.has_own_dispatch(type(x)))
+    own = (x for x in tensors if not explaining.has_own_dispatch(type(x)))
     return [x.untyped_storage() for x in own if x.layout == torch.strided and not x.is_meta]
 
 
@@ -162,7 +163,7 @@ def _tensor_restorer(tensor: torch.Tensor) -> Callable[[], None]:
     is_leaf, trained, version = (
         tensor.is_leaf,
         tensor.requires_grad,
-        torch_private.version_of(tensor),
+        explaining.version_of(tensor),
     )
     gradient, was_at = tensor.grad if is_leaf else None, place(tensor)
     # A sparse tensor has no one storage to copy before a write.
@@ -172,11 +173,11 @@ def _tensor_restorer(tensor: torch.Tensor) -> Callable[[], None]:
         if is_leaf and not tensor.is_leaf and not torch_private.is_view(tensor):
             tensor.detach_()
         if place(tensor) != was_at or (
-            tensor.is_sparse and torch_private.version_of(tensor) != version
+            tensor.is_sparse and explaining.version_of(tensor) != version
         ):
             tensor.data = contents
         if version is not None:
-            torch_private.set_version(tensor, version)
+            explaining.set_version(tensor, version)
         if is_leaf and tensor.is_leaf and tensor.requires_grad != trained:
             tensor.requires_grad_(trained)
         if is_leaf and tensor.is_leaf and tensor.grad is not gradient:

@@ -23,8 +23,8 @@ def names_in(source):
 @pytest.mark.parametrize(
     ("pattern", "homes"),
     [
-        (r"torch\.fx\b", {"frontend", "torch_private.py"}),
-        (r"torch(?!\.ops\b)(\.\w+)*\._(?!_)", {"torch_private.py"}),
+        (r"torch\.fx\b", {"frontend", "torch_private"}),
+        (r"torch(?!\.ops\b)(\.\w+)*\._(?!_)", {"torch_private"}),
     ],
     ids=["FX", "private names"],
 )

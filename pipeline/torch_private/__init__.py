@@ -1,0 +1,356 @@
+"""Every private name of PyTorch that the compiler uses, so that an upgrade has one folder to read.
+
+`caching` has those that only the disk cache needs, and `explaining` those that only `explain` does.
+"""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch._decomp import get_decompositions as get_decompositions
+from torch._decomp.decompositions import (
+    upsample_compute_output_size as upsample_compute_output_size,
+)
+from torch._dispatch.python import enable_python_dispatcher as enable_python_dispatcher
+from torch._dynamo.backends.common import aot_autograd as aot_autograd
+from torch._export.utils import _collect_all_valid_cia_ops, _get_decomp_for_cia
+from torch._functorch import config as functorch_config
+from torch._functorch import partitioners
+from torch._functorch.partitioners import (
+    min_cut_rematerialization_partition as min_cut_rematerialization_partition,
+)
+from torch._guards import TracingContext
+from torch._higher_order_ops import auto_functionalize
+from torch._inductor import inductor_prims
+from torch._prims_common import suggest_memory_format as suggest_memory_format
+from torch._subclasses import functional_tensor
+from torch._subclasses.fake_tensor import unset_fake_temporarily as unset_fake_temporarily
+from torch.utils import _pytree
+from torch.utils._sympy.printers import PythonPrinter
+
+# In torch 2.11, export copies PyTorch's own deprecated class, and so warns of what no user did.
+warnings.filterwarnings("ignore", r"`isinstance\(treespec, LeafSpec\)`", FutureWarning, "copyreg")
+
+pytree = _pytree
+check = torch._check  # on symbolic sizes, it leaves a guard or a run-time assertion
+fma = inductor_prims.fma  # after torch 2.11, Dynamo traces `addcmul_` and its kin as this op
+
+# The host path. Each of these takes a fraction of the time of its public counterpart.
+_guards: Any = torch._C._dynamo.guards
+empty_strided_cpu = _guards._empty_strided_cpu
+empty_strided_cuda = _guards._empty_strided_cuda  # on the current device
+reinterpret_tensor = _guards._reinterpret_tensor  # its offset adds to the source's
+copy_each = torch._foreach_copy_
+set_grad_enabled = torch._C._set_grad_enabled
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+disable_autocast = torch._C._DisableAutocast
+# A build without CUDA lacks these two.
+current_cuda_device: Any = getattr(torch._C, "_cuda_getDevice", None)
+current_raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+
+profiler_state = torch.autograd.profiler  # has the flag below, which is the quickest to read
+PROFILER_IS_ON = "_is_profiler_enabled"
+profiled_range = torch._C._profiler._RecordFunctionFast
+
+
+@contextmanager
+def patched(module: Any, name: str, value: Any) -> Iterator[None]:
+    """Sets an attribute for a while, on every thread."""
+    saved = getattr(module, name)
+    setattr(module, name, value)
+    try:
+        yield
+    finally:
+        setattr(module, name, saved)
+
+
+def inductor_option_names() -> list[str]:
+    from torch._inductor import list_options
+
+    return list_options()
+
+
+def operator_database() -> list[Any]:
+    """PyTorch's `op_db`. Importing it changes global settings, so do that in a spare process."""
+    from torch.testing._internal import common_methods_invocations as database
+
+    # Its random ops set the seed first, which Dynamo cannot trace.
+    database.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
+    return database.op_db
+
+
+# Ops and their schemas
+
+
+def is_overload(target: Any) -> bool:
+    return isinstance(target, torch._ops.OpOverload)
+
+
+def only_overload(op: Any) -> Any:
+    """What a custom op, an overload, or a packet with one overload stands for; else None."""
+    if isinstance(op, torch._ops.OpOverloadPacket) and len(op.overloads()) == 1:
+        return getattr(op, op.overloads()[0])
+    op = op._opoverload if isinstance(op, torch.library.CustomOpDef) else op
+    return op if is_overload(op) else None
+
+
+def is_mutating(target: Any) -> bool:
+    return is_overload(target) and target._schema.is_mutable
+
+
+def written_arguments(target: Any, args: Any, kwargs: Any) -> list[Any]:
+    """The arguments that an op's schema says it changes."""
+    if not is_mutating(target):
+        return []
+    return [
+        args[number] if number < len(args) else kwargs.get(argument.name)
+        for number, argument in enumerate(target._schema.arguments)
+        if argument.alias_info and argument.alias_info.is_write
+    ]
+
+
+def result_count(op: Any) -> int:
+    return len(op._schema.returns)
+
+
+def higher_order_name(target: Any) -> str:
+    """Such as "cond"; empty for any other kind of target."""
+    return target.name() if isinstance(target, torch._ops.HigherOrderOperator) else ""
+
+
+def mutated_names(op: Any) -> list[str]:
+    return auto_functionalize.get_mutable_args(op)[0]
+
+
+def pop_mutated_views(op: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """From the keywords of `auto_functionalized_v2`: which view of a base each argument is."""
+    names, types = auto_functionalize.get_mutable_args(op)
+    return auto_functionalize.read_view_information_from_args(names, types, kwargs, [])
+
+
+def traced_triton_call(call: Any) -> tuple[Any, dict[str, Any]]:
+    """From the keywords of a traced kernel's call: the kernel, and the arguments kept aside."""
+    from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table as table
+
+    return table.get_kernel(call["kernel_idx"]), table.get_constant_args(call["constant_args_idx"])
+
+
+# Tensors and their tracing
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()
+
+
+def is_plain_fake(value: Any) -> bool:
+    """Whether `value` is a fake tensor, and neither a subclass's wrapper nor a transform's."""
+    return type(value) is torch._subclasses.FakeTensor and not value.is_nested
+
+
+def was_written(fake: torch.Tensor) -> bool:
+    """Whether tracing has changed a tensor, or a view of it, in place; true if it cannot tell."""
+    return fake.is_inference() or fake._version > 0
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def python_text(expression: Any) -> str:
+    """A SymPy expression as Python, which may use `math` and `torch`."""
+    return PythonPrinter().doprint(expression)
+
+
+def intercepted(handler: Callable[[Any, Any, Any], Any]) -> Any:
+    """A context in which `handler(op, args, kwargs)` runs in place of each ATen op."""
+
+    class Interceptor(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            return handler(op, args, kwargs or {})
+
+    return Interceptor()
+
+
+@contextmanager
+def python_kernels(changes: dict[Any, dict[str, Callable[..., Any] | None]]) -> Iterator[None]:
+    """Replaces what ops do under tracing, by op and dispatch key. None leaves a key to C++."""
+    saved = {op: dict(op.py_kernels) for op in changes}
+
+    def install(op: Any, kernels: dict[Any, Any]) -> None:
+        op.py_kernels.clear()
+        op.py_kernels.update({key: kernel for key, kernel in kernels.items() if kernel})
+        op._dispatch_cache.clear()
+
+    for op, kernels in changes.items():
+        install(op, saved[op] | {getattr(torch._C.DispatchKey, k): f for k, f in kernels.items()})
+    try:
+        yield
+    finally:
+        for op, kernels in saved.items():
+            install(op, kernels)
+
+
+# Functionalization
+
+
+def functionalizing(handler: Callable[[Any, Any, Any, Any], Any]) -> Any:
+    """A context in which `handler(proceed, op, args, kwargs)` gets each op to functionalize."""
+    mode = torch._subclasses.functional_tensor.FunctionalTensorMode
+    original: Any = mode.__torch_dispatch__
+
+    def dispatch(self: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def proceed(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return original(self, op, types, args, kwargs)
+
+        return handler(proceed, op, args, kwargs or {})
+
+    return patched(mode, "__torch_dispatch__", dispatch)
+
+
+def functional_value(x: Any, refresh: bool = False) -> Any:
+    """The fake tensor that stands for `x` in the functional graph, or None if there is none."""
+    if not isinstance(x, torch._subclasses.functional_tensor.FunctionalTensor):
+        return None
+    if refresh:  # after writes to other views of its memory
+        torch._sync(x)
+    value = torch._from_functional_tensor(x.elem)
+    return value if is_plain_fake(value) and value.layout == torch.strided else None
+
+
+def functionalized(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, with its updates in place traced as new values, from within a decomposition."""
+    return functional_tensor.dispatch_functionalize(
+        function, functional_tensor.FunctionalTensorMode()
+    )
+
+
+def any_functionalized_write(nested: Any) -> bool:
+    """Whether a `functionalized` function has changed one of these arguments of its own."""
+    tensors = [x for x in pytree.tree_leaves(nested) if isinstance(x, torch.Tensor)]
+    return any(torch._functionalize_has_data_mutation(x.elem) for x in tensors)  # type: ignore[attr-defined]
+
+
+# AOTAutograd
+
+
+def boxed(function: Any) -> Any:
+    """Tells AOTAutograd that `function` takes its arguments as one list, which it may empty."""
+    function._boxed_call = True
+    return function
+
+
+def needs_runtime_wrapper() -> bool:
+    """Whether AOTAutograd has more to do than count versions, for the graph now being compiled."""
+    context = TracingContext.try_get()
+    meta = context and context.fw_metadata
+    return not meta or bool(
+        any(i.mutates_metadata or i.mutation_inductor_storage_resize for i in meta.input_info)
+        or any(i.mutates_storage_metadata for i in meta.input_info)
+        or meta.num_mutated_inp_runtime_indices
+        or meta.num_outputs_aliased
+        or meta.num_intermediate_bases
+        or meta.tokens
+        or meta.dynamic_outputs
+        or meta.grad_enabled_mutation is not None
+        or functorch_config.functionalize_rng_ops
+    )
+
+
+def versioned_inputs() -> list[int]:
+    """The inputs that the graph now being compiled changes in a way that autograd must see."""
+    meta: Any = TracingContext.get().fw_metadata
+    return list(meta.mutated_graph_handled_indices_seen_by_autograd)
+
+
+def aliases_of_mutated_inputs(input_count: int) -> list[tuple[int, int, int | None]]:
+    """For each output of the forward graph now being compiled that views a mutated input.
+
+    Gives its position, the input's, and that of the input's new value if the graph returns it.
+    """
+    context = TracingContext.try_get()
+    meta: Any = context and context.fw_metadata
+    if not meta or len(meta.tokens) + len(meta.input_info) != input_count:
+        return []  # tensor subclasses have been taken apart
+    first, returned = len(meta.tokens), meta.mutated_inp_runtime_indices
+    new_values = {number: first + at for at, number in enumerate(returned)}
+    return [
+        (first + len(returned) + at, first + out.base_idx, new_values.get(out.base_idx))
+        for at, out in enumerate(meta.output_info)
+        if out.output_type.name == "alias_of_input" and meta.input_info[out.base_idx].mutates_data
+    ]
+
+
+def refuse_donated_buffers() -> None:
+    """No backward graph overwrites a saved tensor. One that may do so cannot run twice."""
+    if (context := TracingContext.try_get()) and context.fw_metadata:
+        context.fw_metadata.bw_donated_idxs = []
+
+
+@contextmanager
+def partitioner_ops(fused: set[Any], cheap: set[Any], views: set[Any]) -> Iterator[None]:
+    """Tells the partitioner which ops fuse, and which it may recompute, in place of Inductor's."""
+    default = partitioners.get_default_op_list
+    with patched(partitioners, "pointwise_ops", list):  # which would load every ATen op
+        ops: Any = default()
+    ops.fusible_ops, ops.view_ops = fused, views
+    ops.recomputable_ops = cheap | {
+        op for op in ops.recomputable_ops if not hasattr(op, "overloads")
+    }
+    with patched(partitioners, "get_default_op_list", lambda: ops):
+        yield
+
+
+# Export and saved programs
+
+
+def composite_decompositions() -> dict[Any, Callable[..., Any]]:
+    """The ops that are defined by other ops. AOTAutograd expands them, but export must be told."""
+    return {op: _get_decomp_for_cia(op) for op in _collect_all_valid_cia_ops()}
+
+
+def size_conditions(traced: torch.export.ExportedProgram) -> tuple[tuple[set[str], str], ...]:
+    """What an exported graph assumes of its sizes: each condition's symbols, and its Python."""
+    values = pytree.tree_leaves([node.meta.get("val") for node in traced.graph.nodes])
+    mode = torch._guards.detect_fake_mode(values)
+    env = mode and mode.shape_env
+    if not env:
+        return ()
+    guards = [env.replace(guard.expr) for guard in env.guards]
+    for size, allowed in traced.range_constraints.items():
+        # A lower end of 2 is tracing's way to say "not constant", and export lets 1 through.
+        guards += [size >= allowed.lower] if allowed.lower.is_Integer and allowed.lower > 2 else []
+        guards += [size <= allowed.upper] if allowed.upper.is_Integer else []
+    return tuple(
+        ({s.name for s in g.free_symbols}, python_text(g)) for g in guards if g.free_symbols
+    )
+
+
+def container_name(kind: Any) -> str | None:
+    """The name under which a class is registered as a pytree, if it has one."""
+    known = pytree.SUPPORTED_SERIALIZED_TYPES.get(kind)
+    name = known and known.serialized_type_name
+    return None if name == pytree.NO_SERIALIZED_TYPE_NAME_FOUND else name
+
+
+def container_named(name: str) -> Any:
+    return pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE.get(name)
+
+
+# CUDA graphs
+
+
+def storage_handle(storage: Any) -> int:
+    return storage._cdata
+
+
+storage_users = torch._C._storage_Use_Count  # by handle: its Python object, tensors and storages
+
+
+def clear_cublas_workspaces() -> None:
+    torch._C._cuda_clearCublasWorkspaces()
+
+
+def end_allocation_to_pool(device: int, pool: Any) -> None:
+    torch._C._cuda_endAllocateToPool(device, pool)

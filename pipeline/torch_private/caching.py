@@ -1,0 +1,128 @@
+"""For the disk cache: the records that AOTAutograd's own cache would hold, and what decides them.
+
+They go under our keys and into our files. Its own keys take seconds to make, and leave out settings
+such as autocast's type.
+"""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch._dynamo.exc import TensorifyScalarRestartAnalysis
+from torch._dynamo.symbolic_convert import TensorifyState
+from torch._guards import TracingContext
+
+from pipeline.torch_private import boxed, functorch_config, patched
+
+# Tracing raises this to have Dynamo start again, with more of the Python floats as constants.
+Restart = TensorifyScalarRestartAnalysis
+
+
+class _Loadable:
+    """Stands in a record for a compiled graph, which is stored apart."""
+
+    function: Any = None
+
+    def __init__(self, symint_count: int = 0) -> None:
+        self.num_symints_saved_for_bw_ = symint_count
+        self.backward_state_indices: list[int] = []
+
+    def load(self, _: Any) -> Any:
+        return self.function
+
+    def post_compile(self, function: Any, _: Any) -> Any:
+        return function
+
+
+@contextmanager
+def autograd_records(keep: Callable[[Callable[[], Any]], None]) -> Iterator[None]:
+    """Once all graphs of a trace are compiled, gives `keep` a function that makes its record."""
+    from torch._functorch._aot_autograd import aot_autograd_result as results
+    from torch._functorch._aot_autograd import graph_compile
+
+    def sanitized(config: Any) -> Any:
+        if hasattr(config, "to_cacheable"):
+            return config.to_cacheable()
+        return graph_compile.sanitize_aot_config(config)  # torch 2.11
+
+    def record(given: dict[str, Any], backward: Any) -> Any:
+        if given["fw_metadata"].tokens or given["fw_metadata"].num_graphsafe_rng_states:
+            raise ValueError("its wrappers cannot be rebuilt")
+        values = dict.fromkeys(f.name for f in dataclasses.fields(results.AOTAutogradResult))
+        values.update(
+            compiled_fw=_Loadable(),
+            compiled_bw=backward and _Loadable(given["num_symints_saved_for_bw"]),
+            runtime_metadata=given["fw_metadata"],
+            dispatch_wrappers=given["wrappers"],
+            num_fw_outs_saved_for_bw=given.get("num_fw_outs_saved_for_bw"),
+            indices_of_inps_to_detach=given.get("_indices_of_inps_to_detach", []),
+            sanitized_aot_config=sanitized(given["aot_config"]),
+            serialized_bw_module=backward and results.serialize_graph_module(backward),
+        )
+        return results.AOTAutogradResult(**values)  # type: ignore[arg-type]
+
+    def hook(original: Any, *args: Any, **kwargs: Any) -> Any:
+        given = inspect.signature(original).bind(*args, **kwargs).arguments
+        outcome = original(*args, **kwargs)
+        given.pop("flat_args", None)
+        if "bw_module" in given and given["compiled_bw_func"] is None:  # it is compiled lazily
+            return lambda _, backward, *rest: keep(partial(record, given, backward)), None
+        keep(partial(record, given, given.get("bw_module")))
+        return outcome
+
+    with ExitStack() as patches:
+        for name in ("_cache_inference_info", "_cache_autograd_info"):
+            if original := getattr(graph_compile, name, None):
+                patches.enter_context(patched(graph_compile, name, partial(hook, original)))
+        yield
+
+
+def from_autograd_record(record: Any, forward: Any, backward: Any) -> Callable[..., Any]:
+    """Puts AOTAutograd's wrappers around boxed functions, as the trace of the record did."""
+    record.compiled_fw.function = forward
+    if backward:
+        record.compiled_bw.function = boxed(torch.compiler.disable(backward))
+    wrapped = record.wrap_post_compile([], record.sanitized_aot_config, {})
+    return torch.compiler.disable(lambda *arguments: wrapped(list(arguments)))
+
+
+def require_cacheable(node: torch.fx.Node) -> None:
+    """Raises unless the name of a node's target says all that it does."""
+    from torch._functorch._aot_autograd.autograd_cache import check_node_safe
+
+    check_node_safe(node)
+
+
+def tracing_state() -> Any:
+    """What decides a trace, of the settings that have no public name. None if it has no key."""
+    context = TracingContext.try_get()
+    env = context and context.fake_mode and context.fake_mode.shape_env
+    if not context or not env or context.fakify_first_call or context.ddp_optimizer_ctx:
+        return None
+    if torch._C._functorch.peek_interpreter_stack() or torch._dynamo.config.compiled_autograd:
+        return None
+    return (
+        env.settings,
+        [guard.expr for guard in env.guards],
+        env.var_to_range,
+        sorted(constant_floats()),
+        env.var_to_hint_override,
+        functorch_config.save_config_portable(),
+        torch.fx.experimental._config.save_config_portable(),  # type: ignore[attr-defined]
+        torch._C._get_sdp_priority_order(),
+        torch.autograd.forward_ad._current_level,
+        [type(mode) for mode in torch.overrides._get_current_function_mode_stack()],
+    )
+
+
+def constant_floats() -> set[str]:
+    """Their names, in a set that the caller may add to."""
+    return TensorifyState.force_specializations
+
+
+def shape_environment() -> Any:
+    return TracingContext.get().fake_mode.shape_env  # type: ignore[union-attr]
