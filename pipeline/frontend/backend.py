@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from torch.fx import GraphModule
 
 from pipeline import progress, torch_private
-from pipeline.frontend import fx_compile, graph_cache, rewrites, user_kernels
+from pipeline.frontend import fx_compile, graph_cache, overlaps, rewrites, user_kernels
 from pipeline.frontend.aliases import note_aliases
 from pipeline.frontend.decompositions import decompositions
 from pipeline.frontend.in_place import note_inference
@@ -45,11 +46,16 @@ def backend(
 ) -> Callable[..., Any]:
     """What `torch.compile(backend="pipeline")` calls with each graph that Dynamo captures."""
     settings = Options.parse(options, mode)
-    slot = graph_cache.Slot()
+    slot, mutated = graph_cache.Slot(), overlaps.mutated_positions(gm, example_inputs)
     if not _share_memory(example_inputs):  # for which tracing adds guards of another kind
         slot.find(gm, example_inputs, settings)
     with _compiling("tracing"), user_kernels.traceable(fx_compile.DEFAULT_TARGET):
-        return slot.load(partial(_entry, settings)) or _trace(gm, example_inputs, settings, slot)
+        run = slot.load(partial(_entry, settings)) or _trace(gm, example_inputs, settings, slot)
+    if not mutated:
+        return run
+    is_strict = settings.fallback == "error"
+    again = partial(compile, fullgraph=is_strict, options=asdict(settings))
+    return overlaps.Guarded(gm, example_inputs, mutated, run, again, not is_strict)
 
 
 @contextmanager
@@ -113,7 +119,7 @@ def _trace(
 
 
 def _share_memory(inputs: Sequence[Any]) -> bool:
-    dense = [x for x in inputs if type(x) in PLAIN_TYPES and x.layout == torch.strided]
+    dense = list(filter(overlaps.is_dense, inputs))
     return len({tensor.untyped_storage() for tensor in dense}) < len(dense)
 
 

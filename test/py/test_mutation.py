@@ -267,3 +267,34 @@ def through_an_expansion(x, z):
 )
 def test_an_update_happens_once(device, fn):
     check(fn, torch.randn(4, 7, device=device), torch.randn(3, 4, 7, device=device), exact=True)
+
+
+def update_then_read(a, b):
+    a.add_(1)
+    return b * 2
+
+
+def assert_right_for_rows(compiled, rows, device):
+    """Each call gets a matrix and one of its rows, or for None a vector of its own."""
+    for row in rows:
+        results = []
+        for function in (compiled, update_then_read):
+            a = torch.arange(48.0, device=device).view(12, 4).clone()
+            results.append((function(a, a[0].clone() if row is None else a[row]), a))
+        torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("rows", [(None, 1, None, 1), (0, 1, 2, None, 0)])
+def test_inputs_may_overlap_otherwise_in_a_later_call(device, rows, dynamic):
+    strict = {"fullgraph": True, "dynamic": dynamic, "options": {"fallback": "error"}}
+    assert_right_for_rows(pipeline.compile(update_then_read, **strict), rows, device)
+
+
+def test_ever_new_overlaps_go_to_pytorch_or_are_refused(device, monkeypatch):
+    monkeypatch.setattr("pipeline.frontend.overlaps._MOST_GRAPHS", 1)
+    assert_right_for_rows(pipeline.compile(update_then_read), (None, 3), device)
+    torch._dynamo.reset()
+    strict = pipeline.compile(update_then_read, options={"fallback": "error"})
+    with pytest.raises(pipeline.UnsupportedError, match="has overlapped the others"):
+        assert_right_for_rows(strict, (None, 3), device)
