@@ -21,6 +21,14 @@ from pipeline.runtime.tensors import Sizes, Tensor
 
 # Results such as a loss are often kept for long. As copies, they do not hold up the recording.
 _SMALL_OUTPUT_BYTES, _MOST_COPIED_OUTPUTS = 1 << 20, 4
+_COPIED_TOGETHER = {
+    torch.float32,
+    torch.bfloat16,
+    torch.float16,
+    torch.int64,
+    torch.int32,
+    torch.bool,
+}
 
 
 @cache
@@ -219,7 +227,12 @@ class Recording:
 
     def replay(self, arguments: Sequence[Any]) -> list[Any]:
         for numbers, buffers in self._inputs_by_dtype:
-            torch_private.copy_each(buffers, [_writable(arguments[number]) for number in numbers])
+            sources = [_writable(arguments[number]) for number in numbers]
+            if len(sources) > 1 and sources[0].dtype in _COPIED_TOGETHER:
+                torch_private.copy_each(buffers, sources)
+            else:
+                for buffer, source in zip(buffers, sources):
+                    buffer.copy_(source)
         self._graph.replay()
         copies = {n: memory.clone() for n, memory in self._to_clone.items()}
         outputs: list[Any] = []
