@@ -171,7 +171,8 @@ class _Witness(Emitter):
         return partial
 
     def _place(self, scope: Any) -> Place:
-        live, lane_of, takes = {}, {}, {}
+        live, takes = {}, {}
+        lane_of: dict[str, Term] = {}
         programs = {dim: terms.variable("part") for dim in self.schedule.dims if dim.parts > 1}
         for binding in scope.bindings:
             dim = binding.piece.dim

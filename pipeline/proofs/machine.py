@@ -100,20 +100,22 @@ def _is_small(x: Term, divisor: Term, scale: int) -> Term:
 
 
 class _Offsets(Machine):
-    """Reads as indices the arithmetic of fixed width that the offsets of accesses come from."""
+    """Reads as indices the arithmetic of fixed width behind offsets and the limits of loops."""
 
     def __init__(self, kernel: ir.Op) -> None:
         super().__init__(kernel)
         accesses = ("kern.load", "kern.store", "kern.advance")
         stack = [op.operands[1] for op in ir.walk(kernel) if op.name in accesses]
+        stack += [v for op in self.counters for v in list(op.operands)[:3]]
         self._sources: set[ir.Op] = set()
         while stack:
             op = ir.definition(value := stack.pop())
             if op is None or op in self._sources or not bits(value) or op.name == "kern.load":
                 continue
             self._sources.add(op)
-            if op.name not in EXTREMES or bits(value) != 64:  # what is clamped is data
-                stack += op.operands
+            # What is clamped in 64 bits is data, which may wrap.
+            is_clamp = op.name == "arith.minsi" and bits(value) == 64
+            stack += list(op.operands)[is_clamp:]
 
     def visit(self, op: ir.Op) -> list[Term]:
         if op in self._sources and (result := self.arithmetic(op)) is not None:

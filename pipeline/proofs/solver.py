@@ -52,17 +52,20 @@ class Solver:
         if goal is TRUE:
             return Verdict(True)
         if (premise, goal) not in self._verdicts:
-            self._verdicts[premise, goal] = self._search([premise, ~goal])
+            # Most claims hold for any data, and long chains of gathers would only distract z3.
+            is_easy = goal.is_opaque and self._search([premise, _any_data(~goal)], 2).is_proved
+            verdict = Verdict(True) if is_easy else self._search([premise, ~goal], len(_STRATEGIES))
+            self._verdicts[premise, goal] = verdict
         return self._verdicts[premise, goal]
 
     def _run(self, commands: str) -> str:
         return self._z3.Z3_eval_smtlib2_string(self._context.ref(), commands).strip()
 
-    def _search(self, formulas: Sequence[Term]) -> Verdict:
+    def _search(self, formulas: Sequence[Term], tries: int) -> Verdict:
         names = sorted(frozenset().union(*(formula.variables for formula in formulas)))
         self._run(f"(push)\n{_script(formulas)}")
         try:
-            for command, share in _STRATEGIES:
+            for command, share in _STRATEGIES[:tries]:
                 answer = self._check(command, min(max(int(self._limit * share), 1), 2**32 - 1))
                 if answer == "unsat":
                     return Verdict(True)
@@ -83,6 +86,21 @@ class Solver:
     def _model(self, names: Sequence[str]) -> dict[str, int]:
         text = self._run(f"(get-value ({' '.join(f'|{n}|' for n in names)}))") if names else ""
         return {name: -int(n) if minus else int(n) for name, minus, n in _VALUE.findall(text)}
+
+
+def _is_datum(term: Term) -> bool:
+    return term.op == "function" or (term.op == "ite" and term.args[2].op == "function")
+
+
+def _any_data(formula: Term) -> Term:
+    """With a new variable for each datum, so that it can hold wherever `formula` can."""
+    new: dict[Term, Term] = {}
+    for old in terms.walk([formula], _is_datum):
+        if _is_datum(old):
+            new[old] = terms.variable(f"@datum{len(new)}")
+        else:
+            new[old] = terms.rebuilt(old, (new[arg] for arg in old.args))
+    return new[formula]
 
 
 def _script(formulas: Sequence[Term]) -> str:

@@ -162,8 +162,8 @@ def within(value: Term, low: Term | int, end: Term | int) -> Term:
     return (value >= low) & (value < end)
 
 
-def walk(roots: Iterable[Term]) -> Iterator[Term]:
-    """Each term once, after its arguments."""
+def walk(roots: Iterable[Term], is_leaf: Callable[[Term], bool] | None = None) -> Iterator[Term]:
+    """Each term once, after its arguments unless it `is_leaf`."""
     seen: set[Term] = set()
     stack = [(root, False) for root in roots][::-1]
     while stack:
@@ -172,7 +172,8 @@ def walk(roots: Iterable[Term]) -> Iterator[Term]:
             yield found
         elif found not in seen:
             seen.add(found)
-            stack += [(found, True), *((arg, False) for arg in reversed(found.args))]
+            args = () if is_leaf and is_leaf(found) else found.args
+            stack += [(found, True), *((arg, False) for arg in reversed(args))]
 
 
 def rebuilt(old: Term, args: Iterable[Term]) -> Term:

@@ -1,5 +1,7 @@
 """z3 proves the masks, indices and claims of the benchmarks, and catches planted mistakes."""
 
+import math
+import mmap
 import sys
 from collections import Counter, defaultdict
 from contextlib import contextmanager
@@ -55,6 +57,14 @@ def _own_cache(tmp_path, monkeypatch):
 def compiled(fn, dynamic=False):
     torch._dynamo.reset()
     return pipeline.compile(fn, fullgraph=True, dynamic=dynamic, options={"fallback": "error"})
+
+
+def untouched(*shape, dtype=torch.bfloat16, high=None):
+    """A tensor that takes no memory until it is used, even where `malloc` fills what it gives."""
+    pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize)
+    return torch.empty(0, dtype=dtype).set_(
+        torch.frombuffer(pages, dtype=dtype).untyped_storage(), 0, shape
+    )
 
 
 def holds_of(facts, value):
@@ -164,15 +174,13 @@ class Algebra:
 
 @pytest.mark.parametrize("workload", WORKLOADS + RAGGED, ids=lambda workload: workload.name)
 def test_workload(workload):
-    fn, args = workload.build(
-        lambda *shape, dtype=torch.bfloat16, high=None: torch.empty(shape, dtype=dtype)
-    )
+    fn, args = workload.build(untouched)
     leaves = [x.requires_grad_() for x in args if workload.backward and x.is_floating_point()]
     with pytest.MonkeyPatch.context() as patch, kernels_unrun() as texts:
         algebra = Algebra(patch)
         output = compiled(fn, workload.dynamic)(*args)
         if leaves:
-            torch.autograd.grad(output, leaves, torch.empty_like(output))
+            torch.autograd.grad(output, leaves, untouched(*output.shape, dtype=output.dtype))
     assert algebra.claims and not algebra.unproved()
     proved, findings = prove(texts)
     assert not [finding.message for finding in findings]
@@ -245,7 +253,7 @@ def numbers(*shape):
 
 
 def past_two_gigabytes():
-    x = torch.empty(2**31 + 1, dtype=torch.int8)
+    x = untouched(2**31 + 1, dtype=torch.int8)
     x[-1024:] = 1
     return x
 
@@ -372,7 +380,8 @@ def opt(tmp_path, capfd):
 
 def test_flag_leaves_the_ir_unchanged(opt):
     assert "mulhi" in opt(RECIPROCAL, "--lower-indices")[1]
-    assert opt(RECIPROCAL, "--verify-masks") == opt(RECIPROCAL)
+    for passes in ([], ["--lower-indices"], ["--lower-indices", "--lower-to-ttir"]):
+        assert opt(RECIPROCAL, *passes, "--verify-masks") == opt(RECIPROCAL, *passes)
 
 
 def test_flag_reports_a_counterexample_at_its_op(opt, monkeypatch):

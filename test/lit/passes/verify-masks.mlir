@@ -54,6 +54,30 @@ func.func @graph(%x: !buffer, %y: !buffer) {
 
 // -----
 
+// A weight loses its row's mask, so dead rows carry other sums through the loop. None is stored.
+"kern.func"() ({
+^bb0(%w: !kern.ptr<f32>, %out: !kern.ptr<f32>):
+  %zero = arith.constant 0.0 : f32
+  %c0 = arith.constant 0 : index
+  %c3 = arith.constant 3 : index
+  %c32 = arith.constant 32 : index
+  %c128 = arith.constant 128 : index
+  %row = "kern.lane"() {axis = 0} : () -> index
+  %lane = "kern.lane"() {axis = 1} : () -> index
+  %live = arith.cmpi slt, %row, %c3 : index
+  %sums = scf.for %k = %c0 to %c128 step %c32 iter_args(%sum = %zero) -> f32 {
+    %i = "kern.index"(%k, %lane) {expr = "v0 + v1"} : (index, index) -> index
+    %x = "kern.load"(%w, %i, %live) : (!kern.ptr<f32>, index, i1) -> f32
+    %next = arith.addf %sum, %x : f32
+    scf.yield %next : f32
+  }
+  %total = "kern.reduce"(%sums) {axes = [1], kind = "sum"} : (f32) -> f32
+  "kern.store"(%out, %row, %live, %total) {axes = [0], kind = "unique"} : (!kern.ptr<f32>, index, i1, f32) -> ()
+  // CHECK-LABEL: sym_name = "dead_rows"
+}) {sym_name = "dead_rows", facts = [{}, {}], grid = "1", tile = [4, 32], warps = 1} : () -> ()
+
+// -----
+
 "kern.func"() ({
 ^bb0(%p: !kern.ptr<i8>):
   %true = arith.constant true
