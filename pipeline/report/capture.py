@@ -14,7 +14,6 @@ from functools import cache, partial
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
 
 from pipeline.frontend import backend, fx_compile
 from pipeline.report.isolation import fresh_dynamo
@@ -71,7 +70,7 @@ class Capture:
 
     def _backend(
         self,
-        gm: GraphModule,
+        gm: Any,
         inputs: Sequence[Any],
         mode: str | None = None,
         options: Mapping[str, Any] | None = None,
@@ -91,7 +90,7 @@ class Capture:
         frame.graphs.append(graph)
         self.origins[graph], graph.probe = origin, self._probe
 
-    def _run(self, frame: Frame, gm: GraphModule, compiled: Any, *inputs: Any) -> Any:
+    def _run(self, frame: Frame, gm: Any, compiled: Any, *inputs: Any) -> Any:
         frame.runs += 1
         held = [*gm.parameters(), *gm.buffers()]  # such as those that an optimizer updates
         self._inputs.update(storages([*inputs, *held]))
