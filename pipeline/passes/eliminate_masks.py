@@ -1,6 +1,7 @@
 """Removes the masks of a tiled kernel that a proof shows to be needless. Unknown keeps the mask.
 
-In this order:
+Requires what `tile` guarantees: a value loaded in a dead lane reaches no store and no reduction but
+through a mask or a `select`. `verify-masks` checks that of other IR. In this order:
 
 1. A comparison of indices that the ranges decide becomes a constant.
 2. A load drops a condition on lanes that its address does not vary along, if the first of those
