@@ -35,13 +35,17 @@ class _Tracer:
     def __init__(self) -> None:
         # For each view that an `unfold` leads to: the operands of all such, the nearest last.
         self.unfolded = WeakTensorKeyDictionary()
+        self.offsets = _AbsoluteOffsets()
 
     def dispatch(self, proceed: Proceed, op: Any, args: Any, kwargs: Any) -> Any:
         if getattr(op, "namespace", None) != "aten":
             return proceed(op, *args, **kwargs)
+        if not op.is_view:
+            self.offsets.check_reads((args, kwargs))
         if torch_private.is_mutating(op) and torch.Tag.inplace_view not in op.tags:
             written = pytree.tree_leaves(torch_private.written_arguments(op, args, kwargs))
             targets = [x for x in written if functional_value(x) is not None]
+            self.offsets.note_writes(targets)
             bases = [base for x in targets for base in self.unfolded.get(x, ())[::-1]]
             if bases and len(targets) > 1 and op.__name__.startswith("_foreach_"):
                 # Each write needs its base as the writes before it have left it.
@@ -52,6 +56,7 @@ class _Tracer:
             with torch_private.intercepted(_Write(op, targets, bases).run):
                 return proceed(op, *args, **kwargs)
         result = proceed(op, *args, **kwargs)
+        self.offsets.note_views(op, args, kwargs, result)
         if op.is_view and (op is aten.unfold.default or self.unfolded):
             nearest = args[:1] if op is aten.unfold.default else ()
             if bases := [*self.unfolded.get(args[0], ()), *nearest]:
@@ -62,6 +67,37 @@ class _Tracer:
             empty = proceed(aten.new_empty_strided.default, result, shape, wanted)
             return proceed(aten.copy.default, empty, result)
         return result
+
+
+class _AbsoluteOffsets:
+    """A written input's new value begins at 0, which spoils each `as_strided` with an offset."""
+
+    def __init__(self) -> None:
+        self._views = WeakTensorKeyDictionary()  # those that such an `as_strided` leads to
+        self._starts = WeakTensorKeyDictionary()  # where each written base began
+
+    def note_writes(self, targets: list[Any]) -> None:
+        for base in (torch_private.base_of(x) for x in targets if x not in self._views):
+            if (value := functional_value(base)) is not None:
+                self._starts.setdefault(base, value.storage_offset())
+
+    def note_views(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
+        offset = [*args[3:], kwargs.get("storage_offset")][0]
+        is_absolute = op is aten.as_strided.default and offset is not None
+        if is_absolute or (self._views and op.is_view and args[0] in self._views):
+            for view in pytree.tree_leaves(result):
+                self._views[view] = True
+
+    def check_reads(self, arguments: Any) -> None:
+        for x in pytree.tree_leaves(arguments) if self._views else ():
+            is_absolute = isinstance(x, torch.Tensor) and x in self._views
+            if is_absolute and not guard_or_false(
+                self._starts.get(torch_private.base_of(x), 0) == 0
+            ):
+                raise UnsupportedError(
+                    "cannot trace the use of as_strided with a storage offset, after a write to "
+                    "an input that has one; slice instead"
+                )
 
 
 class _Write:

@@ -144,6 +144,11 @@ def is_view(tensor: torch.Tensor) -> bool:
     return tensor._is_view()
 
 
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """What a view views; any other tensor itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
 def is_plain_fake(value: Any) -> bool:
     """Whether `value` is a fake tensor, and neither a subclass's wrapper nor a transform's."""
     return type(value) is torch._subclasses.FakeTensor and not value.is_nested

@@ -298,3 +298,17 @@ def test_ever_new_overlaps_go_to_pytorch_or_are_refused(device, monkeypatch):
     strict = pipeline.compile(update_then_read, options={"fallback": "error"})
     with pytest.raises(pipeline.UnsupportedError, match="has overlapped the others"):
         assert_right_for_rows(strict, (None, 3), device)
+
+
+@pytest.mark.parametrize("views_first", [False, True])
+def test_an_absolute_offset_after_a_write_is_right_or_refused(device, views_first):
+    def fn(x):
+        early = x.as_strided((3,), (1,), 4)[1:]
+        x.mul_(2)
+        return (early if views_first else x.view(2, 4).as_strided((3,), (1,), 4)) + 1
+
+    whole = torch.arange(12.0, device=device)
+    check(fn, whole[:8], exact=True)
+    torch._dynamo.reset()
+    with pytest.raises(Exception, match="as_strided with a storage offset"):
+        check(fn, whole[2:10], exact=True)
