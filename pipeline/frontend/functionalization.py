@@ -77,7 +77,7 @@ class _AbsoluteOffsets:
         self._starts = WeakTensorKeyDictionary()  # where each written base began
 
     def note_writes(self, targets: list[Any]) -> None:
-        for base in (torch_private.base_of(x) for x in targets if x not in self._views):
+        for base in map(torch_private.base_of, targets):
             if (value := functional_value(base)) is not None:
                 self._starts.setdefault(base, value.storage_offset())
 
