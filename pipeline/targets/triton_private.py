@@ -73,6 +73,12 @@ def _with_own_files(ttir: str) -> str:
     return named.sub(as_call, ttir)
 
 
+def _without_assembly_lines(ptx: str) -> str:
+    """Triton 3.8 numbers the lines of a load's assembly as if they were the user's next lines."""
+    assembly = r"(?s)// begin inline asm\n.*?// end inline asm"
+    return re.sub(assembly, lambda found: re.sub(r"\n\t\.loc\t.*", "", found[0]), ptx)
+
+
 def _target(name: str) -> Any:
     return GPUTarget("cuda", describe(name).capability, WARP)
 
@@ -105,6 +111,7 @@ def compile_ttir(request: Request) -> Binary:
     for name, stage in stages.items():
         code = stage(code, metadata)
         if name == "ptx":
+            code = _without_assembly_lines(code)
             code = code.encode("ascii", "replace").decode()  # ptxas refuses "é.py" in a comment
             code = _wait_first(code) if describe(request.target).starts_early else code
         made[name] = code
