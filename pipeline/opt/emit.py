@@ -1,12 +1,11 @@
 """`--emit`: from IR at any level to its kernels' TTIR, PTX or cubin."""
 
 from pipeline import ir
-from pipeline.dialects import kern
 from pipeline.errors import InternalError
 from pipeline.opt import diagnostics
 from pipeline.opt.diagnostics import Diagnostic, Failure
 from pipeline.passes.base import Pass
-from pipeline.passes.registry import graph_passes, kernel_passes
+from pipeline.passes.registry import graph_passes, kernel_passes, remaining_kernel_passes
 from pipeline.targets.binary import Binary, Request
 
 _TRITON_DEFAULT_WARPS = 4
@@ -14,19 +13,10 @@ _TRITON_DEFAULT_WARPS = 4
 
 def remaining_passes(module: ir.Module, target: str) -> list[Pass]:
     """The default pipeline, from the level of the module's least lowered part."""
-    late = kernel_passes(target)
     if any(op.name.startswith("graph.") for op in ir.walk(module.operation)):
-        return graph_passes(target) + late
+        return graph_passes(target) + kernel_passes(target)
     kernels = ir.top_level(module, "kern.func")
-    if not kernels:
-        return []
-    if not all(map(kern.is_tiled, kernels)):
-        return late
-    values = (result for kernel in kernels for op in ir.walk(kernel) for result in op.results)
-    arguments = (argument for kernel in kernels for argument in ir.body(kernel).arguments)
-    has_indices = any(ir.type_of(value) == "index" for value in (*values, *arguments))
-    done = "tile" if has_indices else "lower-indices"
-    return late[[step.name for step in late].index(done) + 1 :]
+    return remaining_kernel_passes(kernels, target) if kernels else []
 
 
 def kernel_modules(module: ir.Module, name: str | None, only_one: bool) -> list[ir.Module]:

@@ -1,5 +1,7 @@
 """Every pass by name, and the order in which the compiler runs them."""
 
+from pipeline import ir
+from pipeline.dialects import kern
 from pipeline.lower_to_ttir import LowerToTtir
 from pipeline.passes.base import Pass, Upstream
 from pipeline.passes.batch_launches import BatchLaunches
@@ -44,6 +46,18 @@ def kernel_passes(target: str, choice: int = 0, remarks: bool = False) -> list[P
     """From untiled kernels to TTIR, with the schedule that the cost model ranks at `choice`."""
     earlier = (step.name for step in _graph_passes(target, remarks))
     return with_inserted(_kernel_passes(target, choice, remarks), earlier)
+
+
+def remaining_kernel_passes(kernels: list[ir.Op], target: str, choice: int = 0) -> list[Pass]:
+    """From the level of the least lowered of `kernels`."""
+    passes = kernel_passes(target, choice)
+    if not all(map(kern.is_tiled, kernels)):
+        return passes
+    values = (result for kernel in kernels for op in ir.walk(kernel) for result in op.results)
+    arguments = (argument for kernel in kernels for argument in ir.body(kernel).arguments)
+    has_indices = any(ir.type_of(value) == "index" for value in (*values, *arguments))
+    done = "tile" if has_indices else "lower-indices"
+    return passes[[step.name for step in passes].index(done) + 1 :]
 
 
 def stage_names() -> list[str]:

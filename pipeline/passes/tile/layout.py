@@ -99,7 +99,7 @@ class Layout:
         self.tile: list[int] = []
         self._bounds = bounds
         self.pieces = {dim: self._pieces(dim) for dim in schedule.dims}
-        counts = {dim: _programs(dim) for dim in schedule.dims}
+        counts = {dim: program_count(dim) for dim in schedule.dims}
         self.program: dict[Dim, Expr] = dict.fromkeys(counts, symbolic.expr(0))
         spread = [dim for dim, count in counts.items() if count != 1]
         # The outermost dimensions take z and y if they fit there. The rest share x.
@@ -177,5 +177,5 @@ class Layout:
         return binding
 
 
-def _programs(dim: Dim) -> Expr:
+def program_count(dim: Dim) -> Expr:
     return symbolic.ceildiv(dim.size, dim.width) if dim.kind == "grid" else symbolic.expr(dim.parts)
