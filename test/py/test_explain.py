@@ -212,7 +212,7 @@ def test_a_users_kernel_is_listed_and_undone(device, tmp_path, monkeypatch):
     def fn(x):
         double[(1,)](x, 8)
 
-    monkeypatch.setattr(torch.utils._triton, "has_triton", lambda: True)  # even with no GPU
+    monkeypatch.setattr(torch.utils._triton, "has_triton", lambda **_: True)  # even with no GPU
     x = torch.ones(8, device=device)
     report = pipeline.explain(fn, x)
     assert "your Triton kernel, 1 launch" in str(report) and x.tolist() == [1] * 8

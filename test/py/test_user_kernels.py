@@ -18,7 +18,7 @@ STRICT = {"fallback": "error"}
 @pytest.fixture(autouse=True)
 def _dynamo_knows_triton(monkeypatch):
     """Dynamo recognises a kernel only where it finds a GPU."""
-    monkeypatch.setattr(torch.utils._triton, "has_triton", lambda: True)
+    monkeypatch.setattr(torch.utils._triton, "has_triton", lambda **_: True)
 
 
 @triton.jit
