@@ -21,7 +21,8 @@ _FIELD_KINDS = ("Operand", "Result", "Region")
 
 
 def dialects() -> Iterator[str]:
-    yield f"# Dialects\n\n{_NOTICE}\nOps print in MLIR's generic form. `...` marks any number of values."
+    legend = "Ops print in MLIR's generic form. `...` marks any number of values."
+    yield f"# Dialects\n\n{_NOTICE}\n{legend}"
     for name in ("graph", "host", "kern", "tt"):
         module = importlib.import_module(f"pipeline.dialects.{name}")
         yield f"## {name}\n\n{inspect.getdoc(module)}"
