@@ -56,6 +56,8 @@ def _shaped_like(x: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
 
 def _view_scatter(op: Any, base: torch.Tensor, source: torch.Tensor, *view: Any) -> Any:
     _require_equal(source.shape, VIEW_SCATTERS[op](base, *view).shape)
+    if any(statically_known_true(n == 0) for n in base.shape):
+        return NotImplemented  # its clone would keep a stride of 0
     # Eager gives each element of the result its own address; tracing would keep a stride of 0.
     steps = zip(base.shape, base.stride())
     if any(

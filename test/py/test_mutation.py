@@ -312,3 +312,12 @@ def test_an_absolute_offset_after_a_write_is_right_or_refused(device, views_firs
     torch._dynamo.reset()
     with pytest.raises(Exception, match="as_strided with a storage offset"):
         check(fn, whole[2:10], exact=True)
+
+
+def test_a_write_to_a_slice_of_an_empty_expansion(device):
+    def fn(x):
+        y = x.unsqueeze(1).expand(-1, 17, -1).float()
+        y[:, 1:].fill_(1)
+        return y.sum(0)
+
+    check(fn, torch.empty(0, 8, dtype=torch.float16, device=device), dynamic=True)
