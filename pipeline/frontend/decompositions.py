@@ -5,10 +5,11 @@ does. So this is for the long tail; what models commonly use has a rule.
 """
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import pipeline.frontend.rules  # noqa: F401 (registers them)
+from pipeline.frontend.fake_strides import decomposed
 from pipeline.frontend.registry import aten, rule_for
 from pipeline.frontend.tracing import AMENDED
 from pipeline.frontend.user_rules import USER_RULES
@@ -41,4 +42,5 @@ def _own_decompositions() -> dict[Any, Callable[..., Any]]:
     """A rule wins over a decomposition."""
     table = get_decompositions(_OPS)
     table[aten._unique.default] = _unique
-    return {op: function for op, function in table.items() if rule_for(op) is None} | AMENDED
+    kept = (op for op in table if rule_for(op) is None)
+    return {op: partial(decomposed, op, table[op]) for op in kept} | AMENDED

@@ -10,11 +10,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import (
-    guard_or_false,
-    has_free_symbols,
-    has_free_unbacked_symbols,
-)
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from pipeline import torch_private
@@ -62,10 +58,6 @@ class _Tracer:
             if bases := [*self.unfolded.get(args[0], ()), *nearest]:
                 for view in pytree.tree_leaves(result):
                     self.unfolded[view] = bases
-        elif wanted := _other_strides(op, args, result):
-            shape = functional_value(result).shape
-            empty = proceed(aten.new_empty_strided.default, result, shape, wanted)
-            return proceed(aten.copy.default, empty, result)
         return result
 
 
@@ -129,31 +121,6 @@ class _Write:
             new, self.expanded = self.expanded, None
             return _laid_out_like(args[0], _contracted(args[0], new))
         return op(*args, **kwargs)
-
-
-def _other_strides(op: Any, args: Any, result: Any) -> Sequence[Any] | None:
-    """Eager's strides for `result`, unless it has them."""
-    is_index = op is aten.index.Tensor
-    if not is_index and op.overloadpacket not in strides.ITERATED:
-        return None
-    value = functional_value(result)
-    # Nothing sees the strides of a gradient on its way.
-    if value is None or value.ndim < 2 or torch_private.is_in_backward():
-        return None
-    given = [args[0], *args[1]] if is_index else args
-    values = list(map(functional_value, given))
-    tensors = [x for x in values if x is not None and (is_index or x.ndim)]
-    if len(tensors) < 2 or has_free_unbacked_symbols([value, *tensors]):
-        return None
-    if has_free_symbols(value) and all(map(strides.is_contiguous, [value, *tensors])):
-        return None  # with no guards spent on it
-    if not is_index:
-        wanted = strides.of_elementwise(op.overloadpacket, tensors, value)
-    elif all(index.dtype in (torch.int64, torch.int32) for index in tensors[1:]):
-        wanted = strides.of_index(values[0], values[1:], value)
-    else:
-        return None
-    return None if _has_strides(value, wanted) else wanted
 
 
 def _has_strides(x: torch.Tensor, wanted: Sequence[Any]) -> bool:

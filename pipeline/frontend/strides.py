@@ -1,8 +1,4 @@
-"""The strides that eager's TensorIterator gives a result, where fake tensors may give others.
-
-Fake tensors widen 16-bit operands first, which fills in their strides of 0, and take no account of
-an index's strides.
-"""
+"""How eager works out the strides of a result, for sizes that may be symbolic."""
 
 from collections.abc import Sequence
 from functools import reduce
@@ -13,12 +9,12 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_kno
 
 from pipeline.frontend.registry import aten
 
-# The ops that hand TensorIterator their tensors in the order of their arguments.
-ITERATED = {
+# The ops that make a number an operand with no dimensions.
+_WRAPPING = {
     *(aten.add, aten.sub, aten.mul, aten.div, aten.floor_divide, aten.remainder, aten.fmod),
-    *(aten.maximum, aten.minimum, aten.fmax, aten.fmin, aten.pow, aten.atan2, aten.hypot),
-    *(aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge, aten.copysign, aten.where),
-    *(aten.bitwise_and, aten.bitwise_or, aten.bitwise_xor, aten.addcmul, aten.addcdiv, aten.lerp),
+    *(aten.maximum, aten.minimum, aten.fmax, aten.fmin, aten.rsub, aten.atan2, aten.hypot),
+    *(aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge, aten.copysign),
+    *(aten.bitwise_and, aten.bitwise_or, aten.bitwise_xor),
 }
 
 
@@ -39,22 +35,35 @@ def agree(x: Operand, strides: Sequence[Any]) -> bool:
     )
 
 
+def are_equal(a: Sequence[Any], b: Sequence[Any]) -> bool:
+    return all(statically_known_true(m == n) for m, n in zip(a, b))
+
+
 def same_sizes(a: Sequence[Any], b: Sequence[Any]) -> bool:
     return len(a) == len(b) and all(guard_or_false(m == n) for m, n in zip(a, b))
 
 
 def is_contiguous(x: torch.Tensor) -> bool:
-    return agree(layout(x), _dense(x.shape, range(x.ndim)[::-1]))
+    return agree(layout(x), contiguous(x.shape))
+
+
+def contiguous(shape: Sequence[Any]) -> Sequence[Any]:
+    return _dense(shape, range(len(shape))[::-1])
+
+
+def channels_last(shape: Sequence[Any]) -> Sequence[Any]:
+    return _dense(shape, [1, *range(2, len(shape))[::-1], 0])
 
 
 def packed(x: Operand) -> Sequence[Any]:
     """The strides of `empty_like(x)`."""
-    strides = _iterated(x.shape, [x])
+    strides = _sorted(x.shape, [x])
     return x.strides if agree(x, strides) else strides
 
 
-def of_elementwise(op: Any, tensors: Sequence[torch.Tensor], result: torch.Tensor) -> Sequence[Any]:
-    """For an op of `ITERATED`, given its tensors that have dimensions."""
+def of_elementwise(op: Any, args: Sequence[Any], result: torch.Tensor) -> Sequence[Any]:
+    """For an op that hands TensorIterator its tensors in the order of its arguments."""
+    tensors = [x for x in args if isinstance(x, torch.Tensor) and x.ndim]
     operands = list(map(layout, tensors))
     # CUDA's kernels convert as they load. The CPU's get converted copies, as `where` always does.
     is_where = op is aten.where
@@ -66,12 +75,18 @@ def of_elementwise(op: Any, tensors: Sequence[torch.Tensor], result: torch.Tenso
         for number in range(1 if is_where else 0, len(tensors)):  # a condition stays as it is
             if tensors[number].dtype != common:
                 operands[number] = Operand(tensors[number].shape, packed(operands[number]))
+    # An operand with no dimensions has no say in the order, but rules out the usual layouts.
+    takes_numbers = op in _WRAPPING and not all(isinstance(x, torch.Tensor) for x in args[:2])
+    if takes_numbers or any(isinstance(x, torch.Tensor) and not x.ndim for x in args):
+        operands.append(Operand((), ()))
     return _iterated(result.shape, operands)
 
 
 def of_index(x: torch.Tensor, indices: Sequence[Any], result: torch.Tensor) -> Sequence[Any]:
-    """For `x[indices]`, of which each is None or holds integers."""
+    """For `x[indices]`. Where an index is a mask, `result` keeps its own."""
     given = [dim for dim, index in enumerate(indices) if index is not None]
+    if any(indices[dim].dtype not in (torch.int64, torch.int32) for dim in given):
+        return result.stride()
     kept = [stride for dim, stride in enumerate(x.stride()) if dim not in given]
     start = given[0] if given[-1] - given[0] + 1 == len(given) else 0
     rank, after = result.ndim - len(kept), len(kept) - start
@@ -80,21 +95,25 @@ def of_index(x: torch.Tensor, indices: Sequence[Any], result: torch.Tensor) -> S
         return result.stride()
     steps = [_broadcast(layout(indices[dim]), block) for dim in given]
     if x.is_cuda and not all(agree(Operand(block, steps[0]), other) for other in steps):
-        steps = [_dense(block, range(rank)[::-1])]
+        steps = [contiguous(block)]
     operands = [Operand(result.shape, [*kept[:start], *[0] * rank, *kept[start:]])]
     operands += [_between_ones(Operand(block, step), start, after) for step in steps]
     return _iterated(result.shape, operands)
 
 
-def _between_ones(x: Operand, before: int, after: int) -> Operand:
-    """As `reshape` adds dimensions of size 1: each steps over all that lies inside it."""
-    shape = [*[1] * before, *x.shape, *[1] * after]
+def of_reshape(x: Operand, view: Operand) -> Sequence[Any]:
+    """`view`'s strides, in which each dimension of size 1 steps over all that lies inside it."""
     strides: list[Any] = []
-    extent = x.strides[-1]
-    for dim, size in reversed(list(enumerate(shape))):
-        strides.insert(0, extent if guard_or_false(size == 1) else x.strides[dim - before])
+    extent = x.strides[-1] if x.strides else 1
+    for size, stride in zip(view.shape[::-1], view.strides[::-1]):
+        strides.insert(0, extent if guard_or_false(size == 1) else stride)
         extent = strides[0] * size
-    return Operand(shape, strides)
+    return strides
+
+
+def _between_ones(x: Operand, before: int, after: int) -> Operand:
+    shape, strides = ([*[1] * before, *values, *[1] * after] for values in x)
+    return Operand(shape, of_reshape(x, Operand(shape, strides)))
 
 
 def _dense(shape: Sequence[Any], innermost_first: Sequence[int]) -> list[Any]:
@@ -104,7 +123,7 @@ def _dense(shape: Sequence[Any], innermost_first: Sequence[int]) -> list[Any]:
     return strides
 
 
-def _broadcast(x: Operand, shape: Sequence[Any]) -> list[Any]:
+def _broadcast(x: Operand, shape: Sequence[Any]) -> Sequence[Any]:
     missing = len(shape) - len(x.shape)
     return [0] * missing + [
         0 if guard_or_false(size == 1) and not guard_or_false(full == 1) else stride
@@ -114,12 +133,17 @@ def _broadcast(x: Operand, shape: Sequence[Any]) -> list[Any]:
 
 def _iterated(shape: Sequence[Any], operands: Sequence[Operand]) -> Sequence[Any]:
     """Dense strides, with the dimensions in the order that the operands have them in memory."""
-    order = list(range(len(shape)))[::-1]
     if all(len(x.shape) == len(shape) and agree(Operand(shape, x.shape), shape) for x in operands):
-        channels_last = [[1, 3, 2, 0]] if len(shape) == 4 else []
-        for usual in (_dense(shape, dims) for dims in (order, *channels_last)):
+        for usual in (contiguous(shape), *([channels_last(shape)] if len(shape) == 4 else [])):
             if all(agree(x, usual) for x in operands):
                 return usual
+        if all(are_equal(x.strides, operands[0].strides) for x in operands):
+            return packed(operands[0])
+    return _sorted(shape, operands)
+
+
+def _sorted(shape: Sequence[Any], operands: Sequence[Operand]) -> Sequence[Any]:
+    order = list(range(len(shape)))[::-1]
     votes = [_broadcast(x, shape) for x in operands]
 
     def belongs_outside(a: int, b: int) -> bool | None:

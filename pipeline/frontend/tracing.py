@@ -9,6 +9,8 @@ import torch
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
 from pipeline import torch_private
+from pipeline.frontend import strides
+from pipeline.frontend.fake_strides import with_eagers_strides
 from pipeline.frontend.functionalization import as_in_eager
 from pipeline.frontend.in_place import VIEW_SCATTERS
 from pipeline.frontend.registry import aten
@@ -18,7 +20,7 @@ from pipeline.frontend.rules.upsampling import MODES
 @contextmanager
 def amended_tracing() -> Iterator[None]:
     """The context in which AOTAutograd and export trace."""
-    with torch_private.python_kernels(_upsampling_kernels()), as_in_eager():
+    with torch_private.python_kernels(_upsampling_kernels()), as_in_eager(), with_eagers_strides():
         yield
 
 
@@ -67,16 +69,31 @@ def _view_scatter(op: Any, base: torch.Tensor, source: torch.Tensor, *view: Any)
     return NotImplemented
 
 
-def _keep_channels_last(op: Any, x: torch.Tensor, *args: Any) -> Any:
-    """Unlike the CUDA kernels, and unlike tracing, the CPU's keep an image channels-last."""
-    order = torch_private.suggest_memory_format(x)
-    if x.device.type != "cpu" or order == torch.contiguous_format or x.is_contiguous():
-        return NotImplemented
-    return op(x.contiguous(), *args).contiguous(memory_format=order)
+def _pad_image(op: Any, x: torch.Tensor, amounts: Any) -> Any:
+    return _in_cpu_format(torch_private.suggest_memory_format(x), op, x, amounts)
 
 
 def _roll(x: torch.Tensor, shifts: Any, dims: Sequence[int] = ()) -> Any:
-    return _keep_channels_last(aten.roll, x, shifts, dims) if dims else NotImplemented
+    """The CPU's kernel is a `cat` for each dimension, which has the format of its two pieces."""
+    if x.device.type != "cpu" or x.ndim < 4 or not dims or _is_plainly_contiguous(x):
+        return NotImplemented
+    joined = x
+    for shift, dim in zip(shifts, dims):
+        size = x.shape[dim]
+        start = -shift % size if guard_or_false(size > 0) else 0
+        joined = torch.cat(joined.split([start, size - start], dim)[::-1], dim)
+    return _in_cpu_format(torch_private.suggest_memory_format(joined), aten.roll, x, shifts, dims)
+
+
+def _in_cpu_format(order: torch.memory_format, op: Any, x: torch.Tensor, *args: Any) -> Any:
+    """Unlike the CUDA kernels, and unlike tracing, the CPU's keep an image channels-last."""
+    if x.device.type != "cpu" or order == torch.contiguous_format or _is_plainly_contiguous(x):
+        return NotImplemented
+    return op(x.clone(memory_format=torch.contiguous_format), *args).clone(memory_format=order)
+
+
+def _is_plainly_contiguous(x: torch.Tensor) -> bool:
+    return strides.are_equal(x.stride(), strides.contiguous(x.shape))
 
 
 def _guard_index_put(base: torch.Tensor, indices: Any, values: torch.Tensor, *_: Any) -> Any:
@@ -136,5 +153,5 @@ AMENDED: dict[Any, Callable[..., Any]] = {
     **{op.default: _guard_slices for op in _SLICE_WRITES},
     **{getattr(aten, n).vec: partial(_upsample, getattr(aten, n).default) for n in MODES},
     **{op: partial(_view_scatter, op) for op in VIEW_SCATTERS},
-    **{op.default: partial(_keep_channels_last, op) for op in _IMAGE_PADS},
+    **{op.default: partial(_pad_image, op) for op in _IMAGE_PADS},
 }

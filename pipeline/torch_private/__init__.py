@@ -5,7 +5,8 @@
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -195,6 +196,37 @@ def python_kernels(changes: dict[Any, dict[str, Callable[..., Any] | None]]) -> 
     finally:
         for op, kernels in saved.items():
             install(op, kernels)
+
+
+def amending_fakes(handler: Callable[[Any, Any, Any, Any], Any]) -> Any:
+    """A context in which `handler(run, op, args, kwargs)` gives each op's fake result.
+
+    It does not see the ops that `run` decomposes one into.
+    """
+    mode = torch._subclasses.FakeTensorMode
+    original: Any = mode.dispatch
+    is_inside = ContextVar("is_inside", default=False)
+
+    def dispatch(self: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if is_inside.get():
+            return original(self, op, types, args, kwargs)
+
+        def run(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return original(self, op, types, args, kwargs)
+
+        token = is_inside.set(True)
+        try:
+            return handler(run, op, args, kwargs or {})
+        finally:
+            is_inside.reset(token)
+
+    return patched(mode, "dispatch", dispatch)
+
+
+def without_guards(fake: Any) -> Any:
+    """A context in which questions about sizes are answered for the example, and leave no guard."""
+    env = fake.fake_mode.shape_env
+    return env.suppress_guards() if env else nullcontext()
 
 
 # Functionalization

@@ -363,7 +363,11 @@ STEPS = (
 @st.composite
 def shapes(draw):
     shape = [draw(st.sampled_from(SIZES)) for _ in range(draw(st.sampled_from((1, 2, 2, 3, 3, 4))))]
-    kind = draw(st.sampled_from(["short"] * 26 + ["long"] * 6 + ["empty"]))
+    kind = draw(st.sampled_from(["short"] * 26 + ["long"] * 6 + ["empty"] + ["image"] * 4))
+    if kind == "image":  # whose dimensions of size 1 make its memory format ambiguous
+        return [
+            draw(st.sampled_from((2, 1, 1, 3))) for _ in range(draw(st.sampled_from((4, 4, 5))))
+        ]
     special = [] if kind == "short" else [draw(st.sampled_from(LONG_SIZES)) * (kind == "long")]
     shape = shape[len(special) :]
     while math.prod(shape + special) > (MOST_IN_LONG_ROWS if special else MOST_ELEMENTS):

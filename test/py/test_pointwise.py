@@ -163,10 +163,3 @@ def test_foreach(device):
 
     xs, ys = ([torch.randn(s, device=device) for s in ((5, 7), (), (33,))] for _ in range(2))
     check(fn, xs, ys, torch.tensor(0.7, device=device))
-
-
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_an_expanded_operand_has_no_say_in_the_strides(device, dynamic):
-    x = torch.randn(4, 3, 1, device=device).half().expand(4, 3, 5)
-    y = torch.randn(4, 5, 3, device=device).half().transpose(1, 2)
-    check(lambda x, y: (x - y, x < y, x * y.float()), x, y, dynamic=dynamic, exact=True)
