@@ -13,6 +13,7 @@ import traceback
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -38,6 +39,27 @@ Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 class MismatchError(Exception):
     pass
+
+
+def restrided(choices: random.Random, x: torch.Tensor) -> torch.Tensor:
+    """`x`'s values, with its dimensions in another order in memory, and perhaps with gaps."""
+    if x.layout != torch.strided or not x.ndim:
+        return x
+    order = choices.sample(range(x.ndim), x.ndim)
+    if x.ndim > 3 and choices.random() < 0.5:
+        order = [0, *range(2, x.ndim), 1]  # channels-last
+    strides, extent = [0] * x.ndim, choices.choice((1, 1, 2))
+    for dim in reversed(order):
+        strides[dim], extent = extent, extent * max(x.shape[dim], 1)
+    result = x.new_empty_strided(x.shape, strides).copy_(x.detach())
+    return result.requires_grad_(x.requires_grad)
+
+
+def steps(x: Any) -> list[int]:
+    """The strides that address something."""
+    if not isinstance(x, torch.Tensor) or x.layout != torch.strided or not x.numel():
+        return []
+    return [stride for size, stride in zip(x.shape, x.stride()) if size > 1]
 
 
 def copied(calls: list[Call], widen: bool = False) -> list[Call]:
@@ -91,6 +113,14 @@ class Trial:
             except AssertionError as difference:
                 raise MismatchError(f"value {at}: {' '.join(str(difference).split())}") from None
 
+    def other_strides(self, compiled: Callable[..., Any]) -> str:
+        """Of the first result that is not laid out as eager's, if there is one."""
+        ours, theirs = (
+            map(steps, pytree.tree_leaves(function(self.op, copied(self.calls))))
+            for function in (compiled, call_each)
+        )
+        return next((f"{a}, not {b}" for a, b in zip(ours, theirs) if a != b), "")
+
     def _compare(self, at: int, got: Any, want: Any) -> None:
         if not isinstance(want, torch.Tensor):
             assert got == want or (got != got and want != want), f"{got} is not {want}"
@@ -135,8 +165,9 @@ def _refuse_division_by_zero(op: Any, call: Call) -> None:
 
 def make_trial(entry: Any, case: str, device: str) -> Trial | None:
     """None where eager itself has nothing to offer."""
-    gradient = case == "gradient"
-    dtype = torch.float32 if gradient else getattr(torch, case)
+    is_strided = case == "strided"
+    gradient = case == "gradient" or (is_strided and entry.supports_autograd)
+    dtype = torch.float32 if gradient or is_strided else getattr(torch, case)
     supported = entry.supported_backward_dtypes if gradient else entry.supported_dtypes
     if dtype not in supported(device) or (gradient and not entry.supports_autograd):
         return None
@@ -144,7 +175,8 @@ def make_trial(entry: Any, case: str, device: str) -> Trial | None:
     random.seed(0)
     source = entry.sample_inputs_func(entry, device, dtype, gradient)
     samples = list(itertools.islice(source, CANDIDATES))
-    random.Random(f"{entry.full_name} {case}").shuffle(samples)
+    choices = random.Random(f"{entry.full_name} {case}")
+    choices.shuffle(samples)
     # One sample of any kind, and then those that have something to compute.
     samples[1:] = sorted(
         samples[1:], key=lambda s: torch.is_tensor(s.input) and s.input.numel() < 2
@@ -153,6 +185,8 @@ def make_trial(entry: Any, case: str, device: str) -> Trial | None:
     for sample in samples:
         call = ((sample.input, *sample.args), sample.kwargs)
         try:
+            if is_strided:
+                call = pytree.tree_map_only(torch.Tensor, partial(restrided, choices), call)
             evaluate(call_each, entry.op, copied([call]))
             if case == "int64" and device != "cpu":
                 _refuse_division_by_zero(entry.op, call)
@@ -182,6 +216,9 @@ def check(entry: Any, case: str, device: str) -> tuple[str, str]:
     graphs: list[Any] = []
     compiler.observers[:] = [graphs.append]
     if (failure := _failure(trial, fullgraph=True, **settings)) is None:
+        compiled = torch.compile(call_each, dynamic=False, fullgraph=True, **settings)
+        if case == "strided" and (detail := trial.other_strides(compiled)):
+            return "strides", detail
         fallbacks = sorted({name for graph in graphs for name in graph.fallbacks})
         return ("fallback", " ".join(fallbacks)) if fallbacks else ("compiled", "")
     # What also fails with no compiler behind PyTorch's tracing is not this compiler's doing.

@@ -18,10 +18,12 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-CASES = ("float32", "bfloat16", "int64", "gradient")
+CASES = ("float32", "bfloat16", "int64", "gradient", "strided")
+WITH_GRADIENTS = CASES[-2:]
 STATUSES = {
     "compiled": "Generated kernels, views and library calls only",
     "fallback": "Right, with some op left to PyTorch",
+    "strides": "Right, in other strides than eager's",
     "break": "Right, with a graph break",
     "untraceable": 'Also fails with `backend="aot_eager"`, which compiles nothing',
     "wrong": "Wrong result",
@@ -125,7 +127,9 @@ def failures(results: Results) -> list[str]:
 def worst(cases: dict[str, tuple[str, str]]) -> str:
     """An entry's status. A fallback in its gradient alone does not count against it."""
     found = {
-        status for case, (status, _) in cases.items() if case != "gradient" or status in FAILURES
+        status
+        for case, (status, _) in cases.items()
+        if case not in WITH_GRADIENTS or status in (*FAILURES, "strides")
     }
     return max(found - {"none"}, key=list(STATUSES).index, default="none")
 
@@ -144,7 +148,9 @@ def document(results: Results, device: str) -> str:
         f"The {len(results)} entries of PyTorch's operator suite, `op_db`, compared with eager "
         f"{where}. `python tools/op_coverage.py --device {device}` writes this page. Each entry "
         "runs up to three samples in each of float32, bfloat16 and int64, and three more with "
-        "float32 gradients. Random and uninitialised results are compared by shape and dtype only. "
+        "float32 gradients. A last three, the strided case, have permuted or gapped inputs, and "
+        "the strides of their results are compared too. "
+        "Random and uninitialised results are compared by shape and dtype only. "
         "An entry counts under its worst dtype, and * marks one whose gradient leaves some op to "
         "PyTorch or cannot be traced whole."
     )
@@ -192,7 +198,7 @@ def main() -> int:
         return [(n, case) for n in names for case in CASES if wanted(n) or wanted(f"{n}:{case}")]
 
     def report(name: str, case: str, status: str, detail: str) -> None:
-        if status in FAILURES or (settings.verbose and status != "none"):
+        if status in (*FAILURES, "strides") or (settings.verbose and status != "none"):
             print(f"{status} {name}:{case} {detail}\n", end="", flush=True)
 
     results = run(select, device, settings.jobs, report)
