@@ -6,7 +6,7 @@ MAX_BYTES = 16 << 20
 MAX_NESTING = 200
 MAX_DIGITS = 1000
 MAX_ALIAS_PARTS = 1 << 20
-STACK_BYTES = 1 << 30  # bytecode can be measured only after it has been read
+STACK_BYTES = 1 << 30  # for the attributes and types of bytecode, whose depth is not measured
 
 _TOKEN = re.compile(
     r'"(?:[^"\\\n]|\\.)*+"?|//.*|->|>=|<='

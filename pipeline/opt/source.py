@@ -10,12 +10,12 @@ from pathlib import Path
 
 from pipeline import ir
 from pipeline.ir import mlir
+from pipeline.opt.bytecode import MAGIC, nests_deeper
 from pipeline.opt.diagnostics import PARSED, Diagnostic, Failure
 from pipeline.opt.limits import MAX_BYTES, MAX_NESTING, excess
 
 SPLIT_MARKER = "// -----"
 
-_BYTECODE = b"ML\xefR"
 _REPRODUCER = re.compile(
     r'\{-#\s*external_resources: \{\s*mlir_reproducer: \{\s*pipeline: "(.*)"[^#]*#-\}'
 )
@@ -62,15 +62,10 @@ class Source:
         return place
 
     def _from_bytecode(self) -> ir.Module:
-        module = ir.parse(self.bytecode)  # type: ignore[arg-type]
-        level = [module.operation]
-        for _ in range(MAX_NESTING):
-            blocks = (block for op in level for region in op.regions for block in region.blocks)
-            level = [op for block in blocks for op in ir.ops(block) if len(op.regions)]
-        if level:
+        if nests_deeper(self.bytecode, MAX_NESTING):
             message = f"nested more than {MAX_NESTING} levels deep, which is the limit"
             raise Failure(Diagnostic(message, self.name, 1, 1))
-        return module
+        return ir.parse(self.bytecode)  # type: ignore[arg-type]
 
 
 def _place(text: str, offset: int) -> tuple[int, int]:
@@ -90,7 +85,7 @@ def read(path: str) -> Source:
     if len(data) > MAX_BYTES:
         message = f"the input is larger than {MAX_BYTES >> 20} MiB, which is the limit"
         raise Failure(Diagnostic(message, name, 1, 1))
-    if data.startswith(_BYTECODE):
+    if data.startswith(MAGIC):
         return Source(name, "", data)
     text = _decode(data, name).replace("\r\n", "\n")
     if found := _REPRODUCER.search(text):

@@ -12,6 +12,7 @@ import pytest
 
 from pipeline import ir
 from pipeline.opt import driver, source
+from pipeline.opt.bytecode import nests_deeper
 from pipeline.passes.registry import PASSES, graph_passes, kernel_passes
 
 TOOL = Path(__file__).parents[2] / "tools" / "opt.py"
@@ -84,6 +85,33 @@ def test_deep_bytecode_is_refused(opt):
     with ir.session():
         ir.parse("module {" * 300 + "}" * 300).operation.write_bytecode(stream := io.BytesIO())
     assert_refused(opt(stream.getvalue()), "in.mlir:1:1: error: nested more than")
+
+
+@pytest.mark.parametrize("version", range(7))
+def test_bytecode_is_measured_past_every_kind_of_field(version):
+    blob = '{-# dialect_resources: {builtin: {blob: "0x4000000001000000"}} #-}'
+    text = """module attributes {kern.data = dense_resource<blob> : tensor<1xi32>} {
+      func.func @f(%a: i32 loc(unknown), %b: i32, %c: i1) -> i32 {
+        %low, %high = arith.mului_extended %a, %b : i32
+        %r:2 = scf.if %c -> (i32, i32) { scf.yield %low, %a : i32, i32 }
+          else { %s = arith.addi %high, %low : i32  scf.yield %s, %s : i32, i32 }
+        %t = arith.addi %r#1, %low : i32
+        %u = arith.muli %t, %r#1 : i32
+        %v = arith.subi %u, %t : i32
+        return %v : i32
+      }
+      module { module { module {} } }
+    }"""
+    with ir.session():
+        module = ir.parse(text + blob)
+        for op in list(ir.walk(module.operation)):
+            if op.name.startswith("arith."):  # its operands' uses are then in an unusual order
+                op.operands[0] = op.operands[0]
+        module.operation.write_bytecode(stream := io.BytesIO(), desired_version=version)
+    data = stream.getvalue()
+    assert nests_deeper(data, 3)
+    assert not nests_deeper(data, 4)
+    assert not any(nests_deeper(data[:end], 4) for end in range(len(data)))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
