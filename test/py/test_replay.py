@@ -203,8 +203,10 @@ def test_recordings_are_bounded_and_idle_ones_give_way(device, seen, monkeypatch
 
 
 def test_threads_and_streams(device, seen):
-    # With `dynamic` given, each call patches Dynamo's settings, which threads restore out of order.
-    fast, w = compiled(scale, dynamic=None), torch.randn(16, 64, device=device)
+    # With `dynamic` or `fullgraph`, each call changes Dynamo's settings, and threads restore them
+    # out of order. The count of replays shows that the graph is whole.
+    fast = pipeline.compile(scale, options={"mode": "reduce-overhead", "fallback": "error"})
+    w = torch.randn(16, 64, device=device)
     inputs, results = torch.randn(3, 6, 64, device=device), {}
     fast(inputs[0, 0].clone(), w)
 
