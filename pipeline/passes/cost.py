@@ -6,8 +6,10 @@ too few programs, and what overflows the registers is moved again.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from pipeline.dialects import graph
+from pipeline.dialects.kern import SIZE_MULTIPLE
 from pipeline.symbolic import INF
 from pipeline.targets.gpu import Gpu
 
@@ -75,17 +77,28 @@ def longest_held_row(gpu: Gpu, loads: int, value_bytes: int = 4) -> int:
     return gpu.registers // 2 * 4 // value_bytes // (1, 1, 2, 2, 4)[min(loads, 4)]
 
 
-def ragged_row_programs(width: int) -> tuple[int, int, int]:
-    """For a kernel that sums ragged rows by column too: the programs that each multiprocessor
-    runs, how many of them at once, and the warps of each. Registers allow few, so waves are whole.
-    """
+def whole_row_programs(width: int) -> int:
+    """Each multiprocessor's programs, for a kernel that reduces rows and sums columns too."""
+    if width % SIZE_MULTIPLE:
+        return ragged_row_programs(width).each
+    return max(1, min(32 if width <= 256 else 8, 8192 // width))
+
+
+class Waves(NamedTuple):
+    each: int  # the programs that a multiprocessor runs
+    at_once: int
+    warps: int  # of each program
+
+
+def ragged_row_programs(width: int) -> Waves:
+    """For such a kernel with ragged rows. Registers allow few programs, so waves are whole."""
     if 16 < width <= 64:  # a row is about one warp wide, and a second warp would only add barriers
-        return 16, 16, 1
+        return Waves(16, 16, 1)
     if width <= 512:
-        return 16 if width <= 256 else 8, 8, 2
+        return Waves(16 if width <= 256 else 8, 8, 2)
     if width <= 4096:
-        return (3, 3, 4) if width <= 3072 else (2, 2, 4)
-    return 1, 1, 8 if width <= 8192 else 16
+        return Waves(3, 3, 4) if width <= 3072 else Waves(2, 2, 4)
+    return Waves(1, 1, 8 if width <= 8192 else 16)
 
 
 def longest_nested_row(gpu: Gpu) -> int:

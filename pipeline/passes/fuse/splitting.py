@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from pipeline.dialects.kern import SIZE_MULTIPLE
 from pipeline.passes import cost
 from pipeline.passes.fuse.estimates import is_adjacent, largest_read, spread
 from pipeline.passes.fuse.nest import Nest
@@ -39,9 +38,7 @@ def count_parts(nest: Nest, gpu: Gpu) -> int:
     whole_rows = any(s.op == "reduce" and s.exprs[0].symbols != reduced for s in nest.steps())
     if whole_rows:  # each program holds a row and the columns' sums, so few fit at once
         width = nest.points([axis for axis in nest.axes if axis not in reduced])
-        each = max(1, min(32 if width <= 256 else 8, 8192 // width))
-        each = cost.ragged_row_programs(width)[0] if width % SIZE_MULTIPLE else each
-        wanted, programs = gpu.multiprocessors * each, 1
+        wanted, programs = gpu.multiprocessors * cost.whole_row_programs(width), 1
     else:
         wanted, programs = gpu.multiprocessors * _PROGRAMS, spread(nest, reduced)[0]
     most = min(nest.traffic() // _LEAST_BYTES // programs, nest.points(reduced) // 4)
