@@ -47,6 +47,8 @@ class _Scope:
 
 
 class Emitter:
+    """Every index, access and reduction is built by a public method, for `Witness` to see."""
+
     def __init__(
         self, kernel: ir.Op, ranges: Ranges, varies: Uniformity, schedule: Schedule
     ) -> None:
@@ -67,7 +69,7 @@ class Emitter:
         sweeps, last = self._plan()
         for ops in sweeps:
             self.final = ops is sweeps[-1]
-            self._sweep(root, ops)
+            self.sweep(root, ops)
         self._effects(root, last)
 
     def _begin(self) -> _Scope:
@@ -140,7 +142,7 @@ class Emitter:
 
     # Sweeps
 
-    def _sweep(self, root: _Scope, tasks: list[ir.Op]) -> None:
+    def sweep(self, root: _Scope, tasks: list[ir.Op]) -> None:
         needed = self._needs(root, (operand for op in tasks for operand in op.operands))
         self._build(root, [op for op in needed if not self.swept & self._axes(op)])
         reductions = [op for op in tasks if op.name == "kern.reduce"]
@@ -179,7 +181,7 @@ class Emitter:
             scope, self._needs(scope, (operand for op in reductions for operand in op.operands))
         )
         self._effects(scope, [op for op in tasks if op.name in _EFFECTS])
-        return [self._partial(scope, op) for op in reductions]
+        return [self.partial(scope, op) for op in reductions]
 
     def _run_loops(
         self,
@@ -257,7 +259,7 @@ class Emitter:
             build_guard(scope.build, self.ranges.bounds.simplify(m), self.symbols) for m in margins
         ]
 
-    def _copy(self, scope: _Scope, op: ir.Op, masked_along: Iterable[int] = ()) -> ir.Op:
+    def copy(self, scope: _Scope, op: ir.Op, masked_along: Iterable[int] = ()) -> ir.Op:
         operands = [scope.values[operand] for operand in op.operands]
         if live := self._live(scope, masked_along):
             at = 1 if op.name == "kern.assert" else 2
@@ -268,25 +270,25 @@ class Emitter:
         for op in ops:
             name, scope.build.location = op.name, op.location
             if name == "kern.reduce":
-                self._finish(scope, op, [self._partial(scope, op)])
+                self._finish(scope, op, [self.partial(scope, op)])
             elif name == "kern.scan":
                 scope.values.update(zip(op.results, self._scan(scope, op)))
             elif name in ("kern.axis", "kern.part", "kern.index"):
-                scope.values[op.result] = self._position(scope, op.result)
+                scope.values[op.result] = self.position(scope, op.result)
             elif name == "kern.load":
                 scope.values[op.result] = self._load(scope, op)
             else:
-                scope.values.update(zip(op.results, self._copy(scope, op).results))
+                scope.values.update(zip(op.results, self.copy(scope, op).results))
 
     def _load(self, scope: _Scope, op: ir.Op) -> ir.Value:
-        load = self._copy(scope, op, self.grid_axes | self._axes(op))
+        load = self.copy(scope, op, self.grid_axes | self._axes(op))
         address = self.ranges[op.operands[1]].symbols
         whole = all(f"x{axis}" in address for dim in self.schedule.dims for axis in dim.axes)
         if self.schedule.streams and self.final and whole:
             ir.put(load, last_use=True)
         return load.result
 
-    def _position(self, scope: _Scope, index: ir.Value) -> ir.Value:
+    def position(self, scope: _Scope, index: ir.Value) -> ir.Value:
         old = self.ranges[index]
         opaque = {
             name: scope.values[self.ranges.values[name]] for name in old.symbols if name[0] == "u"
@@ -302,7 +304,7 @@ class Emitter:
             self._build(scope, self._needs(scope, (v for op in ops for v in op.operands)))
         for op in asserts:
             self._build(scope, self._needs(scope, op.operands))
-            self._copy(scope, op, self.grid_axes | self._axes(op))
+            self.copy(scope, op, self.grid_axes | self._axes(op))
         self._build(scope, self._needs(scope, (v for op in stores for v in op.operands)))
         if any(map(self._in_place, stores)):  # another thread may still have to load the old value
             scope.build.op("kern.barrier")
@@ -311,9 +313,9 @@ class Emitter:
             is_update = self._in_place(op) or ir.get(op, "kind") not in ("unique", "set")
             if is_update and (repeated := self._spread_axes - set(axes)):
                 raise ir.error(op, f"would update memory again along the axes {sorted(repeated)}")
-            ir.put(self._copy(scope, op, axes), axes=scope.lanes(axes))
+            ir.put(self.copy(scope, op, axes), axes=scope.lanes(axes))
 
-    def _partial(self, scope: _Scope, op: ir.Op) -> Partial:
+    def partial(self, scope: _Scope, op: ir.Op) -> Partial:
         axes = ir.get(op, "axes")
         live = conjunction(scope.build, self._live(scope, axes))
         return Partial([scope.values[operand] for operand in op.operands], scope.lanes(axes), live)

@@ -33,23 +33,23 @@ class Witness(Emitter):
         operands = [scope.values.get(operand) for operand in op.operands]
         self.sites.append(Site(op, self._places[key][1], operands, **more))
 
-    def _sweep(self, root: Any, tasks: list[ir.Op]) -> None:
+    def sweep(self, root: Any, tasks: list[ir.Op]) -> None:
         self._sweeps += 1
-        super()._sweep(root, tasks)
+        super().sweep(root, tasks)
 
-    def _position(self, scope: Any, index: ir.Value) -> ir.Value:
-        result = super()._position(scope, index)
+    def position(self, scope: Any, index: ir.Value) -> ir.Value:
+        result = super().position(scope, index)
         self._note(scope, ir.definition(index), result=result)
         return result
 
-    def _copy(self, scope: Any, op: ir.Op, masked_along: Iterable[int] = ()) -> ir.Op:
-        copy = super()._copy(scope, op, masked_along)
+    def copy(self, scope: Any, op: ir.Op, masked_along: Iterable[int] = ()) -> ir.Op:
+        copy = super().copy(scope, op, masked_along)
         if op.name in reading.EFFECTS:
             self._note(scope, op, copy=copy)
         return copy
 
-    def _partial(self, scope: Any, op: ir.Op) -> Partial:
-        partial = super()._partial(scope, op)
+    def partial(self, scope: Any, op: ir.Op) -> Partial:
+        partial = super().partial(scope, op)
         self._note(scope, op, result=partial.live, lanes=partial.axes, sweep=self._sweeps)
         return partial
 
