@@ -40,12 +40,13 @@ def compile_module(
     device: torch.device | None,
     target: str,
     options: Options,
+    text: str | None = None,
 ) -> CompiledGraph:
     """Consumes an imported module. Kernels are lowered later, when a variant is first needed."""
     root = os.environ.get("PIPELINE_DUMP_DIR")
     dump_folder = _new_folder(Path(root), f"graph_{os.getpid()}") if root else None
     with ir.session():
-        plan = run_passes(module, "import", graph_passes(target), dump_folder, _plan_of)
+        plan = run_passes(module, "import", graph_passes(target), dump_folder, _plan_of, text)
         if options.fallback == "error":
             _refuse_fallbacks(plan)
         functions = ir.top_level(module, "kern.func")
@@ -76,7 +77,7 @@ def _text_after(imported: str, early: list[Pass], late: list[Pass], stage: str) 
     count = stages.index(stage)
     with ir.session():
         module = ir.parse(imported)
-        run_passes(module, "import", early[:count])
+        run_passes(module, "import", early[:count], text=imported)
         if count > len(early):
             for function in ir.top_level(module, "kern.func"):
                 alone = _module_of(function)

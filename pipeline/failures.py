@@ -6,6 +6,7 @@ import shlex
 import tempfile
 from collections.abc import Sequence
 
+from pipeline import ir
 from pipeline.errors import InternalError
 
 _MOST_LINES = 4
@@ -14,17 +15,7 @@ _MOST_LINES = 4
 def lines_in(text: str) -> list[str]:
     """Each "file:line" among the locations of printed IR."""
     found = re.findall(r'"((?:[^"\\]|\\.)+)":(\d+):\d+', text)
-    return list(dict.fromkeys(f"{_unescaped(file)}:{line}" for file, line in found))
-
-
-def _unescaped(quoted: str) -> str:
-    """MLIR prints a byte that is not plain ASCII as a backslash and two hexadecimal digits."""
-    data = re.sub(
-        rb"\\(\\|[0-9A-F]{2})",
-        lambda escape: b"\\" if escape[1] == b"\\" else bytes.fromhex(escape[1].decode()),
-        quoted.encode(),
-    )
-    return os.fsdecode(data)
+    return list(dict.fromkeys(f"{ir.unescaped(file)}:{line}" for file, line in found))
 
 
 def internal_error(

@@ -5,6 +5,7 @@ a native pass, so maps keyed on them never outlive either.
 """
 
 import importlib
+import re
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -254,6 +255,15 @@ def replace(op: Op, values: Sequence[Value]) -> None:
 
 def text(ir: Module | Op, locations: bool = False) -> str:
     return ir.operation.get_asm(enable_debug_info=locations, assume_verified=True)
+
+
+def unescaped(string: str) -> str:
+    """The contents of a printed string, in which an unusual byte is two hexadecimal digits."""
+
+    def byte(escape: re.Match[bytes]) -> bytes:
+        return bytes.fromhex(escape[1].decode()) if escape[1] else escape[2]
+
+    return re.sub(rb"\\(?:([0-9A-F]{2})|(.))", byte, string.encode()).decode(errors="replace")
 
 
 def error(op: Op, message: str) -> InvalidIRError:

@@ -10,7 +10,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from torch.fx import GraphModule, Node, map_arg
 
-from pipeline import compiler, ir, torch_private
+from pipeline import compiler, torch_private
 from pipeline.errors import UnsupportedError
 from pipeline.frontend import fx_compile, rewrites, user_kernels
 from pipeline.frontend.decompositions import decompositions
@@ -18,7 +18,7 @@ from pipeline.frontend.registry import aten
 from pipeline.frontend.tracing import amended_tracing
 from pipeline.options import Options
 from pipeline.runtime.codegen import Contract
-from pipeline.runtime.graph import Entry
+from pipeline.runtime.graph import CompiledGraph, Entry
 from pipeline.runtime.program import Interface, Program
 from pipeline.targets.gpu import describe
 
@@ -55,8 +55,8 @@ def export(
     device = fx_compile.main_device(gm)
     texts: list[str] = []
 
-    def keep_text(module: ir.Module) -> None:
-        texts.append(ir.text(module, locations=True))
+    def keep_text(_: CompiledGraph, origin: fx_compile.Origin) -> None:
+        texts.append(origin.text)
 
     graph = fx_compile.compile_graph(gm, contract, settings, device, target, keep_text)
 

@@ -31,10 +31,9 @@ class Origin(NamedTuple):
     options: Options
 
 
+Listener = Callable[[CompiledGraph, Origin], None]
 # How `explain` learns of each graph, before that graph has run.
-listener: ContextVar[Callable[[CompiledGraph, Origin], None] | None] = ContextVar(
-    "listener", default=None
-)
+listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
 
 
 def main_device(gm: GraphModule) -> torch.device:
@@ -73,7 +72,7 @@ def compile_graph(
     options: Options,
     device: torch.device | None,
     target: str | None = None,
-    on_import: Callable[[ir.Module], None] | None = None,
+    on_compiled: Listener | None = None,
 ) -> CompiledGraph:
     """Makes kernels of the ops on `device`. The `target` defaults to that device's own."""
     target = target or target_of(device)
@@ -81,16 +80,12 @@ def compile_graph(
     contract = replace(contract, reads_storage=reads_storage)
     with progress.shown(f"compiling {len(gm.graph.nodes)} ops"), ir.session():
         imported = import_graph(gm, device, partial(_compile_subgraph, options, device, target))
-        if on_import:
-            on_import(imported.module)
-        if listen := listener.get():
-            origin = Origin(ir.text(imported.module, True), imported.reasons, target, options)
-        constants = imported.constants
+        origin = Origin(ir.text(imported.module, True), imported.reasons, target, options)
         graph = compiler.compile_module(
-            imported.module, constants, contract, device, target, options
+            imported.module, imported.constants, contract, device, target, options, origin.text
         )
         del imported  # frees the module under the lock
-    if listen:
+    for listen in filter(None, (on_compiled, listener.get())):
         listen(graph, origin)
     if graph.dump_folder:
         (graph.dump_folder / "fx.txt").write_text(gm.print_readable(False, include_stride=True))

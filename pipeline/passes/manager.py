@@ -26,10 +26,14 @@ def run_passes(
     passes: Sequence[Pass],
     dump_folder: Path | None = None,
     read: Callable[[ir.Module], Any] = lambda module: None,
+    text: str | None = None,
 ) -> Any:
-    """`start` names the stage that made `module`. Returns what `read` makes of the result."""
+    """`start` names the stage that made `module`. Returns what `read` makes of the result.
+
+    A failure is traced from the module's `text`, which a caller that has it may pass.
+    """
     verify = os.environ.get("PIPELINE_VERIFY", "0") not in ("", "0")
-    given = ir.text(module, locations=True)
+    given = text or ir.text(module, locations=True)
     for number, step in enumerate([None, *passes]):
         name, began = step.name if step else start, time.perf_counter()
         try:

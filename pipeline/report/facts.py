@@ -158,7 +158,7 @@ def _read_remarks(origin: Origin, kernels: dict[str, KernelFacts]) -> str:
     names |= {name: name for name in kernels}
     with ir.session():
         module = ir.parse(origin.text)
-        run_passes(module, "import", graph_passes(origin.target, remarks=True))
+        run_passes(module, "import", graph_passes(origin.target, remarks=True), text=origin.text)
         for function in ir.top_level(module, "kern.func"):
             if facts := kernels.get(ir.get(function, "sym_name")):
                 for remark in _take(function, "apart") or ():

@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from pipeline import ir
+
 _STRING = r'"(?:[^"\\]|\\.)*"'
 _TOKENS = re.compile(rf"{_STRING}| loc\(|[()]")
 _FILE_OR_ALIAS = re.compile(rf"({_STRING}):(\d+)|{_STRING}|(#loc\d*)")
@@ -45,11 +47,9 @@ def mlir_lines(text: str) -> list[Line]:
 
     def resolve(location: str) -> Place | None:
         for file, line, alias in _FILE_OR_ALIAS.findall(location):
-            if (
-                found := Place(_unquote(file), int(line))
-                if file
-                else alias and resolve(aliases[alias])
-            ):
+            if file:
+                return Place(ir.unescaped(file[1:-1]), int(line))
+            if alias and (found := resolve(aliases[alias])):
                 return found
         return None
 
@@ -81,15 +81,6 @@ def _without_locations(line: str) -> tuple[str, str]:
         elif depth and token[0][0] != '"':
             depth, end = depth + (-1 if token[0] == ")" else 1), token.end()
     return kept + line[end:], line[start:] if end == len(line) else ""
-
-
-def _unquote(string: str) -> str:
-    """MLIR writes each unusual byte as two hexadecimal digits."""
-
-    def byte(escape: re.Match[bytes]) -> bytes:
-        return bytes.fromhex(escape[1].decode()) if escape[1] else escape[2]
-
-    return re.sub(rb"\\(?:([0-9A-F]{2})|(.))", byte, string[1:-1].encode()).decode(errors="replace")
 
 
 def ptx_lines(ptx: str, places: list[Place]) -> Iterator[Line]:
