@@ -43,10 +43,6 @@ def same_sizes(a: Sequence[Any], b: Sequence[Any]) -> bool:
     return len(a) == len(b) and all(guard_or_false(m == n) for m, n in zip(a, b))
 
 
-def is_contiguous(x: torch.Tensor) -> bool:
-    return agree(layout(x), contiguous(x.shape))
-
-
 def contiguous(shape: Sequence[Any]) -> Sequence[Any]:
     return _dense(shape, range(len(shape))[::-1])
 

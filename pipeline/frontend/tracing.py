@@ -6,6 +6,7 @@ from functools import cache, partial
 from typing import Any
 
 import torch
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
 from pipeline import torch_private
@@ -78,11 +79,13 @@ def _roll(x: torch.Tensor, shifts: Any, dims: Sequence[int] = ()) -> Any:
     if x.device.type != "cpu" or x.ndim < 4 or not dims or _is_plainly_contiguous(x):
         return NotImplemented
     joined = x
-    for shift, dim in zip(shifts, dims):
-        size = x.shape[dim]
-        start = -shift % size if guard_or_false(size > 0) else 0
-        joined = torch.cat(joined.split([start, size - start], dim)[::-1], dim)
-    return _in_cpu_format(torch_private.suggest_memory_format(joined), aten.roll, x, shifts, dims)
+    with disable_proxy_modes_tracing(), torch_private.without_guards(x):
+        for shift, dim in zip(shifts, dims):
+            size = x.shape[dim]
+            start = -shift % size if guard_or_false(size > 0) else 0
+            joined = torch.cat(joined.split([start, size - start], dim)[::-1], dim)
+        order = torch_private.suggest_memory_format(joined)
+    return _in_cpu_format(order, aten.roll, x, shifts, dims)
 
 
 def _in_cpu_format(order: torch.memory_format, op: Any, x: torch.Tensor, *args: Any) -> Any:

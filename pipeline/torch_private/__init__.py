@@ -225,7 +225,7 @@ def amending_fakes(handler: Callable[[Any, Any, Any, Any], Any]) -> Any:
 
 def without_guards(fake: Any) -> Any:
     """A context in which questions about sizes are answered for the example, and leave no guard."""
-    env = fake.fake_mode.shape_env
+    env = fake.fake_mode.shape_env if is_plain_fake(fake) else None
     return env.suppress_guards() if env else nullcontext()
 
 
