@@ -145,7 +145,7 @@ _OPS = {
     _indexed: (aten.index.Tensor,),
     _reshaped: (aten.view.default, aten._unsafe_view.default),
     _like_operand: (
-        *(aten.clone, aten._to_copy, aten.flip, aten.hardtanh, aten.nan_to_num),
+        *(aten.clone, aten._to_copy, aten.flip, aten.hardtanh, aten.nan_to_num, aten.sort),
         *(aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like),
         *(aten.rand_like, aten.randn_like, aten.native_dropout, aten.binary_cross_entropy),
     ),

@@ -1,4 +1,4 @@
-"""Amendments to how PyTorch traces, where it hides an op, misstates strides or skips a check."""
+"""Amendments to how PyTorch traces, where it hides an op or an alias, or skips a check."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -21,20 +21,28 @@ from pipeline.frontend.rules.upsampling import MODES
 @contextmanager
 def amended_tracing() -> Iterator[None]:
     """The context in which AOTAutograd and export trace."""
-    with torch_private.python_kernels(_upsampling_kernels()), as_in_eager(), with_eagers_strides():
+    with torch_private.python_kernels(_python_kernels()), as_in_eager(), with_eagers_strides():
         yield
 
 
 @cache
-def _upsampling_kernels() -> dict[Any, dict[str, Callable[..., Any] | None]]:
-    """Keep upsampling one op. PyTorch would trace it as gathers, and its gradient as atomics."""
-    kernels: dict[Any, dict[str, Callable[..., Any] | None]] = {}
+def _python_kernels() -> dict[Any, dict[str, Callable[..., Any] | None]]:
+    above_autograd = ("Autograd", "CompositeImplicitAutograd")
+    kernels: dict[Any, dict[str, Callable[..., Any] | None]] = {
+        aten.dropout.default: dict.fromkeys(above_autograd, _dropout)
+    }
+    # Upsampling stays one op. PyTorch would trace it as gathers, and its gradient as atomics.
     for name in MODES:
-        packet, above_autograd = getattr(aten, name), ("Autograd", "CompositeImplicitAutograd")
+        packet = getattr(aten, name)
         kernels[packet.vec] = dict.fromkeys(above_autograd, partial(_upsample, packet.default))
         kernels[packet.default] = {**dict.fromkeys(above_autograd), "Meta": _upsampled}
         kernels[getattr(aten, f"{name}_backward").default] = {"Meta": _upsampling_gradient}
     return kernels
+
+
+def _dropout(x: torch.Tensor, p: float, train: bool) -> torch.Tensor:
+    """Where nothing is dropped, eager gives `x` itself. Tracing's copy would miss later writes."""
+    return aten.native_dropout(x, p, train)[0] if train and p != 0 else x
 
 
 def _upsample(op: Any, x: torch.Tensor, size: Any, *settings: Any) -> torch.Tensor:
@@ -151,6 +159,7 @@ _IMAGE_PADS = (
 AMENDED: dict[Any, Callable[..., Any]] = {
     aten.put.default: _guard_put,
     aten.roll.default: _roll,
+    aten.dropout.default: _dropout,
     aten.nll_loss2d_forward.default: _guard_nll_loss2d,
     **{op.default: _guard_index_put for op in _INDEX_PUTS},
     **{op.default: _guard_slices for op in _SLICE_WRITES},

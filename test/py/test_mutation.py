@@ -321,3 +321,16 @@ def test_a_write_to_a_slice_of_an_empty_expansion(device):
         return y.sum(0)
 
     check(fn, torch.empty(0, 8, dtype=torch.float16, device=device), dynamic=True)
+
+
+@pytest.mark.parametrize(("p", "training"), [(0.5, False), (0.0, True)])
+def test_a_dropout_that_drops_nothing_is_its_input(device, p, training):
+    def fn(x):
+        hidden = x * 2
+        torch.dropout(hidden, p, training).relu_()
+        return hidden + 1, torch.dropout(x, p, training)
+
+    x = torch.randn(4, 5, device=device)
+    check(fn, x, exact=True)
+    check(fn, x.clone().requires_grad_(), exact=True, backward=True)
+    assert torch.equal(pipeline.export(fn, (x,))(x)[0], fn(x)[0])

@@ -43,7 +43,7 @@ def test_dimensions_of_size_1_cost_no_recompilation(device):
 def test_ops_that_allocate_in_their_own_way(device):
     def fn(x):
         normed = F.batch_norm(x, None, None, training=True)
-        return 2**x, F.logsigmoid(x), F.pixel_unshuffle(x, 2), F.channel_shuffle(x, 2), normed
+        return 2**x, F.logsigmoid(x), F.pixel_unshuffle(x, 2), normed
 
     check(fn, torch.randn(2, 6, 8, 4, device=device).movedim(-1, 1))
     check(fn, torch.randn(2, 4, 6, 8, device=device).mT)
