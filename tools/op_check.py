@@ -93,6 +93,18 @@ def evaluate(function: Callable[..., Any], op: Any, calls: list[Call]) -> list[A
     return [*results, *tensors, *gradients]
 
 
+def viewed(function: Callable[..., Any], op: Any, calls: list[Call]) -> list[int | None]:
+    """For each result, the position of the argument whose memory it has, if any."""
+
+    def memory(x: Any) -> Any:
+        is_dense = isinstance(x, torch.Tensor) and x.layout == torch.strided and x.numel()
+        return x.untyped_storage() if is_dense else object()
+
+    given = list(map(memory, pytree.tree_leaves(calls)))
+    found = map(memory, pytree.tree_leaves(function(op, calls)))
+    return [given.index(storage) if storage in given else None for storage in found]
+
+
 @dataclass
 class Trial:
     """A few samples of one op, which are compiled as one function."""
@@ -100,6 +112,7 @@ class Trial:
     op: Callable[..., Any]
     calls: list[Call]
     is_repeatable: bool  # else it is random or uninitialised, and values are not compared
+    plain: list[Call]  # if the calls have been given other strides: as they were
 
     def run(self, compiled: Callable[..., Any]) -> None:
         torch.compiler.reset()
@@ -111,7 +124,10 @@ class Trial:
             try:
                 self._compare(at, got, want)
             except AssertionError as difference:
-                raise MismatchError(f"value {at}: {' '.join(str(difference).split())}") from None
+                if not (self.plain and self._agrees_when_plain(at, got)):
+                    message = f"value {at}: {' '.join(str(difference).split())}"
+                    raise MismatchError(message) from None
+        self._check_aliases(compiled)
 
     def other_strides(self, compiled: Callable[..., Any]) -> str:
         """Of the first result that is not laid out as eager's, if there is one."""
@@ -120,6 +136,19 @@ class Trial:
             for function in (compiled, call_each)
         )
         return next((f"{a}, not {b}" for a, b in zip(ours, theirs) if a != b), "")
+
+    def _check_aliases(self, compiled: Callable[..., Any]) -> None:
+        ours, theirs = (viewed(f, self.op, copied(self.calls)) for f in (compiled, call_each))
+        if ours != theirs:
+            raise MismatchError(f"the results share memory with the arguments {ours}, not {theirs}")
+
+    def _agrees_when_plain(self, at: int, got: Any) -> bool:
+        """Eager itself is wrong in some strides, as in the gradient of a padded `avg_pool2d`."""
+        try:
+            self._compare(at, got, evaluate(call_each, self.op, copied(self.plain))[at])
+        except (AssertionError, RuntimeError):
+            return False
+        return True
 
     def _compare(self, at: int, got: Any, want: Any) -> None:
         if not isinstance(want, torch.Tensor):
@@ -181,9 +210,9 @@ def make_trial(entry: Any, case: str, device: str) -> Trial | None:
     samples[1:] = sorted(
         samples[1:], key=lambda s: torch.is_tensor(s.input) and s.input.numel() < 2
     )
-    calls, before = [], _generator_states(device)
+    calls, plain, before = [], [], _generator_states(device)
     for sample in samples:
-        call = ((sample.input, *sample.args), sample.kwargs)
+        call = original = ((sample.input, *sample.args), sample.kwargs)
         try:
             if is_strided:
                 call = pytree.tree_map_only(torch.Tensor, partial(restrided, choices), call)
@@ -193,11 +222,12 @@ def make_trial(entry: Any, case: str, device: str) -> Trial | None:
         except Exception:
             continue
         calls.append(call)
+        plain += [original] if is_strided and "as_strided" not in entry.name else []
         if len(calls) == SAMPLES:
             break
     is_defined = "empty" not in entry.name and not entry.name.startswith("resize")
     is_repeatable = is_defined and _generator_states(device) == before
-    return Trial(entry.op, calls, is_repeatable) if calls else None
+    return Trial(entry.op, calls, is_repeatable, plain) if calls else None
 
 
 def _failure(trial: Trial, **settings: Any) -> Exception | None:
