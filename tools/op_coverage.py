@@ -149,8 +149,9 @@ def document(results: Results, device: str) -> str:
         f"{where}. `python tools/op_coverage.py --device {device}` writes this page. Each entry "
         "runs up to three samples in each of float32, bfloat16 and int64, and three more with "
         "float32 gradients. A last three, the strided case, have permuted or gapped inputs, and "
-        "the strides of their results are compared too. "
-        "Random and uninitialised results are compared by shape and dtype only. "
+        "the strides of their results are compared too. Their values may instead match eager's on "
+        "the plain inputs, since eager is wrong in some strides. Results must alias arguments as "
+        "eager's do. Random and uninitialised results are compared by shape and dtype only. "
         "An entry counts under its worst dtype, and * marks one whose gradient leaves some op to "
         "PyTorch or cannot be traced whole."
     )
