@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from pipeline import torch_private
+
 # What a node's replacement inherits: its source line, and how the partitioner must treat it.
 _INHERITED = ("stack_trace", "recompute", "ac_graph_id", "partitioner_tag", "has_backward_hook")
 
@@ -37,6 +39,16 @@ def packet_of(node: Node) -> Any:
 
 def is_random(target: Any) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())
+
+
+def is_plain(value: Any) -> bool:
+    """Whether `value` stands for a strided tensor, of no subclass and under no `vmap`."""
+    return torch_private.is_plain_fake(value) and value.layout == torch.strided
+
+
+def example_of(number: Any) -> int | None:
+    """A size or stride in the call that was traced. None if it depends on data."""
+    return number.node.hint if isinstance(number, torch.SymInt) else number
 
 
 def storage_of(fake: Any) -> torch.UntypedStorage | None:

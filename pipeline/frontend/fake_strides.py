@@ -16,6 +16,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from pipeline import torch_private
 from pipeline.frontend import strides
+from pipeline.frontend.editing import example_of, is_plain
 from pipeline.frontend.registry import aten
 
 
@@ -50,26 +51,21 @@ def _amended(right: set[Hashable], run: Callable[..., Any], op: Any, args: Any, 
 def _case(op: Any, args: Any, kwargs: Any, result: Any) -> Hashable:
     """All that decides eager's strides for the example's sizes. None if they are not known."""
     # Nothing sees the strides of a gradient on its way.
-    if not _is_strided(result) or result.ndim < 2 or torch_private.is_in_backward():
+    if not is_plain(result) or result.ndim < 2 or torch_private.is_in_backward():
         return None
     if not _way_of(op) or kwargs.get("memory_format") not in (None, torch.preserve_format):
         return None
     operands = [args[0], *args[1]] if op is aten.index.Tensor else args
     tensors = {at: x for at, x in enumerate(operands) if isinstance(x, torch.Tensor)}
-    if any(x is result or not _is_strided(x) for x in tensors.values()):
+    if any(x is result or not is_plain(x) for x in tensors.values()):
         return None
     case = [op]
     for at, x in [*tensors.items(), (None, result)]:
-        numbers = tuple(map(_example, (*x.shape, *x.stride())))
+        numbers = tuple(map(example_of, (*x.shape, *x.stride())))
         if None in numbers or 0 in numbers[: x.ndim]:
             return None
         case.append((at, numbers, x.dtype, x.device))
     return tuple(case)
-
-
-def _example(number: Any) -> int | None:
-    """None for a number that depends on data."""
-    return number.node.hint if isinstance(number, torch.SymInt) else number
 
 
 def _other_strides(op: Any, args: Any, result: torch.Tensor) -> Sequence[Any] | None:
@@ -78,17 +74,15 @@ def _other_strides(op: Any, args: Any, result: torch.Tensor) -> Sequence[Any] | 
     with torch_private.without_guards(result):
         wanted = in_eager(op, args, result)
     steps = list(result.stride())
-    differing = [dim for dim, step in enumerate(steps) if _example(step) != _example(wanted[dim])]
-    if any(_example(result.shape[dim]) != 1 for dim in differing):
+    differing = [
+        dim for dim, step in enumerate(steps) if example_of(step) != example_of(wanted[dim])
+    ]
+    if any(example_of(result.shape[dim]) != 1 for dim in differing):
         return in_eager(op, args, result)
     units = [dim for dim in differing if statically_known_true(result.shape[dim] == 1)]
     return (
         [wanted[dim] if dim in units else step for dim, step in enumerate(steps)] if units else None
     )
-
-
-def _is_strided(x: Any) -> bool:
-    return torch_private.is_plain_fake(x) and x.layout == torch.strided
 
 
 def _way_of(op: Any) -> Callable[..., Sequence[Any]] | None:

@@ -10,9 +10,9 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true as proved
 
-from pipeline.frontend.editing import insert, replace
+from pipeline.frontend.editing import example_of, insert, is_plain, replace
 from pipeline.frontend.registry import aten
-from pipeline.frontend.rewrites.nodes import HALVES, calls_of, emit, fake_of, is_fused, is_plain
+from pipeline.frontend.rewrites.nodes import HALVES, calls_of, emit, fake_of, is_fused
 from pipeline.runtime.products import ALIGNMENT, wide_mm
 
 # The model, in units of the time that memory takes to move a byte.
@@ -52,7 +52,7 @@ def _sizes(node: Node) -> tuple[Any, Any, Any]:
 
 def _hint(size: Any) -> int:
     """The size in the traced call, without a guard; 0 if it depends on data."""
-    return size if isinstance(size, int) else int(size.node.hint or 0)
+    return int(example_of(size) or 0)
 
 
 def _by_rows(fake: torch.Tensor) -> bool:

@@ -14,10 +14,10 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true as proved
 
-from pipeline.frontend.editing import packet_of
+from pipeline.frontend.editing import is_plain, packet_of
 from pipeline.frontend.registry import aten
 from pipeline.frontend.rewrites import evaluation, masks
-from pipeline.frontend.rewrites.nodes import HALVES, Mutations, calls_of, fake_of, is_plain
+from pipeline.frontend.rewrites.nodes import HALVES, Mutations, calls_of, fake_of
 
 _TARGETS = (
     torch.nn.functional.scaled_dot_product_attention,

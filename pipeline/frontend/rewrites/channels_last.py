@@ -12,10 +12,11 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true as proved
 
-from pipeline.frontend.editing import insert, is_random, packet_of, replace, results
+from pipeline.frontend.editing import insert, is_plain, is_random, packet_of, replace, results
 from pipeline.frontend.registry import aten, prims, rule_for
-from pipeline.frontend.rewrites.nodes import HALVES, calls_of, emit, fake_of, is_plain
+from pipeline.frontend.rewrites.nodes import HALVES, calls_of, emit, fake_of
 from pipeline.frontend.rewrites.training import batch_normalized
+from pipeline.frontend.strides import channels_last
 
 # The position of each op's image. The operands up to the next one, the weight, are laid out.
 _IMAGE: dict[Any, int] = {aten.convolution.default: 0, aten.convolution_backward.default: 1}
@@ -70,13 +71,8 @@ def _gains(convolution: Node) -> bool:
     return (image.dtype in HALVES or in_tf32) and not is_ambiguous
 
 
-def _strides(shape: Any) -> tuple[Any, ...]:
-    _, channels, height, width = shape
-    return height * width * channels, 1, width * channels, channels
-
-
 def _is_channels_last(fake: torch.Tensor) -> bool:
-    steps = zip(fake.shape, fake.stride(), _strides(fake.shape))
+    steps = zip(fake.shape, fake.stride(), channels_last(fake.shape))
     return all(proved(size == 1) or proved(found == wanted) for size, found, wanted in steps)
 
 
@@ -120,7 +116,9 @@ def _lay_out(node: Node, convolutions: set[Node]) -> None:
     if _is_channels_last(traced):
         return
     with traced.fake_mode:
-        node.meta["val"] = fake = traced.new_empty_strided(traced.shape, _strides(traced.shape))
+        node.meta["val"] = fake = traced.new_empty_strided(
+            traced.shape, channels_last(traced.shape)
+        )
     if node.target is operator.getitem:
         together = list(fake_of(_producer(node)))
         together[node.args[1]] = fake  # type: ignore[index]

@@ -8,7 +8,7 @@ import torch
 from torch.fx import Graph, Node, map_arg
 
 from pipeline import torch_private
-from pipeline.frontend.editing import insert, packet_of
+from pipeline.frontend.editing import insert, is_plain, packet_of
 from pipeline.frontend.registry import rule_for
 
 HALVES = (torch.float16, torch.bfloat16)
@@ -18,11 +18,6 @@ def fake_of(node: Any) -> Any:
     if not isinstance(node, Node):
         return node
     return node.meta.get("example_value", node.meta.get("val"))
-
-
-def is_plain(value: Any) -> bool:
-    """Whether `value` stands for a strided tensor, of no subclass and under no `vmap`."""
-    return torch_private.is_plain_fake(value) and value.layout == torch.strided
 
 
 def calls_of(graph: Graph, *targets: Any) -> list[Node]:
