@@ -52,10 +52,9 @@ class _Reader:
         self.at = start + length
         return int.from_bytes(self.data[start : self.at], "little") >> min(length, 8)
 
-    def _skip(self, numbers: int) -> int:
+    def _skip(self, numbers: int) -> None:
         for _ in range(numbers):
             self._number()
-        return numbers
 
     def _section(self) -> tuple[int, int]:
         """The kind and length of the section whose contents come next."""
@@ -80,10 +79,11 @@ class _Reader:
         self._number()  # its name
         fields = self._byte()
         self._skip(1 + (fields & (_ATTRIBUTES | _PROPERTIES)).bit_count())  # and its location
-        results, *_ = (
-            self._skip(self._number()) if fields & field else 0
-            for field in (_RESULTS, _OPERANDS, _SUCCESSORS)
-        )
+        results = self._number() if fields & _RESULTS else 0
+        self._skip(results)  # their types
+        for field in (_OPERANDS, _SUCCESSORS):
+            if fields & field:
+                self._skip(self._number())
         if fields & _USE_ORDERS:
             self._use_orders(results)
         if fields & _REGIONS:
