@@ -6,6 +6,8 @@ import torch.nn.functional as F
 from helpers import check
 from random_programs import tensor
 
+import pipeline
+
 static_and_dynamic = pytest.mark.parametrize("dynamic", [False, True])
 
 # Each has a dimension of size 1 whose stride decides whether it passes for channels-last.
@@ -32,7 +34,7 @@ def test_dimensions_of_size_1_cost_no_recompilation(device):
     def fn(x):
         return (x.view(1, -1, 2, 4) + 1).transpose(1, 2).relu()
 
-    compiled = torch.compile(fn, backend="pipeline", dynamic=True, fullgraph=True)
+    compiled = pipeline.compile(fn, dynamic=True, fullgraph=True, options={"fallback": "error"})
     compiled(torch.randn(1, 5, 8, device=device))
     with torch.compiler.set_stance("fail_on_recompile"):
         for length in (2, 3, 4, 8, 40):
