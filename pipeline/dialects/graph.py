@@ -285,6 +285,7 @@ class GatherOp(Dialect.Operation, name="gather", traits=[Pure]):
 
     Each index is brought into `[0, limit)` by the `policy`: "check" asserts that it lies there,
     "wrap" first counts a negative one from the end, and "clamp" takes the nearest valid one.
+    An index is only asserted for the elements of the result that something uses.
     """
 
     inputs: Operands
@@ -391,3 +392,15 @@ class ScatterOp(Dialect.Operation, name="scatter"):
         _check_broadcast([mask], source.shape)
         _check_map(op, len(buffer.shape), len(source.shape), len(indices))
         _check_indices(op, indices, source.shape)
+
+
+@checked
+class AssertOp(Dialect.Operation, name="assert"):
+    """Stops the program with `message`, and this op's source line, if an element is false."""
+
+    condition: Operand
+    message: String
+
+    @staticmethod
+    def check(op: ir.Op) -> None:
+        require(tensor_of(op.operands[0]).dtype == "i1", "expects a condition of type i1")

@@ -180,6 +180,13 @@ class Builder:
         }
         return [tensor.to(torch.int64) for tensor, _ in indices], attributes
 
+    def require(self, condition: Tensor, failure: str) -> None:
+        """Asserts, on the device, that every element is true.
+
+        The assertion can share the kernel of an op that has its shape and reads the same data.
+        """
+        self.ir.op("graph.assert", [condition.value], [], {"message": failure})
+
     # Memory. A rule raises UnsupportedError before it changes any, and may return a `Placed`.
 
     def allocate(self, layout: Layout) -> Placed:

@@ -140,7 +140,7 @@ class _Emitter:
         self.build.op("kern.store", operands, [], {"kind": kind, "axes": _axes(step.exprs[1])})
 
     def _indirect(self, step: Instruction, value: ir.Value, *mask: ir.Value) -> None:
-        (name, policy, (label, file, line)), build = step.data, self.build
+        (name, policy, message), build = step.data, self.build
         limit = self.index(step.exprs[0])
         end = build.value("arith.index_cast", [limit], "i64")
         if policy == "wrap":
@@ -151,12 +151,13 @@ class _Emitter:
                 "i64",
             )
         if policy != "clamp":
-            message = f"index out of range in {label or 'a gather'}" + (
-                f" at {file}:{line}" if file else ""
-            )
             operands = [compare(build, "ult", value, end), conjunction(build, mask)]
             build.op("kern.assert", operands, [], {"message": message})
         self.symbols[name] = build.value("kern.clamp", [value, limit], "index")
+
+    def _assert(self, step: Instruction, condition: ir.Value) -> None:
+        operands = [condition, conjunction(self.build, [])]
+        self.build.op("kern.assert", operands, [], {"message": step.data})
 
     def _reduce(self, step: Instruction, *states: ir.Value) -> list[ir.Value]:
         attributes = {"kind": step.data, "axes": _axes(step.exprs[0])}

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from functools import cmp_to_key
 from math import prod
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from pipeline import ir, symbolic
@@ -149,6 +150,13 @@ class _Sizes:
         return total
 
 
+def _message(failure: str, step: Step) -> str:
+    """It names no folder, since it becomes part of a binary that may be given away."""
+    label, file, line = ir.source_of(step.location)
+    place = f" at {PurePath(file).name}:{line}" if file else ""
+    return failure + (f" in {label}" if label else "") + place
+
+
 def describe_launch(nest: Nest, steps: list[Step], parts: int, backwards: bool) -> Launch:
     """`steps` hold no fetch and no definition."""
     local = {axis: symbolic.symbol(f"x{at}") for at, axis in enumerate(nest.axes)}
@@ -175,7 +183,9 @@ def describe_launch(nest: Nest, steps: list[Step], parts: int, backwards: bool) 
         elif step.op == "scalar":
             data = numbers.setdefault((data, step.dtype), len(numbers))
         elif step.op == "indirect":
-            data = (str(local[data[0]]), data[1], ir.source_of(step.location))
+            data = (str(local[data[0]]), data[1], _message("index out of range", step))
+        elif step.op == "assert":
+            data = _message(data, step)
         elif step.op == "constant":
             data = repr(data)  # tells -0.0 from 0.0, and equals itself for NaN
         args = tuple(positions[arg] for arg in step.args)

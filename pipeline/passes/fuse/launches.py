@@ -49,7 +49,7 @@ class _Rewriter:
                 for a in group
                 if a.step.op == "store"
             ),
-            "",
+            ir.get(program.function, "device", ""),
         )
         self.shared = {
             key
@@ -92,6 +92,8 @@ class _Rewriter:
         steps = _stores_last(needed(self._resolve_anchors(nest)))
         if not steps:
             return
+        if not any(step.op in ("load", "store") for step in steps):
+            steps.append(self._any_load(nest, steps[-1].location))
         traffic = self._traffic(nest, steps)
         backwards = self._runs_backwards(nest, steps)
         flatten_axes(nest, steps)
@@ -105,6 +107,11 @@ class _Rewriter:
         self.build.location = (work or steps)[-1].location
         attributes = {"kernel": name, "scalars": symbolic.join(launch.scalars)}
         self.moved.add(self.build.op("host.launch", launch.buffers, [], attributes))
+
+    def _any_load(self, nest: Nest, location: ir.Location) -> Step:
+        """A launch takes its device from a buffer, so one that only asserts loads an unused one."""
+        place = self._allocate(Def("result", 0, location, (), "i32"), (), nest)
+        return Step("load", "i32", place, (symbolic.expr(0),), (), location)
 
     def _runs_backwards(self, nest: Nest, steps: list[Step]) -> bool:
         """Data too large for L2 is best read from the end that was touched last."""

@@ -7,7 +7,7 @@ from pipeline import symbolic
 from pipeline.dialects import host
 from pipeline.passes.fuse.dag import Dag, Vertex
 from pipeline.passes.fuse.nest import Nest, Node
-from pipeline.passes.fuse.program import Def, HostOp, Program
+from pipeline.passes.fuse.program import EFFECTS, Def, HostOp, Program
 from pipeline.passes.fuse.splitting import note_inner_dimensions, wants_split
 from pipeline.passes.fuse.steps import PART, Evaluator, Index, Symbols, needed
 from pipeline.targets.gpu import Gpu
@@ -41,7 +41,7 @@ def _live_nests(program: Program, symbols: Symbols) -> dict[Def, Nest]:
     nests = {op: _nest(op, symbols) for op in starts}
     fetched: set[Def] = set()
     for op, nest in reversed(list(nests.items())):
-        if op.kind in ("write", "scatter") or not fetched.isdisjoint(op.results or [op]):
+        if op.kind in EFFECTS or not fetched.isdisjoint(op.results or [op]):
             fetched.update(step.data for step in nest.steps() if step.op == "fetch")
         else:
             del nests[op]
@@ -64,6 +64,10 @@ def _nest(op: Def, symbols: Symbols) -> Nest:
     if op.results:
         dims = op.attributes["dims"] if op.kind == "reduce" else [op.attributes["dim"]]
         _combine(body, op, op.operands, index, dims)
+    elif op.kind == "assert":
+        body.add(
+            "assert", op, "", op.attributes["message"], (), body.operand(op.operands[0], index)
+        )
     elif op.place and op.kind != "read":
         mask, kind, target = None, op.attributes.get("kind", "unique"), index
         if op.kind == "scatter":

@@ -9,6 +9,7 @@ from pipeline import ir, symbolic
 from pipeline.dialects import graph, host
 from pipeline.symbolic import Expr
 
+EFFECTS = ("write", "scatter", "assert")
 _PLACED_ON_DEMAND = ("host.alloc", "host.view", "host.constant")
 
 
@@ -125,6 +126,8 @@ class Program:
         elif new.place:
             new.shape = new.place.buffer.shape if kind == "write" else new.operands[0].shape
             new.place.memory.writes.append(order)
+        else:
+            new.shape = new.operands[0].shape
         return new
 
     def _read_host_op(self, op: ir.Op, order: int) -> HostOp:
@@ -146,7 +149,7 @@ def _live(items: list[Def | HostOp]) -> list[Def | HostOp]:
     kept = []
     for item in reversed(items):
         if isinstance(item, Def):
-            has_effect = item.kind in ("write", "scatter") and 0 not in item.shape
+            has_effect = item.kind in EFFECTS and 0 not in item.shape
             if not (has_effect or item.users or any(result.users for result in item.results)):
                 continue
             for operand in dict.fromkeys(item.operands):

@@ -13,6 +13,7 @@
 | result | its number | | the reduction or scan |
 | define | an anchor | its index | the value |
 | store | a `Place`, the kind | the address, then the axes | the value; a mask, if any |
+| assert | the message | | the condition |
 """
 
 from __future__ import annotations
@@ -40,11 +41,12 @@ class Step:
 
 
 def needed(steps: list[Step]) -> list[Step]:
-    """The steps that some store or definition depends on."""
+    """The steps that some store, definition or assertion depends on."""
     live: set[Step] = set()
     names: set[str] = set()
     for step in reversed(steps):
-        is_root = step.op in ("store", "define")
+        checks = step.op == "indirect" and step.data[1] != "clamp"  # even if it moves no address
+        is_root = checks or step.op in ("store", "define", "assert")
         if is_root or step in live or (step.op == "indirect" and step.data[0] in names):
             live.update((step, *step.args))
             names.update(*(e.symbols for e in step.exprs))

@@ -373,3 +373,11 @@ func.func @mask_of_integers(%a: !host.buffer<"4", "1", f32, "cpu">, %b: !graph.t
   "graph.scatter"(%a, %b, %c, %d) {kind = "sum", map = "i0", limits = "4", policy = "wrap"} : (!host.buffer<"4", "1", f32, "cpu">, !graph.tensor<"4", f32>, !graph.tensor<"4", i64>, !graph.tensor<"4", i64>) -> ()
   return
 }
+
+// -----
+
+func.func @assertion_of_integers(%a: !graph.tensor<"4", i64>) {
+  // expected-error @below {{expects a condition of type i1}}
+  "graph.assert"(%a) {message = "no"} : (!graph.tensor<"4", i64>) -> ()
+  return
+}
