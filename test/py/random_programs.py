@@ -41,6 +41,7 @@ class Program:
     inputs: tuple  # a name and the arguments of `tensor`, for each
     lines: tuple
     schedule: int
+    kind = "inference"
 
     def __repr__(self):
         names = ", ".join(name for name, _ in self.inputs)
@@ -80,6 +81,9 @@ class Draft:
 
     def chance(self, percent):
         return self.between(0, 99) >= 100 - percent
+
+    def dtype(self):
+        return getattr(torch, self.pick(*DTYPES))
 
     def dim(self, x):
         return x.ndim - 1 - self.between(0, x.ndim - 1)
@@ -129,7 +133,7 @@ class Draft:
             shape = x.shape
             if broadcasts and self.chance(60):
                 shape = [self.pick(size, size, 1) for size in shape[self.between(0, x.ndim - 1) :]]
-            name = self.new_input(shape, _dtype(self) if self.chance(20) else x.dtype)
+            name = self.new_input(shape, self.dtype() if self.chance(20) else x.dtype)
         self.use(name)
         return name if dtype in (None, self.values[name].dtype) else f"{name}.to({dtype})"
 
@@ -140,7 +144,7 @@ class Draft:
         result = self.evaluate(text)
         if result.ndim > MOST_DIMS or result.numel() > 2 * MOST_IN_LONG_ROWS:
             return
-        if _largest(result) > LARGEST:
+        if largest(result) > LARGEST:
             text = f"({text}) % 7 - 3"
             result = self.evaluate(text)
         name = f"v{len(self.lines)}"
@@ -153,25 +157,21 @@ class Draft:
         self.unused.append(name)
 
 
-def _dtype(d):
-    return getattr(torch, d.pick(*DTYPES))
-
-
-def _largest(x):
+def largest(x):
     return x.double().abs().max().item() if x.numel() else 0
 
 
-def _number(a, x):
+def as_number(a, x):
     return f"{a}.int()" if x.dtype == torch.bool else a
 
 
 def _summable(a, x, terms):
     """Widened where a partial sum might be rounded."""
     is_narrow = x.dtype in (torch.bfloat16, torch.float16)
-    return f"{a}.float()" if is_narrow and _largest(x) * terms > 256 else a
+    return f"{a}.float()" if is_narrow and largest(x) * terms > 256 else a
 
 
-def _subscript(dim, text):
+def subscript(dim, text):
     return f"[{':, ' * dim}{text}]"
 
 
@@ -180,13 +180,13 @@ def _subscript(dim, text):
 
 
 def pointwise(d, a, x):
-    a = _number(a, x)
-    return d.pick(f"{a} + 1", f"1 - {a}", f"{a}.abs()", f"{a} > 0", f"{a}.to({_dtype(d)})")
+    a = as_number(a, x)
+    return d.pick(f"{a} + 1", f"1 - {a}", f"{a}.abs()", f"{a} > 0", f"{a}.to({d.dtype()})")
 
 
 def binary(d, a, x):
     b = d.partner(x, broadcasts=True)
-    a, b = _number(a, x), _number(b, d.values[b])
+    a, b = as_number(a, x), as_number(b, d.values[b])
     forms = "{} + {}", "{} - {}", "torch.maximum({}, {})", "{} * {}.clamp(-2, 2) + 1", "{} < {}"
     return d.pick(*forms, "torch.where({1} > 0, {0}, {1})").format(a, b)
 
@@ -197,7 +197,7 @@ def cut(d, a, x):
     start, stop = d.pick("", 1, 2, size // 2, -3), d.pick("", "", -1, size // 2 + 1, size + 2)
     if not range(size)[start or None : stop or None] and not d.chance(10):
         start = stop = ""
-    return a + _subscript(dim, f"{start}:{stop}:{d.pick(1, 1, 2, 3)}")
+    return a + subscript(dim, f"{start}:{stop}:{d.pick(1, 1, 2, 3)}")
 
 
 def select(d, a, x):
@@ -261,14 +261,14 @@ def pad(d, a, x):
         amounts += [min(max(d.pick(1, 0, 2, 3, 8, -1, -2), least), most) for _ in range(2)]
     if mode == "constant":
         return f"F.pad({a}, {amounts}, value={d.pick(0, 1)})"
-    return f"F.pad({_number(a, x)}, {amounts}, {mode!r})"
+    return f"F.pad({as_number(a, x)}, {amounts}, {mode!r})"
 
 
 def cat(d, a, x):
     dim, pieces = d.dim(x), [a]
     for _ in range(d.pick(1, 1, 2, 3)):
         piece = d.partner(x) if d.chance(60) else a
-        pieces.append(piece + (_subscript(dim, d.pick("1:", "::2", ":1")) if d.chance(40) else ""))
+        pieces.append(piece + (subscript(dim, d.pick("1:", "::2", ":1")) if d.chance(40) else ""))
     return f"torch.cat([{', '.join(pieces)}], {dim})"
 
 
@@ -280,7 +280,7 @@ def reduce(d, a, x, keepdim=False):
     if kind == "sum" or not terms:
         return f"{_summable(a, x, terms)}.sum({dims}, {keepdim})"
     if kind == "argmax":
-        return f"{_number(a, x)}.argmax({dims[-1]}, {keepdim})"
+        return f"{as_number(a, x)}.argmax({dims[-1]}, {keepdim})"
     return f"{a}.{kind}({dims}, {keepdim})"
 
 
@@ -294,7 +294,7 @@ def centre(d, a, x):
 def scan(d, a, x):
     dim = d.dim(x)
     if d.chance(20):
-        return f"{_number(a, x)}.cummax({dim})[{d.pick(0, 1)}]"
+        return f"{as_number(a, x)}.cummax({dim})[{d.pick(0, 1)}]"
     return f"{_summable(a, x, x.shape[dim])}.cumsum({dim})"
 
 
@@ -312,7 +312,7 @@ def gather(d, a, x):
     index = _positions(d, torch.empty(d.pick(*SIZES), dtype=torch.int64), a, dim)
     if kind == "index_select":
         return f"{a}.index_select({dim}, {index})"
-    return a + _subscript(dim, f"{index} - {d.pick(min(2, x.shape[dim]), f'{a}.shape[{dim}]')}")
+    return a + subscript(dim, f"{index} - {d.pick(min(2, x.shape[dim]), f'{a}.shape[{dim}]')}")
 
 
 def scatter_add(d, a, x):
@@ -321,7 +321,7 @@ def scatter_add(d, a, x):
         return None
     source = d.partner(x, dtype=x.dtype)
     is_narrow = x.dtype in (torch.bfloat16, torch.float16)
-    if is_narrow and _largest(x) + _largest(d.evaluate(source)) * x.shape[dim] > 256:
+    if is_narrow and largest(x) + largest(d.evaluate(source)) * x.shape[dim] > 256:
         a, source = f"{a}.float()", f"{source}.float()"
     return f"{a}.scatter_add({dim}, {_positions(d, x, a, dim)}, {source})"
 
@@ -344,7 +344,7 @@ def update(d, a, x):
             arguments = d.partner(view, True, x.dtype)
             if d.evaluate(arguments).untyped_storage() is x.untyped_storage():
                 arguments += ".clone()"
-        if _largest(view) + _largest(d.evaluate(arguments)) > LARGEST:
+        if largest(view) + largest(d.evaluate(arguments)) > LARGEST:
             kind = "copy_"
     d.lines.append(f"{target}.{kind}({arguments})")
     d.evaluate(d.lines[-1])
@@ -390,7 +390,7 @@ def _steps(draw, draft):
 @st.composite
 def programs(draw):
     draft = Draft(draw)
-    draft.new_input(draw(shapes()), _dtype(draft))
+    draft.new_input(draw(shapes()), draft.dtype())
     while len(draft.lines) < MOST_STEPS and draw(_steps(draft)):
         pass
     shared = [name for name in draft.values if name[0] == "v" and name not in draft.unused]
@@ -399,7 +399,7 @@ def programs(draw):
     return Program(tuple(draft.inputs), lines, draft.between(1, 7) if draft.chance(30) else 0)
 
 
-def search(seed, fails, shrink=False):
+def search(seed, fails, shrink=False, strategy=programs):
     """Calls `fails` with one program for this seed, and returns it if it fails, perhaps shrunk.
 
     A long run of Hypothesis spends most of its examples on mutations of earlier ones. So each
@@ -421,11 +421,11 @@ def search(seed, fails, shrink=False):
         suppress_health_check=list(HealthCheck),
     )
     with suppress(NoSuchExample):
-        return find(programs(), condition, settings=limits, random=Random(seed))
+        return find(strategy(), condition, settings=limits, random=Random(seed))
 
 
-def drawn(seed):
+def drawn(seed, strategy=programs):
     """The program for a seed."""
     seen = []
-    search(seed, seen.append)
+    search(seed, seen.append, strategy=strategy)
     return seen[0]
