@@ -48,9 +48,10 @@ def cat(g: Builder, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     if len(pieces) <= MOST_FUSED_PIECES:
         return g.cat(pieces, dim)
     result, start = g.allocate(g.out), symbolic.expr(0)
-    for piece in pieces:
-        g.write(sliced(result, dim, start, piece.shape[dim]), piece)
-        start += piece.shape[dim]
+    for first in range(0, len(pieces), MOST_FUSED_PIECES):
+        group = g.cat(pieces[first : first + MOST_FUSED_PIECES], dim)
+        g.write(sliced(result, dim, start, group.shape[dim]), group)
+        start += group.shape[dim]
     return result
 
 

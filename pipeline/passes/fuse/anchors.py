@@ -5,6 +5,7 @@ compares the users' time with it and without it.
 """
 
 from bisect import bisect_left, bisect_right
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -23,6 +24,8 @@ _OWN_INSTRUCTIONS = {
     **dict.fromkeys(("pad", "cat", "gather"), cost.INDEXED_INSTRUCTIONS),
 }
 _MAX_DEPTH = 64  # bounds the recursion in `steps`
+_MAX_COPIES = 16  # of a value in one nest, where the ops that repeat it are themselves repeated
+_LEAVES = ("read", "constant", "scalar", "iota")
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,33 @@ def choose_anchors(program: Program, gpu: Gpu) -> None:
     chooser = _Chooser(program, defs, gpu)
     for value in defs:
         chooser.visit(value)
+    _bound_copies(defs)
+
+
+def _bound_copies(defs: list[Def]) -> None:
+    """Anchors the values whose copies would multiply, as those of an iterated stencil do.
+
+    A nest computes a value once for each path of views, pads, joins and gathers that leads to it.
+    """
+    paths: dict[Def, set[tuple[Def, int]]] = defaultdict(set)  # each is a nest and a number
+    numbers: dict[tuple[int, Def, int], int] = {}
+    of_users: dict[Def, int] = defaultdict(int)  # the most copies of any user, through views
+    for value in reversed(defs):
+        own = paths.pop(value, set())
+        copies = max(Counter(nest for nest, _ in own).values(), default=1)
+        if value.kind not in ("view", *_LEAVES) and 1 < of_users[value] < copies > _MAX_COPIES:
+            value.anchor = True
+        if value.anchor or not value.dtype:
+            own, copies = {(value, 0)}, 1
+        elif value.kind == "view":
+            copies = of_users[value]
+        for at, operand in enumerate(value.operands):
+            moves = value.kind == "cat" or (value.kind in ("view", "pad", "gather") and at == 0)
+            paths[operand] |= {
+                (nest, numbers.setdefault((n, value, at), len(numbers) + 1) if moves else n)
+                for nest, n in own
+            }
+            of_users[operand] = max(of_users[operand], copies)
 
 
 class _Chooser:

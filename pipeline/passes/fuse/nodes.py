@@ -37,10 +37,13 @@ def _live_nests(program: Program, symbols: Symbols) -> dict[Def, Nest]:
     """An anchor may turn out unused, as an index into a constant does. It must not merge: were it
     a reduction, the kernel would be left with an axis along which its stores are repeated.
     """
-    starts = (op for op in program.items if isinstance(op, Def) and (op.anchor or not op.dtype))
-    nests = {op: _nest(op, symbols) for op in starts}
+    defs = [op for op in program.items if isinstance(op, Def)]
+    nests: dict[Def, Nest] = {}
+    # Building a nest may make more anchors.
+    while starts := [op for op in defs if (op.anchor or not op.dtype) and op not in nests]:
+        nests |= {op: _nest(op, symbols) for op in starts}
     fetched: set[Def] = set()
-    for op, nest in reversed(list(nests.items())):
+    for op, nest in sorted(nests.items(), key=lambda item: -item[0].order):
         if op.kind in EFFECTS or not fetched.isdisjoint(op.results or [op]):
             fetched.update(step.data for step in nest.steps() if step.op == "fetch")
         else:

@@ -28,6 +28,8 @@ from pipeline.symbolic import Bounds, Expr
 
 Index = tuple[Expr, ...]
 PART = "part"  # the symbol for `kern.part`
+# In characters. A view names its index's entries several times, so a chain of views multiplies it.
+_LONGEST_INDEX = 2000
 
 
 @dataclass(eq=False, slots=True)
@@ -80,8 +82,15 @@ def broadcast(index: Index, shape: Index) -> Index:
     return tuple(symbolic.expr(0) if size == 1 else at for at, size in zip(inner, shape))
 
 
+def _length(index: Index) -> int:
+    return sum(len(atom) for entry in index for monomial in entry.terms for atom in monomial)
+
+
 class Evaluator:
-    """Collects the steps of one node in `steps`, each after those that it needs."""
+    """Collects the steps of one node in `steps`, each after those that it needs.
+
+    It makes an anchor of a value that it reaches by a very long index.
+    """
 
     def __init__(self, symbols: Symbols) -> None:
         self.steps: list[Step] = []
@@ -100,6 +109,8 @@ class Evaluator:
         index = broadcast(index, value.shape)
         key = (value, index, mask)
         if key not in self._known:
+            if value.operands and _length(index) > _LONGEST_INDEX:
+                value.anchor = True
             if value.anchor:
                 self._known[key] = self.add("fetch", value, value.dtype, value, index, mask)
             else:
