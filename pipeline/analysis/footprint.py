@@ -7,6 +7,7 @@ from pipeline.analysis.ranges import Ranges
 from pipeline.analysis.uniformity import Axes, Uniformity
 from pipeline.dialects import kern
 from pipeline.dialects.base import ELEMENT_BYTES
+from pipeline.dialects.lanes import CROSS_LANE
 from pipeline.symbolic import Expr
 
 _UNKNOWN_SIZE = 1 << 30
@@ -59,16 +60,21 @@ class Footprint:
                 self.accesses.append(
                     Access(ranges[operands[1]], varies[operands[1]], element, aligned, stores)
                 )
-            elif name in ("kern.reduce", "kern.scan"):
+            elif name in CROSS_LANE:
                 self.combined.add(frozenset(ir.get(op, "axes")))
                 self.stateful |= len(operands) > 1
-                self.scans |= name == "kern.scan"
+                self.scans |= not varies.reduces(op)
             if level and any(axes <= varies.joined(operands) for axes in self.combined):
                 self.passes = max(self.passes, level + 1)
             for result in op.results:
-                depth[result] = level + (name == "kern.reduce")
+                depth[result] = level + (name in CROSS_LANE and varies.reduces(op))
                 self.widest = 8 if ir.type_of(result) == "f64" else self.widest
             self.divides |= name == "arith.divf" and len(varies[op.result]) == len(self.sizes)
+
+    @property
+    def widest_access(self) -> int:
+        """The bytes of the widest value that is computed, loaded or stored."""
+        return max([self.widest, *(access.element for access in self.accesses)])
 
     def most(self, size: Expr) -> int:
         """The largest value of a size, or a large one where there is no limit."""

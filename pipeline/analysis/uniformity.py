@@ -7,6 +7,7 @@ kernel's own, and after it the dimensions of its tile.
 from typing import TypeAlias
 
 from pipeline import ir
+from pipeline.dialects.lanes import cross_lane
 
 Axes: TypeAlias = frozenset[int]
 UNIFORM: Axes = frozenset()
@@ -24,6 +25,10 @@ class Uniformity:
     def joined(self, values: "list[ir.Value]") -> Axes:
         return UNIFORM.union(*[self._axes.get(value, UNIFORM) for value in values])
 
+    def reduces(self, op: ir.Op) -> bool:
+        """Whether the results of a cross-lane op have lost the axes that it names."""
+        return self.joined(list(op.results)).isdisjoint(ir.get(op, "axes"))
+
     def _visit(self, block: ir.Block) -> list[Axes]:
         """Returns the axes of what the block yields."""
         for op in ir.ops(block):
@@ -38,23 +43,23 @@ class Uniformity:
                 found = [UNIFORM.union(*options) for options in zip(*branches)]
             elif len(op.regions):
                 raise ir.error(op, "is not supported in a kernel")
+            elif entry := cross_lane(op):
+                found = entry.result_axes(
+                    frozenset(ir.get(op, "axes")), [self[v] for v in operands]
+                )
             else:
-                found = [self._transfer(op, name, operands)] * len(op.results)
+                found = [self._lane_wise(op, name, operands)] * len(op.results)
             for result, axes in zip(op.results, found):
                 self._axes[result] = axes
         return []
 
-    def _transfer(self, op: ir.Op, name: str, operands: list[ir.Value]) -> Axes:
+    def _lane_wise(self, op: ir.Op, name: str, operands: list[ir.Value]) -> Axes:
         if name == "kern.lane":
             axis = ir.get(op, "axis")
             return frozenset((axis,)) if self._tile[axis] > 1 else UNIFORM
         if name == "kern.axis":
             return frozenset((ir.get(op, "number"),))
-        # Any other op computes each lane from that lane alone, a load too, unless it names axes.
-        axes = self.joined(operands)
-        if name == "kern.reduce":
-            return axes.difference(ir.get(op, "axes"))
-        return axes.union(ir.get(op, "axes")) if name == "kern.scan" else axes
+        return self.joined(operands)
 
     def _loop(self, op: ir.Op, operands: list[ir.Value]) -> list[Axes]:
         """A carried value varies as its first value and all later ones do; sets only grow."""

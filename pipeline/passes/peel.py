@@ -18,6 +18,7 @@ from math import prod
 
 from pipeline import ir, symbolic
 from pipeline.analysis.ranges import Ranges, conjuncts
+from pipeline.dialects.lanes import CROSS_LANE
 from pipeline.passes.base import KernelPass
 from pipeline.passes.indexing import build_guard, build_index, conjunction
 from pipeline.symbolic import Expr
@@ -28,7 +29,7 @@ _MAX_SEGMENTS = 4
 _MAX_LIMITS = 16
 _MANY_LANES = 8  # for each thread, which has seven registers for masks
 _SOURCES = ("arith.constant", "kern.program_id", "kern.lane")
-_NOT_POINTWISE = ("scf.for", "scf.if", "kern.reduce", "kern.scan")
+_NOT_POINTWISE = ("scf.for", "scf.if", *CROSS_LANE)
 
 
 @dataclass(frozen=True)

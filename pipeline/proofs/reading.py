@@ -11,6 +11,7 @@ from typing import Any
 
 from pipeline import ir
 from pipeline.dialects import kern
+from pipeline.dialects.lanes import CROSS_LANE, LANE_WISE
 from pipeline.proofs import terms
 from pipeline.proofs.ledger import Obligation, UnmodelledError
 from pipeline.proofs.terms import TRUE, ZERO, Term, choose, equal, every, within
@@ -159,6 +160,12 @@ class Reading:
     def named_lanes(self, op: ir.Op) -> list[str]:
         return [f"{'l' if kern.is_tiled(self.kernel) else 'x'}{a}" for a in ir.get(op, "axes")]
 
+    def result_lanes(self, op: ir.Op, *forms: Sequence[Term]) -> list[list[Term]]:
+        """The lanes of each result of a cross-lane op, whose operands may have several `forms`."""
+        operands = [frozenset(self.lanes_of(operand)) for operand in zip(*forms)]
+        results = CROSS_LANE[op.name].result_axes(frozenset(self.named_lanes(op)), operands)
+        return [[terms.variable(lane) for lane in sorted(lanes)] for lanes in results]
+
     def block(self, block: ir.Block, condition: Term = TRUE) -> list[Term]:
         """Reads a block that runs where `condition` holds. Returns what it yields."""
         outer, yielded = self.premise, []
@@ -223,14 +230,11 @@ class Reading:
     def meaning(self, op: ir.Op, operands: Sequence[Term]) -> Sequence[Term]:
         """The results of an op without regions, were it given `operands`."""
         name = op.name
-        if len(op.regions) or not name.startswith(("arith.", "math.", "kern.")):
+        if name in CROSS_LANE:
+            label, lanes = f"{name} {self.numbers[op]}", self.result_lanes(op, operands)
+            return [opaque(f"{label} {at}", lanes[at], v) for at, v in enumerate(op.results)]
+        if name not in LANE_WISE and not name.startswith(("arith.", "math.")):
             raise UnmodelledError(op, "this op")
-        if name in ("kern.reduce", "kern.scan"):
-            lanes, own = set(self.lanes_of(operands)), set(self.named_lanes(op))
-            lanes = lanes - own if name == "kern.reduce" else lanes | own
-            args = [terms.variable(lane) for lane in sorted(lanes)]
-            label = f"{name} {self.numbers[op]}"
-            return [opaque(f"{label} {at}", args, v) for at, v in enumerate(op.results)]
         if len(op.results) == 1 and (exact := self._exact(op, operands)) is not None:
             return [exact]
         label = " ".join([signature(op), *map(ir.type_of, (*op.operands, *op.results))])

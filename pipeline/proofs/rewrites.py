@@ -7,10 +7,12 @@ order, each load reads only what was read before, and stores and assertions are 
 
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import chain
 
 from pipeline import ir
 from pipeline.analysis.uniformity import Uniformity
 from pipeline.dialects import kern
+from pipeline.dialects.lanes import CROSS_LANE, DeadLanes
 from pipeline.proofs import terms
 from pipeline.proofs.ledger import Ledger, UnmodelledError
 from pipeline.proofs.machine import Machine
@@ -130,14 +132,14 @@ class _Comparison(Machine):
             case "kern.assert":
                 fails, failed = (mask & ~holds for holds, mask in (operands, were))
                 self.require("mask", op, "it fails exactly where it did", equal(fails, failed))
-            case "kern.reduce" | "kern.scan" if operands != were:
+            case name if name in CROSS_LANE and operands != were:
                 return self._across_lanes(op, original, operands, were)
         if operands == were:
             return [self.old.values[result] for result in original.results]
         return self.meaning(original, operands)
 
     def _new(self, op: ir.Op) -> Sequence[Term]:
-        if op.name in (*EFFECTS, "scf.for", "kern.reduce", "kern.scan"):
+        if op.name in (*EFFECTS, "scf.for", *CROSS_LANE):
             raise UnmodelledError(op, "a new op of this kind")
         if op.name == "scf.if" and self.lanes_of(self.operands(op)):
             raise UnmodelledError(op, "a branch that differs between lanes")
@@ -191,11 +193,11 @@ class _Comparison(Machine):
     ) -> list[Term]:
         """A result is as it was, unless the inputs differ in some lane, the `suspect`."""
         own, suspect = self.named_lanes(op), {}
-        is_scan = op.name == "kern.scan"
-        others = [terms.variable(n) for n in self.lanes_of(new + old) if is_scan or n not in own]
+        is_prefix = CROSS_LANE[op.name].dead_lanes is DeadLanes.ANYTHING
+        others = list(dict.fromkeys(chain(*self.result_lanes(op, new, old))))
         for lane in own:
             self._unknowns += 1
-            last = terms.variable(lane) if is_scan else self.sizes[lane] - 1
+            last = terms.variable(lane) if is_prefix else self.sizes[lane] - 1
             any_lane = terms.function(f"unknown {self._unknowns}", others)
             suspect[lane] = terms.maximum(terms.minimum(any_lane, last), ZERO)
         same = every(map(equal, new, old))

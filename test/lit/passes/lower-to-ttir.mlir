@@ -197,7 +197,7 @@
 // -----
 
 "kern.func"() ({
-  // expected-error @below {{has no lowering to Triton IR}}
+  // expected-error @below {{is not supported in a kernel}}
   %none = "host.constant"() {key = ""} : () -> !host.object
 }) {sym_name = "unknown_op", facts = [], grid = "1", tile = [8], warps = 1} : () -> ()
 
