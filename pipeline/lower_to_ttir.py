@@ -44,6 +44,12 @@ class LowerToTtir(KernelPass):
         ir.erase(kernel)
 
 
+def limit_registers(function: ir.Op) -> None:
+    """Triton reads a function's limit from its module, which must hold no other."""
+    if registers := ir.get(function, "kern.registers"):
+        ir.put(function.parent, **{"ttg.maxnreg": _i32(registers)})
+
+
 def _i32(number: int) -> Any:
     return ir.mlir.IntegerAttr.get(ir.type_("i32"), number)
 
@@ -73,7 +79,9 @@ class Lowering:
         }
         function = self.build.op("tt.func", attributes=attributes, regions=1)
         if registers := ir.get(kernel, "registers"):
-            ir.put(kernel.parent, **{"ttg.maxnreg": _i32(registers)})
+            ir.put(function, **{"kern.registers": registers})
+        if len(ir.ops(kernel.block)) == 2:  # this kernel, in its two forms
+            limit_registers(function)
         block = self.build.block(function, types)
         self.define(arguments, self.within_limits(block))
         self.block(ir.body(kernel), block)

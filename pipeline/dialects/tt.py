@@ -72,7 +72,7 @@ class PointerType(Dialect.Type, name="ptr"):
 class FuncOp(Dialect.Operation, name="func", traits=[mlir.IsIsolatedFromAboveTrait]):
     """A kernel. `arg_attrs` claims each argument's `tt.divisibility`, a pointer's in bytes.
 
-    `kern.grid` and `kern.warps` carry the launch's shape over from the `kern.func`.
+    `kern.grid`, `kern.warps` and `kern.registers` carry the launch over from the `kern.func`.
     """
 
     sym_name: String

@@ -2,6 +2,7 @@
 
 from pipeline import ir
 from pipeline.errors import InternalError
+from pipeline.lower_to_ttir import limit_registers
 from pipeline.opt import diagnostics
 from pipeline.opt.diagnostics import Diagnostic, Failure
 from pipeline.passes.base import Pass
@@ -32,7 +33,8 @@ def kernel_modules(module: ir.Module, name: str | None, only_one: bool) -> list[
         raise Failure(Diagnostic(f"a cubin holds one kernel; choose with --kernel from {names}"))
     modules = [ir.new_module() for _ in chosen]
     for alone, function in zip(modules, chosen):
-        ir.Builder(alone.body).clone(function)
+        ir.put(alone.operation, **dict(module.operation.attributes.items()))
+        limit_registers(ir.Builder(alone.body).clone(function))
     return modules
 
 

@@ -13,6 +13,7 @@ from pipeline.runtime.tensors import Tensor
 from pipeline.symbolic import Expr
 from pipeline.targets import cubin
 from pipeline.targets.binary import Binary, Request
+from pipeline.targets.gpu import describe
 
 
 @dataclass
@@ -73,6 +74,12 @@ def assemble(variants: Iterable[Variant], target: str) -> None:
 
     binaries = cubin.compile_all(requests())
     for variant, binary in zip(lacking, binaries, strict=True):
+        # A user's kernel may have other configs that fit, so its tuner decides.
+        if not variant.options and binary.shared_bytes > (most := describe(target).shared_bytes):
+            raise UnsupportedError(
+                f"the kernel {binary.name} needs {binary.shared_bytes} bytes of shared memory, "
+                f"and {target} has {most}"
+            )
         variant.binaries[target] = binary
         if variant.dump_folder:
             (variant.dump_folder / f"{target}.ptx").write_text(binary.ptx)

@@ -5,11 +5,12 @@ fail where its own cache cannot be written.
 """
 
 import re
+import subprocess
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partialmethod
+from functools import cache, partialmethod
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,6 +18,7 @@ import triton
 from triton import knobs
 from triton._C.libtriton import get_cache_invalidating_env_vars, ir
 from triton.backends.compiler import GPUTarget, Language
+from triton.backends.nvidia.compiler import get_ptxas
 from triton.compiler.compiler import ASTSource, make_backend
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.driver import driver
@@ -77,6 +79,13 @@ def _without_assembly_lines(ptx: str) -> str:
     """Triton 3.8 numbers the lines of a load's assembly as if they were the user's next lines."""
     assembly = r"(?s)// begin inline asm\n.*?// end inline asm"
     return re.sub(assembly, lambda found: re.sub(r"\n\t\.loc\t.*", "", found[0]), ptx)
+
+
+@cache
+def compiles_for(target: str) -> bool:
+    """Asks the assembler, since LLVM ends the process on a GPU that it does not know."""
+    assembler = get_ptxas(describe(target).capability).path
+    return f"'{target}'" in subprocess.check_output([assembler, "--help"], text=True)
 
 
 def _target(name: str) -> Any:

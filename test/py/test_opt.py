@@ -146,7 +146,7 @@ def test_path_that_is_not_utf8(opt):
         (GRAPH, ["--tile=choice=-1"], "<command line>:1:1: error: option 'choice' must be an int"),
         (GRAPH, ["--fuse=target=x"], "<command line>:1:1: error: unknown target 'x'; the targets"),
         (GRAPH, ["--cse=x=1"], "<command line>:1:1: error: cannot add 'cse': no such option x"),
-        (GRAPH, ["--target=x"], "pipeline-opt: error: unknown target 'x'; the targets are sm_80"),
+        (GRAPH, ["--target=x"], "pipeline-opt: error: unknown target 'x'; the targets are sm_75"),
         (GRAPH, ["--emit=sass"], "pipeline-opt: error: argument --emit: invalid choice"),
         (GRAPH, ["--cse", "--pass-pipeline=any()"], "pipeline-opt: error: give only one of"),
         (GRAPH, ["--emit=ttir", "--kernel=k"], "in.mlir: error: no kernel is named 'k'"),

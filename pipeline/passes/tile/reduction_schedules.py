@@ -40,6 +40,8 @@ def rows(plan: Planner) -> Schedule:
     capacity = cost.longest_held_row(plan.gpu, len(plan.loads), kernel.widest)
     capacity = capacity if kernel.passes > 1 else 8192 if kernel.scans else 4096
     holds = (lanes <= capacity) != (plan.knobs.other_shape and 4096 <= lanes <= 32768)
+    if len(dims) > 1:  # an access may transpose the row, through shared memory
+        holds = holds and lanes * kernel.widest_access <= plan.gpu.shared_bytes
     if not nested and (kernel.split or not holds):
         return _long_rows(plan, groups)
     if len(dims) == 1 and not kernel.scans:

@@ -5,7 +5,9 @@ has a few of them in flight, and every multiprocessor has programs. The first sc
 that end; the others vary one of its choices each, for `max-autotune` to time.
 """
 
+from collections.abc import Iterable
 from dataclasses import replace
+from math import prod
 
 from pipeline.analysis.footprint import Footprint
 from pipeline.passes.tile import pointwise_schedules, reduction_schedules
@@ -35,7 +37,34 @@ def choose_schedule(kernel: Footprint, gpu: Gpu, rank: int) -> Schedule:
         schedule = reduction_schedules.columns(plan)
     else:
         schedule = reduction_schedules.rows(plan)
+    schedule = _within_shared_memory(schedule, kernel, gpu)
     instances = [plan.dim([axis], "grid", 1) for axis in sorted(kernel.picked)]
     # Data that is read once gives way in L2 to the target of atomics, or to a row that is reread.
     rereads = kernel.passes > 1 and any(dim.kind == "loop" for dim in schedule.dims)
     return replace(schedule, dims=(*instances, *schedule.dims), streams=kernel.atomic or rereads)
+
+
+def _within_shared_memory(schedule: Schedule, kernel: Footprint, gpu: Gpu) -> Schedule:
+    """Gives up stages, and then lanes, until the most that Triton may ask for fits."""
+    while _shared_bytes(schedule, kernel) > gpu.shared_bytes:
+        free = [dim for dim in schedule.dims if dim.kind != "held" and dim.width > dim.fold]
+        if schedule.stages > 1:
+            schedule = replace(schedule, stages=schedule.stages - 1)
+        elif widest := max(free, key=lambda dim: dim.width, default=None):
+            dims = (replace(d, width=d.width // 2) if d is widest else d for d in schedule.dims)
+            schedule = replace(schedule, dims=tuple(dims))
+        else:
+            break
+    return schedule
+
+
+def _shared_bytes(schedule: Schedule, kernel: Footprint) -> int:
+    """A value may change its layout through shared memory, where later stages' loads wait too."""
+
+    def lanes(axes: Iterable[int]) -> int:
+        return prod(dim.width for dim in schedule.dims if set(dim.axes).intersection(axes))
+
+    looped = {axis for dim in schedule.dims if dim.kind == "loop" for axis in dim.axes}
+    loads = (access for access in kernel.accesses if not access.stores and access.axes & looped)
+    stage = sum(lanes(load.axes) * load.element for load in loads)
+    return lanes(kernel.sizes) * kernel.widest_access + (schedule.stages - 1) * stage
