@@ -5,6 +5,7 @@ is taken back if eager raises or its result is not defined.
 """
 
 import math
+import re
 import warnings
 from copy import copy
 from dataclasses import dataclass, field, replace
@@ -110,6 +111,7 @@ class Draft(basic.Draft):
         self.trains = self.chance(chances.get(kind, 0 if kind in ("indices", "export") else 15))
         varies = kind in ("sizes", "export") or (kind == "checkpoints" and self.chance(20))
         self.symbols = self.pick(["n"], ["n"], ["n"], ["n", "m"]) if varies else []
+        self.favoured = []  # by writes
         self.calls, self.setup, self.ending = [], "compile(model)", ""
         self.waits = kind in ("checkpoints", "buffers", "sizes") and self.chance(50)
 
@@ -234,7 +236,7 @@ class Draft(basic.Draft):
         """Unlike `.data`, `.detach()` lets autograd notice a write to a tensor that it saved."""
         if any(x.numel() > MOST_ELEMENTS for x in self.values.values()):
             raise Undefined("too large")
-        scenario = _load(self.text().replace(".data", ".detach()"))
+        scenario = _load(re.sub(r"\.data\b(?! =)", ".detach()", self.text()))
         with Referee():
             scenario(Rehearsal("cpu"))
 
@@ -314,7 +316,7 @@ def _later_calls(d):
     grad = d.trains or None
     if d.kind == "sizes":
         d.setup = f"compile(model, dynamic={d.pick(True, True, None)})"
-        d.add_call(d.other_sizes(6, 2, 16, 17, 33, 1, 0), grad=grad)
+        d.add_call(d.other_sizes(6, 2, 16, 33, 130, 1, 0), grad=grad if d.chance(80) else None)
     elif d.kind == "overlaps":
         for _ in range(d.pick(1, 1, 2)):
             if texts := d.overlapping():
@@ -329,7 +331,7 @@ def _later_calls(d):
                 texts[f"{name}.view(-1)[{d.between(0, math.prod(given.shape) - 1)}]"] = value
                 d.add_call(texts=texts, may_fail=True)
     elif d.kind == "export":
-        least, is_named = d.pick(0, 0, 1, 2), d.chance(50)
+        least, is_named = d.pick(0, 0, 1, 2), d.chance(35)
         dims = {
             symbol: f"Dim({symbol!r}, min={least}, max=16)" if is_named else "Dim.AUTO"
             for symbol in d.symbols
@@ -374,7 +376,9 @@ def scenarios(draw, kind):
         torch.default_generator.manual_seed(0)
         d.new_input(shape, torch.float32 if d.trains or d.chance(70) else d.dtype())
         if kind in ("overlaps", "buffers"):
-            d.new_input(shape[d.pick(0, 0, -1) :], d.values["x0"].dtype)
+            other = d.new_input(shape[d.pick(0, 0, -1) :], d.values["x0"].dtype)
+            d.favoured = [other, other, "x0"]
+            d.values["x0"] = d.values.pop("x0")  # the first step starts from the latest value
         _first_calls(d)
         if kind == "attention":
             d.take(steps.attention)
@@ -383,6 +387,9 @@ def scenarios(draw, kind):
                 break
         if d.postponed:
             _attend(d)
+        for name in ("x0", "x1") * (kind == "overlaps"):  # a read after all the writes
+            if d.chance(60):
+                d.attempt(lambda name=name: d.return_only(f"{name}.flip(-1)"))
         if kind == "indices":
             d.take(steps.lookup)
         if kind == "checkpoints" and not d.draws:
@@ -394,6 +401,8 @@ def scenarios(draw, kind):
             ending = d.pick("[-1:]", "[:1]", *[", x0"] * (not d.waits))
             d.attempt(lambda: setattr(d, "ending", ending))
         _later_calls(d)
+        if d.setup.startswith("compile") and (kind == "overlaps" or ".data =" in str(d.lines)):
+            d.setup = f'{d.setup[:-1]}, fallback="allow")'  # for `as_strided_scatter` and `set_`
         try:
             _load(d.text())(Run("cpu"))
         except RuntimeError:  # under a checkpoint, which the rehearsals leave out

@@ -16,6 +16,11 @@ from pipeline.runtime.interpreter import DeviceAssertionError
 ROOM = 2048  # the elements in a storage that other tensors may lie in
 
 
+@torch.library.custom_op("scenario::add_into", mutates_args=["target"])
+def add_into(target: torch.Tensor, source: torch.Tensor) -> None:
+    target.add_(source)
+
+
 class Mismatch(AssertionError):
     """The first line of the message names what differs."""
 
@@ -53,7 +58,7 @@ class Run:
             return memory.as_strided(shape, strides, offset)
         return memory.as_strided(shape, strides, offset).detach()
 
-    def compile(self, model, dynamic=None):
+    def compile(self, model, dynamic=None, fallback=None):
         self.model = self.function = model
         self.tensors |= dict(model.named_parameters()) | dict(model.named_buffers())
         self.leaves |= dict(model.named_parameters())
@@ -134,9 +139,9 @@ class Run:
 
 
 class Compiled(Run):
-    def compile(self, model, dynamic=None):
+    def compile(self, model, dynamic=None, fallback="error"):
         super().compile(model)
-        options = {"fallback": "error"}
+        options = {"fallback": fallback}
         self.function = pipeline.compile(model, fullgraph=True, dynamic=dynamic, options=options)
 
     def export(self, model, examples, dynamic_shapes):
@@ -168,7 +173,7 @@ class Compiled(Run):
 class Traced(Run):
     """PyTorch's tracing with no compiler. It traces each call anew, so no guard is at fault."""
 
-    def compile(self, model, dynamic=None):
+    def compile(self, model, dynamic=None, fallback=None):
         super().compile(model)
         self.function = torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=dynamic)
 

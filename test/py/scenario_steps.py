@@ -21,6 +21,7 @@ def same(d, a, x):
     """Ops that give their operand, all of its memory or a copy, some of them by its strides."""
     forms = ["{}.detach()", "{}.detach()", "{}.contiguous()", "{}[...]", "{0}.view_as({0})"]
     forms += ["{}.clone()", "{}.reshape(-1)", "{}.float()", "{0}.expand_as({0})", "{} * 1"]
+    forms += ["{}.split(2, -1)[0]", "{}.unbind(0)[-1]", "{} + 0", "F.pad({}, [0, 0])"]
     return d.pick(*forms, "F.dropout({}, 0.5, training=False)", "torch.cat([{}])").format(a)
 
 
@@ -67,7 +68,7 @@ def by_size(d, a, x):
 def write(d, a, x):
     """To a value or an input, whole or through a view, in one of the ways that there are."""
     if d.chance(60):
-        a = d.pick(*(name for name in d.values if name[0] == "x"))
+        a = d.pick(*d.favoured or [name for name in d.values if name[0] == "x"])
         x = d.values[a]
     if d.is_read_only(x) or x.dtype == torch.bool or not x.ndim:
         return
@@ -77,12 +78,17 @@ def write(d, a, x):
         target = d.pick(*ways).format(target)
     view = d.evaluate(target)
     forms = ["{}.add_(1)", "{}.mul_(2)", "{}.relu_()", "{}.clamp_(-1, 2)", "{}.abs_()"]
-    forms += ["torch._foreach_add_([{}], 1)"]
+    forms += ["torch._foreach_add_([{}], 1)", "torch._foreach_neg_([{}])"]
     source = ""
     if view.ndim and d.chance(55):
         source = d.partner(view, True, x.dtype)
         forms = ["{}.add_({})", "{}.mul_({})", "{}.copy_({})", "{}[...] = {}", "{}.sub_({} * 2)"]
         forms += ["torch._foreach_add_([{}], [{}])", "torch.add({1}, {0}, out={0})"]
+        forms += ["{}.masked_fill_({} > 0, 2)", "torch.ops.scenario.add_into({}, {})"]
+        if d.chance(15):
+            source = d.partner(view, dtype=x.dtype)
+            forms = ["{0}.scatter_add_(-1, {1}.long() % {0}.shape[-1], {1})", "{0}[{1} > 0] = 2"]
+            forms += ["{0}.data = {1} + 1"] * (target == a and not d.trains)
     text = d.pick(*forms).format(target, source)
     if d.chance(15):
         d.state(f"with torch.no_grad(): {text}")
@@ -111,11 +117,15 @@ def attention(d, a, x):
     groups, length = d.pick(2, 2, 1), d.pick(4, 8)
     shapes = [[1, heads, length, 8] for heads in (2 * groups, 2, 2)]
     operands = [d.new_input(shape, torch.float32, is_plain=True) for shape in shapes]
+    if d.chance(30):
+        operands[1] = d.assign(f"{operands[1]} + 1")
+    d.favoured = operands[1:]
     texts = [f"{name}.repeat_interleave(2, 1)" for name in operands[1:] if groups > 1]
     if groups == 1 or d.chance(30):
         texts.append(f"torch.zeros({length}, {length}, device={a}.device)")
     del operands[1 : 1 + 2 * (groups > 1)]
     operands += map(d.assign, texts)
+    d.favoured += operands[-1:] * 2
     d.postponed = f"F.scaled_dot_product_attention({', '.join(operands)}, scale=1 / 64)"
 
 

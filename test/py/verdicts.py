@@ -18,6 +18,8 @@ STRATEGIES = {
     "inference": random_programs.programs,
     **{kind: partial(random_scenarios.scenarios, kind) for kind in random_scenarios.KINDS},
 }
+# Wrong results of PyTorch's tracing, each with a pattern for the program and what differs.
+KNOWN = {}
 
 
 class Verdict(NamedTuple):
@@ -27,31 +29,42 @@ class Verdict(NamedTuple):
 
 
 def judge(case, device):
-    """A failure is set apart if PyTorch's tracing has it with no compiler behind it."""
+    """A failure is set apart if PyTorch's tracing has it with no compiler behind it.
+
+    That holds for an error. A wrong result is set apart only if it is one of `KNOWN`.
+    """
     if not (ours := _error_of(partial(case.check, device))):
         return Verdict("passed")
-    name = _name(ours)
-    detail = str(ours) if isinstance(ours, Mismatch) else "".join(traceback.format_exception(ours))
+    name, is_wrong = _name(ours), isinstance(ours, Mismatch)
+    detail = str(ours) if is_wrong else "".join(traceback.format_exception(ours))
     if _error_of(lambda: torch.ones(1, device=device).item()):
         return Verdict("fatal", name, detail)
-    is_apart = isinstance(ours, Refusal) or _is_shared(ours, case, device)
-    return Verdict("apart" if is_apart else "failed", name, detail)
+    if isinstance(ours, Refusal):
+        return Verdict("apart", name, detail)
+    if _is_ours(ours) or not (theirs := _error_of_tracing(case, device)) or _is_eagers(theirs):
+        return Verdict("failed", name, detail)
+    # `helpers.check`, which runs a single inference call, asserts what differs.
+    if not is_wrong and not (case.kind == "inference" and type(ours) is AssertionError):
+        return Verdict("apart", name, detail)
+    for known, pattern in KNOWN.items():
+        if re.search(pattern, f"{case}\n{ours}", re.DOTALL):
+            return Verdict("apart", known, detail)
+    return Verdict("failed", f"{name}, with aot_eager too", detail)
 
 
-def _is_shared(ours, case, device):
-    cause = getattr(ours, "inner_exception", ours)
-    if isinstance(cause, pipeline.InternalError | InterpreterError) or "a bad call" in str(cause):
-        return False
-    if case.kind == "inference":
-        traced = partial(torch.compile, backend="aot_eager", fullgraph=True)
-        with mock.patch("pipeline.compile", lambda function, **_: traced(function)):
-            theirs = _error_of(partial(case.check, device))
-    else:
-        theirs = _error_of(partial(case.check, device, Traced))
-    if not theirs or _is_eagers(theirs):
-        return False
-    # A wrong result must be the very same one. An error may stand for any fault of theirs.
-    return str(ours) == str(theirs) if isinstance(ours, Mismatch) else True
+def _is_ours(error):
+    """What the backward pass reads is the partitioner's choice, and so this compiler's."""
+    cause = getattr(error, "inner_exception", error)
+    is_overwritten = "modified by an inplace operation" in str(cause)
+    return is_overwritten or isinstance(cause, pipeline.InternalError | InterpreterError)
+
+
+def _error_of_tracing(case, device):
+    if case.kind != "inference":
+        return _error_of(partial(case.check, device, Traced))
+    traced = partial(torch.compile, backend="aot_eager", fullgraph=True)
+    with mock.patch("pipeline.compile", lambda function, **_: traced(function)):
+        return _error_of(partial(case.check, device))
 
 
 def _is_eagers(error):
@@ -71,5 +84,5 @@ def _name(error):
     error = getattr(error, "inner_exception", error)
     line = re.sub(r"\d+", "N", str(error).strip().partition("\n")[0])
     if isinstance(error, Mismatch):
-        return re.sub(r"call N, | after (the backward pass of )?call N| x?N", "", line)
+        return re.sub(r"call N, | after (the backward pass of )?call N| N", "", line)
     return f"{type(error).__name__}: {line[:90]}"
