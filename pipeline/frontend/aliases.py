@@ -24,10 +24,14 @@ def note_aliases(graph: Graph) -> None:
     graph.output_node().meta[_ALIASES] = torch_private.aliases_of_mutated_inputs(input_count)
 
 
+def is_forward(output: Node) -> bool:
+    return _ALIASES in output.meta
+
+
 def view_inputs(graph: Graph) -> None:
     """Comes after `mark_in_place`, which would take the new views for reads of the old contents."""
     output, inputs = graph.output_node(), graph.find_nodes(op="placeholder")
-    aliases = output.meta.pop(_ALIASES, ())
+    aliases = output.meta.get(_ALIASES)
     if not aliases:
         return
     results = list(cast(Any, output.args[0]))

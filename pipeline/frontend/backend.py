@@ -1,6 +1,7 @@
 """The `torch.compile` backend: AOTAutograd makes functional ATen graphs, and each is compiled."""
 
 import gc
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -11,7 +12,7 @@ import torch
 from torch.fx import GraphModule
 
 from pipeline import progress, torch_private
-from pipeline.frontend import fx_compile, graph_cache, overlaps, rewrites, user_kernels
+from pipeline.frontend import fx_compile, graph_cache, overlaps, random, rewrites, user_kernels
 from pipeline.frontend.aliases import note_aliases
 from pipeline.frontend.decompositions import decompositions
 from pipeline.frontend.in_place import note_inference
@@ -22,6 +23,8 @@ from pipeline.runtime.codegen import Contract
 from pipeline.runtime.graph import CompiledGraph, Entry
 from pipeline.runtime.tensors import PLAIN_TYPES
 from pipeline.targets import cubin
+
+log = logging.getLogger(__name__)
 
 _NODES_PER_WORKER = 24  # of Dynamo's graph; a smaller one compiles before a worker has started
 
@@ -46,16 +49,25 @@ def backend(
 ) -> Callable[..., Any]:
     """What `torch.compile(backend="pipeline")` calls with each graph that Dynamo captures."""
     settings = Options.parse(options, mode)
-    slot, mutated = graph_cache.Slot(), overlaps.mutated_positions(gm, example_inputs)
+    slot, is_strict = graph_cache.Slot(), settings.fallback == "error"
     if not _share_memory(example_inputs):  # for which tracing adds guards of another kind
         slot.find(gm, example_inputs, settings)
-    with _compiling("tracing"), user_kernels.traceable(fx_compile.DEFAULT_TARGET):
-        run = slot.load(partial(_entry, settings)) or _trace(gm, example_inputs, settings, slot)
-    if not mutated:
+    if _needs_gradients(example_inputs):
+        # Checkpointing runs a call again, and needs the same tensors saved, so the same graph.
+        torch_private.keep_graphs_in_order()
+    try:
+        with _compiling("tracing"), user_kernels.traceable(fx_compile.DEFAULT_TARGET):
+            run = slot.load(partial(_entry, settings)) or _trace(gm, example_inputs, settings, slot)
+        written = slot.compiled.written
+    except Exception as failure:
+        if is_strict or not overlaps.is_untraceable(failure):
+            raise
+        log.info("PyTorch runs a graph, because of this: %s", failure)
+        run, written = gm, overlaps.Written(frozenset(range(len(example_inputs))), is_merged=True)
+    if not written.positions:
         return run
-    is_strict = settings.fallback == "error"
     again = partial(compile, fullgraph=is_strict, options=asdict(settings))
-    return overlaps.Guarded(gm, example_inputs, mutated, run, again, not is_strict)
+    return overlaps.Guarded(gm, example_inputs, written, run, again, not is_strict)
 
 
 @contextmanager
@@ -78,12 +90,13 @@ def _trace(
         cubin.pool.start(len(gm.graph.nodes) // _NODES_PER_WORKER)  # while AOTAutograd traces
     rewrites.before_tracing(gm)
     is_plain, input_count = _has_plain_inputs(example_inputs), len(example_inputs)
-    compiled = graph_cache.Compiled()
+    compiled = slot.compiled
     unwrapped: list[Entry] = []
 
     def forward(graph: GraphModule, inputs: Sequence[Any]) -> Entry:
         torch_private.refuse_donated_buffers()
         note_aliases(graph.graph)
+        compiled.written = overlaps.written_by(graph.graph)
         return _compile(graph, Contract(), settings, compiled)
 
     def backward(graph: GraphModule, inputs: Sequence[Any]) -> Entry:
@@ -91,6 +104,8 @@ def _trace(
             return _compile(graph, fx_compile.unguarded(graph), settings, compiled)
 
     def inference(graph: GraphModule, inputs: Sequence[Any]) -> Entry:
+        if fx_compile.has_kernels_on(device := fx_compile.main_device(graph), settings):
+            random.split_seeds(graph, device)
         rewrites.for_inference(graph)
         note_inference(graph.graph)
         entry = forward(graph, inputs)
@@ -123,12 +138,16 @@ def _share_memory(inputs: Sequence[Any]) -> bool:
     return len({tensor.untyped_storage() for tensor in dense}) < len(dense)
 
 
+def _needs_gradients(inputs: Sequence[Any]) -> bool:
+    return torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs)
+
+
 def _has_plain_inputs(inputs: Sequence[Any]) -> bool:
     """Whether ops on these inputs involve neither autograd, autocast nor a tensor subclass."""
     tensors = [value for value in inputs if not isinstance(value, int | torch.SymInt)]
     return (
         all(type(tensor) in PLAIN_TYPES for tensor in tensors)
-        and not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
+        and not _needs_gradients(tensors)
         and not torch_private.is_any_autocast_enabled()
     )
 

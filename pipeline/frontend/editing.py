@@ -37,6 +37,18 @@ def packet_of(node: Node) -> Any:
     return getattr(node.target, "overloadpacket", node.target)
 
 
+def name_of(node: Node) -> str:
+    """Such as "add", for an ATen op, a function and a method alike."""
+    return str(getattr(packet_of(node), "__name__", node.target))
+
+
+def fake_of(node: Any) -> Any:
+    """In Dynamo's graphs and in ATen ones."""
+    if not isinstance(node, Node):
+        return node
+    return node.meta.get("example_value", node.meta.get("val"))
+
+
 def is_random(target: Any) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())
 

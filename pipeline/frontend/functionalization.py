@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import guard_or_false
+from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from pipeline import torch_private
@@ -22,6 +22,12 @@ from pipeline.torch_private import functional_value, pytree
 
 Proceed = Callable[..., Any]
 
+# The ops that address a storage, and the position of their sizes.
+_STRIDING = {
+    **dict.fromkeys([aten.as_strided.default, aten.as_strided_.default], 1),
+    **{aten.as_strided_copy.default: 1, aten.as_strided_scatter.default: 2},
+}
+
 
 def as_in_eager() -> AbstractContextManager[None]:
     return torch_private.functionalizing(_Tracer().dispatch)
@@ -31,17 +37,18 @@ class _Tracer:
     def __init__(self) -> None:
         # For each view that an `unfold` leads to: the operands of all such, the nearest last.
         self.unfolded = WeakTensorKeyDictionary()
-        self.offsets = _AbsoluteOffsets()
+        self.strided = _StridedViews()
 
     def dispatch(self, proceed: Proceed, op: Any, args: Any, kwargs: Any) -> Any:
         if getattr(op, "namespace", None) != "aten":
             return proceed(op, *args, **kwargs)
         if not op.is_view:
-            self.offsets.check_reads((args, kwargs))
+            self.strided.check((args, kwargs))
         if torch_private.is_mutating(op) and torch.Tag.inplace_view not in op.tags:
             written = pytree.tree_leaves(torch_private.written_arguments(op, args, kwargs))
             targets = [x for x in written if functional_value(x) is not None]
-            self.offsets.note_writes(targets)
+            self.strided.note_writes(targets)
+            self.strided.check(targets)
             bases = [base for x in targets for base in self.unfolded.get(x, ())[::-1]]
             if bases and len(targets) > 1 and op.__name__.startswith("_foreach_"):
                 # Each write needs its base as the writes before it have left it.
@@ -51,8 +58,7 @@ class _Tracer:
                 return None
             with torch_private.intercepted(_Write(op, targets, bases).run):
                 return proceed(op, *args, **kwargs)
-        result = proceed(op, *args, **kwargs)
-        self.offsets.note_views(op, args, kwargs, result)
+        result = self.strided.run(proceed, op, args, kwargs)
         if op.is_view and (op is aten.unfold.default or self.unfolded):
             nearest = args[:1] if op is aten.unfold.default else ()
             if bases := [*self.unfolded.get(args[0], ()), *nearest]:
@@ -61,35 +67,69 @@ class _Tracer:
         return result
 
 
-class _AbsoluteOffsets:
-    """A written input's new value begins at 0, which spoils each `as_strided` with an offset."""
+class StorageError(UnsupportedError):
+    """No functional graph does to a tensor's storage what the program does."""
+
+
+class _StridedViews:
+    """A written input's new value is packed, begins at 0, and has nothing after it.
+
+    That spoils an `as_strided` which counts on the storage of the old one.
+    """
 
     def __init__(self) -> None:
-        self._views = WeakTensorKeyDictionary()  # those that such an `as_strided` leads to
-        self._starts = WeakTensorKeyDictionary()  # where each written base began
+        self._first = WeakTensorKeyDictionary()  # the value of each base before any write
+        self._own = WeakTensorKeyDictionary()  # made with gaps, in which there is nothing to lose
+        self._fragile = WeakTensorKeyDictionary()  # the views that a write would spoil, and why
 
     def note_writes(self, targets: list[Any]) -> None:
         for base in map(torch_private.base_of, targets):
             if (value := functional_value(base)) is not None:
-                self._starts.setdefault(base, value.storage_offset())
+                self._first.setdefault(base, value)
 
-    def note_views(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
-        offset = [*args[3:], kwargs.get("storage_offset")][0]
-        is_absolute = op is aten.as_strided.default and offset is not None
-        if is_absolute or (self._views and op.is_view and args[0] in self._views):
+    def check(self, arguments: Any) -> None:
+        for x in pytree.tree_leaves(arguments) if self._fragile else ():
+            if isinstance(x, torch.Tensor) and x in self._fragile:
+                self._refuse_if_written(x, self._fragile[x])
+
+    def run(self, proceed: Proceed, op: Any, args: Any, kwargs: Any) -> Any:
+        reason = None
+        if op in _STRIDING and functional_value(args[0]) is not None:
+            reason = self._hazard(args[0], *args[_STRIDING[op] :], **kwargs)
+            self._refuse_if_written(args[0], reason)
+        elif op.is_view and self._fragile:
+            reason = self._fragile.get(args[0])
+        result = proceed(op, *args, **kwargs)
+        if reason and (op.is_view or op is aten.as_strided_.default):
             for view in pytree.tree_leaves(result):
-                self._views[view] = True
+                self._fragile[view] = reason
+        elif op.overloadpacket in (aten.empty_strided, aten.new_empty_strided):
+            self._own[result] = True
+        return result
 
-    def check_reads(self, arguments: Any) -> None:
-        for x in pytree.tree_leaves(arguments) if self._views else ():
-            is_absolute = isinstance(x, torch.Tensor) and x in self._views
-            if is_absolute and not guard_or_false(
-                self._starts.get(torch_private.base_of(x), 0) == 0
-            ):
-                raise UnsupportedError(
-                    "cannot trace the use of as_strided with a storage offset, after a write to "
-                    "an input that has one; slice instead"
-                )
+    def _hazard(self, x: Any, size: Any, stride: Any, storage_offset: Any = None) -> str | None:
+        base = torch_private.base_of(x)
+        now = functional_value(base, refresh=True)
+        first = self._first.get(base, now)
+        if first is None or (base in self._own and _has_strides(now, first.stride())):
+            return None
+        if not _has_strides(first, strides.packed(strides.layout(first))):
+            return "as_strided after a write to an input with gaps"
+        if storage_offset is not None and not guard_or_false(first.storage_offset() == 0):
+            return "as_strided with a storage offset, after a write to an input that has one"
+        if statically_known_true(first.untyped_storage().nbytes() == first.numel() * x.itemsize):
+            return None
+        if storage_offset is None:
+            start = functional_value(x, refresh=True).storage_offset()
+            storage_offset = start - now.storage_offset() * now.itemsize // x.itemsize
+        last = storage_offset + sum((n - 1) * step for n, step in zip(size, stride))
+        if guard_or_false(last * x.itemsize < first.numel() * first.itemsize):
+            return None
+        return "as_strided past the end of an input, after a write to it"
+
+    def _refuse_if_written(self, x: Any, reason: str | None) -> None:
+        if reason and torch_private.base_of(x) in self._first:
+            raise StorageError(f"cannot trace the use of {reason}; slice instead")
 
 
 class _Write:

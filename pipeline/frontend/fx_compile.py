@@ -8,15 +8,16 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 
 from pipeline import compiler, ir, progress
 from pipeline.frontend.importer import import_graph
+from pipeline.frontend.writes import Writes
 from pipeline.options import Options
 from pipeline.runtime import cuda
 from pipeline.runtime.codegen import Contract
 from pipeline.runtime.graph import CompiledGraph, Subgraph
-from pipeline.torch_private import pytree, written_arguments
+from pipeline.torch_private import pytree
 
 DEFAULT_TARGET = "sm_90"
 CPU = torch.device("cpu")
@@ -60,8 +61,7 @@ def unguarded(gm: GraphModule) -> Contract:
 
 
 def mutated_inputs(gm: GraphModule) -> frozenset[int]:
-    written = [written_arguments(n.target, n.args, n.kwargs) for n in gm.graph.nodes]
-    nodes = {leaf for leaf in pytree.tree_leaves(written) if isinstance(leaf, Node)}
+    nodes = set(Writes(gm.graph).written_inputs())
     inputs = gm.graph.find_nodes(op="placeholder")
     return frozenset(number for number, node in enumerate(inputs) if node in nodes)
 

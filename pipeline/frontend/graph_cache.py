@@ -16,6 +16,7 @@ from torch.fx import GraphModule
 
 from pipeline import torch_private
 from pipeline.frontend import graph_key
+from pipeline.frontend.overlaps import Written
 from pipeline.options import Options
 from pipeline.runtime.graph import CompiledGraph, Entry, observers
 from pipeline.targets import cache
@@ -31,6 +32,7 @@ class Compiled:
     graphs: list[CompiledGraph] = field(default_factory=list)  # forward, then backward
     is_bare: bool = False  # AOTAutograd's wrappers are left out
     versioned: list[int] = field(default_factory=list)  # the inputs that a bare graph mutates
+    written: Written = Written()  # noqa: RUF009
     record: Any = None  # from which the wrappers are rebuilt
     guards: str | None = None  # what the compile assumed of the symbolic sizes
     restart: set[str] | None = None  # in place of all that: the floats that must be constants
@@ -52,6 +54,7 @@ class Slot:
 
     def __init__(self) -> None:
         self._key: str | None = None
+        self.compiled = Compiled()  # what was loaded, or else for a trace to fill in
 
     def find(self, gm: GraphModule, inputs: Sequence[Any], options: Options) -> None:
         with _harmless("cached"):
@@ -72,7 +75,8 @@ class Slot:
             if compiled.restart:
                 caching.constant_floats().update(compiled.restart)
                 raise caching.Restart
-            return _revive(compiled, entry_of)
+            function, self.compiled = _revive(compiled, entry_of), compiled
+            return function
         return None
 
     @contextmanager

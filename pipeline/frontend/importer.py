@@ -19,7 +19,7 @@ from pipeline.dialects import host
 from pipeline.dialects.base import ELEMENT_BYTES
 from pipeline.errors import PipelineError, UnsupportedError
 from pipeline.frontend import dtypes, higher_order, user_kernels
-from pipeline.frontend.aliases import view_inputs
+from pipeline.frontend.aliases import is_forward, view_inputs
 from pipeline.frontend.builder import Builder
 from pipeline.frontend.call_importer import ITEM, OFFSET, CallImporter, CompileSubgraph
 from pipeline.frontend.calls import Constants
@@ -122,9 +122,25 @@ class Importer:
 
     def _output(self, node: Node) -> None:
         results = [self._returned(value) for value in leaves(self.values.lookup(node.args[0]))]
+        if is_forward(node):
+            results = self._told_apart(leaves(node.args[0]), results)
         self.build.op("func.return", results)
         types = ir.function_type(self.block.arguments.types, (result.type for result in results))
         ir.put(self.function, function_type=types)
+
+    def _told_apart(self, nodes: list[Any], results: list[ir.Value]) -> list[ir.Value]:
+        """A tensor and its alias are one buffer, but must be two objects for the caller."""
+        objects: dict[Node, ir.Value] = {}
+        seen: set[tuple[Storage, Any, Any]] = set()
+        for number, node in enumerate(nodes):
+            x = self.values.get(node) if isinstance(node, Node) else None
+            if isinstance(x, Placed) and node not in objects:
+                if (place := (x.storage, x.layout, x.offset)) in seen:
+                    objects[node] = x.new_view(output=number)  # which keeps `cse` from merging them
+                else:
+                    objects[node] = results[number]
+                seen.add(place)
+        return [objects.get(node, result) for node, result in zip(nodes, results)]
 
     def _returned(self, value: Any) -> ir.Value:
         if isinstance(value, Placed | ir.Value):

@@ -20,9 +20,10 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from pipeline.frontend.calls import is_collective
-from pipeline.frontend.editing import packet_of, replace, storage_of
+from pipeline.frontend.editing import packet_of, replace
 from pipeline.frontend.positions import has_distinct_elements
 from pipeline.frontend.registry import aten
+from pipeline.frontend.writes import storages
 from pipeline.torch_private import is_mutating
 
 # Each op that replaces a view, and that view.
@@ -90,21 +91,13 @@ def _base(node: Node) -> Any:
     return node.args[0] if node.args else None
 
 
-def _storages(value: Any) -> set[torch.UntypedStorage]:
-    if isinstance(value, list | tuple):
-        return {storage for item in value for storage in _storages(item)}
-    storage = storage_of(value)
-    return set() if storage is None else {storage}
-
-
 def _is_view(node: Node) -> bool:
     """Whether `node` only names elements of its first operand, and reads none."""
     base = _base(node)
     pure = getattr(node.target, "namespace", "") == "aten" and not is_mutating(node.target)
     if not isinstance(base, Node) or not (pure or node.target is operator.getitem):
         return False
-    storages = _storages(node.meta.get("val"))
-    return bool(storages) and storages <= _storages(base.meta.get("val"))
+    return bool(own := storages(node)) and own <= storages(base)
 
 
 def _enclosing(node: Node) -> Iterator[Node]:
@@ -167,7 +160,7 @@ class _Memory:
         self.residents: dict[torch.UntypedStorage, list[Node]] = defaultdict(list)
         for node in graph.nodes:
             if packet_of(node) is not aten.copy_:  # whose result is the input's final value
-                for storage in _storages(node.meta.get("val")):
+                for storage in storages(node):
                     self.residents[storage].append(node)
         self.home = {node: nodes for nodes in self.residents.values() for node in nodes}
 

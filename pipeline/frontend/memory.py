@@ -83,11 +83,13 @@ class Placed(Tensor):
         if self.layout == storage.layout and self.offset == 0:
             return storage.buffer
         if self._buffer is None:
-            offset = str(self.offset)
-            self._buffer = build.value(
-                "host.view", [storage.buffer], self.layout.type, offset=offset
-            )
+            self._buffer = self.new_view()
         return self._buffer
+
+    def new_view(self, **attributes: int) -> ir.Value:
+        """A new view, once the storage has its buffer."""
+        source, offset = self.storage.buffer, str(self.offset)
+        return self.g.ir.value("host.view", [source], self.layout.type, offset=offset, **attributes)
 
     def strided(self, layout: Layout, offset: ExprLike = 0) -> Placed:
         """A view of this memory, starting `offset` of its own elements after this tensor."""

@@ -5,15 +5,18 @@ traced for that call has the row's place built in, so it is wrong for `f(a, a[2]
 """
 
 import logging
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from copy import deepcopy
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 
 from pipeline import torch_private
 from pipeline.errors import UnsupportedError
+from pipeline.frontend.functionalization import StorageError
+from pipeline.frontend.writes import Writes
 from pipeline.runtime.tensors import PLAIN_TYPES, Tensor, byte_range
 
 log = logging.getLogger(__name__)
@@ -21,21 +24,30 @@ log = logging.getLogger(__name__)
 _MOST_GRAPHS = 8
 
 Function = Callable[..., Any]
-Overlaps = tuple[tuple[int, ...], ...]  # two positions, their offsets, and the storage's size
+# For each input on the storage of a written one: its position, the first such, and its place there.
+Overlaps = tuple[tuple[int, ...], ...]
+
+
+class Written(NamedTuple):
+    """The inputs of Dynamo's graph that a trace of it writes to."""
+
+    positions: frozenset[int] = frozenset()
+    is_merged: bool = False  # the trace needs them on one storage, even where they do not overlap
+
+
+def written_by(forward: Graph) -> Written:
+    inputs = Writes(forward).written_inputs()
+    positions = frozenset(at for at in map(torch_private.input_position, inputs) if at is not None)
+    return Written(positions, any(map(torch_private.merges_inputs, inputs)))
 
 
 def is_dense(x: Any) -> bool:
     return type(x) in PLAIN_TYPES and x.layout == torch.strided
 
 
-def mutated_positions(gm: GraphModule, inputs: Sequence[Any]) -> set[int]:
-    """Of a graph of Dynamo's."""
-    fakes = (node.meta.get("example_value") for node in gm.graph.find_nodes(op="placeholder"))
-    return {
-        at
-        for at, (x, fake) in enumerate(zip(inputs, fakes))
-        if is_dense(x) and isinstance(fake, Tensor) and torch_private.was_written(fake)
-    }
+def is_untraceable(failure: Exception) -> bool:
+    """Whether tracing has refused a write for the way in which memory is shared."""
+    return isinstance(failure, StorageError) or torch_private.refuses_aliases(failure)
 
 
 class Guarded:
@@ -45,22 +57,19 @@ class Guarded:
         self,
         gm: GraphModule,
         examples: Sequence[Any],
-        mutated: set[int],
+        written: Written,
         compiled: Function,
         compile_again: Callable[[Function], Function],
         may_fall_back: bool,
     ) -> None:
-        self._gm, self._mutated = gm, mutated
-        self._compile_again, self._may_fall_back = compile_again, may_fall_back
-        # Weights are most of a model's inputs, and watching one costs time on each call.
-        written = {examples[at].untyped_storage() for at in mutated}
-        self._dense = [
-            at
-            for at, x in enumerate(examples)
-            if is_dense(x) and (type(x) is Tensor or x.untyped_storage() in written)
-        ]
+        self._gm, self._compile_again, self._may_fall_back = gm, compile_again, may_fall_back
+        storages = {at: x.untyped_storage() for at, x in enumerate(examples) if is_dense(x)}
+        changed = {storages.get(at) for at in written.positions}
+        self._written = [at for at in storages if storages[at] in changed]
+        self._read = [at for at in storages if storages[at] not in changed]
         self._sizes = [at for at, x in enumerate(examples) if not isinstance(x, Tensor)]
         self._last: tuple[Any, Overlaps] = None, ()
+        self._merged = self._places(examples) if written.is_merged else ()
         self._graphs = {self._overlaps(examples): compiled}
 
     def __call__(self, *inputs: Any) -> Any:
@@ -68,31 +77,47 @@ class Guarded:
         return (self._graphs.get(overlaps) or self._new_graph(overlaps))(*inputs)
 
     def _overlaps(self, inputs: Sequence[Any]) -> Overlaps:
-        dense = list(map(inputs.__getitem__, self._dense))
-        storages = list(map(Tensor.untyped_storage, dense))
-        if len(set(storages)) == len(storages):
+        """Nothing, if a graph for separate inputs will do."""
+        pick = inputs.__getitem__
+        changed = set(map(Tensor.untyped_storage, map(pick, self._written)))
+        others = map(Tensor.untyped_storage, map(pick, self._read))
+        if len(changed) == len(self._written) and changed.isdisjoint(others):
             return ()
         # Many views of one flat buffer tend to come again, and are slow to compare.
+        dense = list(map(pick, self._written + self._read))
         sizes = [x for at in self._sizes if type(x := inputs[at]) is int]
         key = *map(Tensor.data_ptr, dense), *map(Tensor.storage_offset, dense), *sizes
         last_key, found = self._last
         if key != last_key:
-            found = self._compare(dict(zip(self._dense, dense)))
+            found = self._places(inputs)
+            if found != self._merged and not self._any_meet({at: inputs[at] for at, *_ in found}):
+                found = ()
             self._last = key, found
         return found
 
-    def _compare(self, tensors: dict[int, Tensor]) -> Overlaps:
+    def _places(self, inputs: Sequence[Any]) -> Overlaps:
+        groups: dict[torch.UntypedStorage, list[int]] = defaultdict(list)
+        for at in self._written + self._read:
+            groups[inputs[at].untyped_storage()].append(at)
+        written = set(self._written)
+        return tuple(
+            (at, group[0], storage.nbytes(), *_place_of(inputs[at]))
+            for storage, group in groups.items()
+            if len(group) > 1 and group[0] in written
+            for at in group
+        )
+
+    def _any_meet(self, tensors: dict[int, Tensor]) -> bool:
+        """Whether a written one reaches into the bytes of another."""
         spans = {at: byte_range(x) for at, x in tensors.items() if x.numel()}
-        found: list[tuple[int, ...]] = []
+        written = set(self._written)
         reaching: list[int] = []
         for at in sorted(spans, key=lambda at: spans[at].start):
             reaching = [other for other in reaching if spans[other].stop > spans[at].start]
-            for other in reaching:
-                if self._mutated & {at, other}:
-                    offsets = (int(tensors[n].storage_offset()) for n in (other, at))
-                    found.append((other, at, *offsets, tensors[at].untyped_storage().nbytes()))
+            if reaching and not written.isdisjoint([at, *reaching]):
+                return True
             reaching.append(at)
-        return tuple(found)
+        return False
 
     def _new_graph(self, overlaps: Overlaps) -> Function:
         if len(self._graphs) < _MOST_GRAPHS:
@@ -106,8 +131,18 @@ class Guarded:
         return self._gm
 
 
+def _place_of(x: Tensor) -> tuple[int, ...]:
+    """The graph is given the base of inputs that it has merged, and takes them from that."""
+    base = torch_private.base_of(x)
+    return int(x.storage_offset()), int(base.storage_offset()), *base.shape, *base.stride()
+
+
 def _as_new_function(gm: GraphModule) -> Function:
-    plain = GraphModule(gm, deepcopy(gm.graph))  # Dynamo will not trace its own kind
+    graph = deepcopy(gm.graph)
+    for node in graph.nodes:
+        if node.target is torch_private.data_of:  # which Dynamo writes, but cannot read
+            node.target, node.args = getattr, (*node.args, "data")
+    plain = GraphModule(gm, graph)  # Dynamo will not trace its own kind
 
     def call(*inputs: Any) -> Any:
         return plain(*inputs)

@@ -19,6 +19,7 @@ from pipeline.frontend.duplicates import merge_duplicates
 from pipeline.frontend.editing import is_random, packet_of
 from pipeline.frontend.registry import aten, prims, rule_for
 from pipeline.frontend.rewrites.training import batch_normalized
+from pipeline.frontend.saved import save_old_values, separate_gradients
 from pipeline.options import Options
 from pipeline.passes import cost
 from pipeline.targets.gpu import describe
@@ -50,7 +51,7 @@ def partition(
     rewrites.for_training(joint)
     device = fx_compile.main_device(joint)
     if fx_compile.has_kernels_on(device, options):
-        random.split_seeds(joint.graph, device)
+        random.split_seeds(joint, device)
         statistics.split_statistics(joint.graph, device)
         _bound_weights(joint, cost.longest_nested_row(describe(fx_compile.target_of(device))))
     nodes = [node for node in joint.graph.nodes if node.op == "call_function"]
@@ -63,7 +64,10 @@ def partition(
             node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
         changes["activation_memory_budget"] = max(config.activation_memory_budget, 1e-9)
     with config.patch(changes), torch_private.partitioner_ops(fused, cheap, _VIEWS):
-        return torch_private.min_cut_rematerialization_partition(joint, inputs, **settings)
+        graphs = torch_private.min_cut_rematerialization_partition(joint, inputs, **settings)
+    save_old_values(*graphs, settings["num_fwd_outputs"])
+    separate_gradients(graphs[1])
+    return graphs
 
 
 def _bound_weights(joint: GraphModule, longest: int) -> None:

@@ -1,12 +1,13 @@
-"""Splits the random ops of a joint graph into one seed and pure functions of it.
+"""Splits the random ops of a graph into one seed and pure functions of it.
 
-The backward graph can then draw the same numbers again, from the saved seed alone.
+The backward graph can then draw the same numbers again, from the saved seed alone. A graph without
+gradients is split in the same way, so that checkpointing may run one in place of the other.
 """
 
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils.checkpoint import CheckpointPolicy
 
@@ -53,13 +54,16 @@ def _seeded(g: Builder, op: Any, seed: Tensor, number: int, *args: Any, **kwargs
         g.given_stream = None
 
 
-def split_seeds(graph: Graph, device: torch.device) -> None:
+def split_seeds(gm: GraphModule, device: torch.device) -> None:
     """Rewrites the forward ops on `device`. One in the backward graph draws anew on every run."""
+    graph = gm.graph
+    for node in graph.find_nodes(op="call_function", target=torch.ops.higher_order.invoke_subgraph):
+        split_seeds(getattr(gm, node.args[0].target), device)
     for node in graph.find_nodes(op="call_function", target=aten.native_dropout.default):
         if not is_backward(node):
             _split_dropout(node, device)
     seed = None
-    for number, node in enumerate([node for node in graph.nodes if _is_fused(node, device)]):
+    for number, node in enumerate([node for node in graph.nodes if _is_fused(node, device)], 1):
         fake = node.meta["val"]
         if seed is None:
             seed = insert(node, new_seed, (device,), fake.new_empty((), dtype=torch.int64))
@@ -105,6 +109,8 @@ def _template(before: Node, source: Node, fake: torch.Tensor) -> Node:
 def _split_dropout(node: Any, device: torch.device) -> None:
     (x, p, train), (result, kept) = node.args, node.meta["val"]
     if result.device != device or train is False or not (isinstance(p, float) and 0 < p < 1):
+        return
+    if not result.is_floating_point():
         return
     mask = insert(node, aten.bernoulli.p, (_template(node, x, kept), 1 - p), kept)
     scaled = insert(node, aten.native_dropout_backward.default, (x, mask, 1 / (1 - p)), result)

@@ -4,6 +4,7 @@ The function takes its arguments as a list and empties it, so that each can be f
 GPU, a view that only kernels use is just an address, `_p3`, and never becomes a tensor.
 """
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
@@ -88,6 +89,10 @@ class _Generator:
             for step in plan.named("host.view")
             if self.gpu is not None and step.results[0] not in passed_on
         }
+        # The returned views of memory that the caller also has as another tensor.
+        views = {step.results[0]: step.operands[0] for step in plan.named("host.view")}
+        held = Counter(views.get(value, value) for value in {*plan.outputs, *self.live})
+        self.tracked = {v for v in plan.outputs if v in views and held[views[v]] > 1}
         # A virtual view holds no reference, so its source must outlive its uses.
         self.last_use = {
             self.virtual[value].operands[0] if value in self.virtual else value: position
@@ -251,7 +256,9 @@ class _Generator:
             return
         arguments = f"_v{base}, {self._layout(view)}, {self.source.expr(offset)}"
         if view.dtype == self.plan.buffer(base).dtype:
-            code = f"{self.refer(torch_private.reinterpret_tensor)}({arguments})"
+            is_tracked = value in self.tracked
+            make = tensors.tracked_view if is_tracked else torch_private.reinterpret_tensor
+            code = f"{self.refer(make)}({arguments})"
         else:
             code = f"{self.refer(tensors.view_as_dtype)}({arguments}, {self._dtype(view)})"
         self._assign(value, code)

@@ -38,6 +38,11 @@ def view_as_dtype(
     return view.set_(source.untyped_storage(), start + offset, shape, strides)
 
 
+def tracked_view(source: Tensor, shape: Sizes, strides: Sizes, offset: int) -> Tensor:
+    """Like `reinterpret_tensor`, but autograd takes a write to either tensor for one to both."""
+    return source.as_strided(shape, strides, source.storage_offset() + offset).detach()
+
+
 def with_strides(tensor: Any, shape: Sizes, strides: Sizes) -> Any:
     """The same values with the given strides; a copy, unless the same addresses hold them.
 

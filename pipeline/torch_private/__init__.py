@@ -3,6 +3,7 @@
 `caching` has those that only the disk cache needs, and `explaining` those that only `explain` does.
 """
 
+import inspect
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -19,6 +20,7 @@ from torch._dynamo.backends.common import aot_autograd as aot_autograd
 from torch._export.utils import _collect_all_valid_cia_ops, _get_decomp_for_cia
 from torch._functorch import config as functorch_config
 from torch._functorch import partitioners
+from torch._functorch._aot_autograd import descriptors
 from torch._functorch.partitioners import (
     min_cut_rematerialization_partition as min_cut_rematerialization_partition,
 )
@@ -37,6 +39,7 @@ warnings.filterwarnings("ignore", r"`isinstance\(treespec, LeafSpec\)`", FutureW
 pytree = _pytree
 check = torch._check  # on symbolic sizes, it leaves a guard or a run-time assertion
 fma = inductor_prims.fma  # after torch 2.11, Dynamo traces `addcmul_` and its kin as this op
+data_of = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]
 
 # The host path. Each of these takes a fraction of the time of its public counterpart.
 _guards: Any = torch._C._dynamo.guards
@@ -87,6 +90,14 @@ def operator_database() -> list[Any]:
 
 def is_overload(target: Any) -> bool:
     return isinstance(target, torch._ops.OpOverload)
+
+
+def is_built_in(function: Any) -> bool:
+    """Whether it is one of Python's or PyTorch's own functions that are not written in Python."""
+    owner = getattr(function, "__objclass__", function)
+    module = (getattr(owner, "__module__", None) or "").partition(".")[0]
+    is_native = inspect.isbuiltin(function) or inspect.ismethoddescriptor(function)
+    return is_native and module in ("torch", "_operator", "builtins", "math")
 
 
 def only_overload(op: Any) -> Any:
@@ -153,11 +164,6 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor:
 def is_plain_fake(value: Any) -> bool:
     """Whether `value` is a fake tensor, and neither a subclass's wrapper nor a transform's."""
     return type(value) is torch._subclasses.FakeTensor and not value.is_nested
-
-
-def was_written(fake: torch.Tensor) -> bool:
-    """Whether tracing has changed a tensor, or a view of it, in place; true if it cannot tell."""
-    return fake.is_inference() or fake._version > 0
 
 
 def is_in_backward() -> bool:
@@ -317,6 +323,44 @@ def aliases_of_mutated_inputs(input_count: int) -> list[tuple[int, int, int | No
         for at, out in enumerate(meta.output_info)
         if out.output_type.name == "alias_of_input" and meta.input_info[out.base_idx].mutates_data
     ]
+
+
+def _source_of(description: Any) -> Any:
+    """Which input of Dynamo's graph an input of AOTAutograd's, or its new value, comes from."""
+    for link in ("base", "base_of", "mutated_input"):
+        if hasattr(description, link):
+            return _source_of(getattr(description, link))
+    return description
+
+
+def input_position(placeholder: Any) -> int | None:
+    """Among the inputs of Dynamo's graph. For inputs that were merged, it is that of one."""
+    source = _source_of(placeholder.meta.get("desc"))
+    return source.idx if isinstance(source, descriptors.PlainAOTInput) else None
+
+
+def merges_inputs(placeholder: Any) -> bool:
+    """Whether it is the base from which the graph takes several inputs, at the traced offsets."""
+    return hasattr(placeholder.meta.get("desc"), "base_of")
+
+
+def inputs_written_afterwards(graph: Any) -> list[Any]:
+    """The placeholders whose new values a graph returns, for AOTAutograd to put in place."""
+    sources = map(_source_of, graph.output_node().meta.get("desc") or ())
+    written = {source for source in sources if isinstance(source, descriptors.AOTInput)}
+    inputs = graph.find_nodes(op="placeholder")
+    return [node for node in inputs if _source_of(node.meta.get("desc")) in written]
+
+
+def refuses_aliases(failure: Exception) -> bool:
+    """Whether it is AOTAutograd's refusal of a write to inputs that share memory."""
+    signs = ("aot_autograd() does not yet handle", "Encountered aliased inputs that are mutated")
+    return any(sign in str(failure) for sign in signs)
+
+
+def keep_graphs_in_order() -> None:
+    """Has Dynamo try a function's graphs from the oldest on, and not from the last one used."""
+    torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
 
 
 def refuse_donated_buffers() -> None:

@@ -91,6 +91,15 @@ def check(fn, *args, dynamic=None, exact=False, fallback="error", backward=False
     return record
 
 
+def check_steps(steps, fn, dynamic=None, fallback="error"):
+    """`steps(fn)` makes its own inputs and calls, and must give the same once `fn` is compiled."""
+    torch.manual_seed(0)
+    expected = steps(fn)
+    torch.manual_seed(0)
+    compiled = pipeline.compile(fn, fullgraph=True, dynamic=dynamic, options={"fallback": fallback})
+    torch.testing.assert_close(steps(compiled), expected, rtol=1e-4, atol=1e-4)
+
+
 def assert_equal(got, want, exact=False, name="result"):
     """NaN equals NaN. With `exact` all else is compared by its bits, so -0.0 is not 0.0."""
     got, want = got.detach(), want.detach()

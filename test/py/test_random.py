@@ -192,3 +192,55 @@ def test_each_replay_of_a_cuda_graph_draws_anew():
     first = y.clone()
     graph.replay()
     assert_mean(first == y, 0.5, 0.5)
+
+
+def noisy(x):
+    """Some of these take two streams, none, or numbers that only the backward pass reads."""
+    torch.rand_like(x)
+    wide = torch.rand(x.shape, dtype=torch.float64, device=x.device).float()
+    certain = torch.bernoulli(x.detach(), 1.0)
+    order = torch.randperm(x.size(-1), device=x.device)
+    return F.dropout(x, 0.5) * wide * certain * F.dropout1d(x, 0.25).detach() * (order + 1)
+
+
+class NoisyGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(torch.rand_like(x))
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.saved_tensors[0]
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        noisy,
+        NoisyGradient.apply,
+        lambda x: (F.dropout(x, 0.5), x * 2)[1],
+        lambda x: checkpoint(F.dropout, F.dropout(x), use_reentrant=False),
+        lambda x: torch.compiler.nested_compile_region(lambda x: F.dropout(x) * 2)(x),
+    ],
+)
+def test_one_seed_gives_the_same_numbers_with_and_without_gradients(device, fn):
+    fn = pipeline.compile(fn)
+    x, results = torch.ones(8, 12, device=device, requires_grad=True), []
+    for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
+        torch.manual_seed(1)
+        with mode():
+            results.append(torch.stack([fn(x).detach(), torch.rand_like(x)]))
+    assert_equal(results[1], results[0], exact=True)
+    assert_equal(results[2], results[0], exact=True)
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_checkpointing_a_compiled_block_of_several_sizes(device, use_reentrant):
+    block = compiled(lambda x: F.dropout(x, 0.5))  # on ones, its result is also its gradient
+    shapes = (3, 4), (5, 8), (3, 4), (1, 7)
+    xs = [torch.ones(shape, device=device, requires_grad=True) for shape in shapes]
+    ys = [checkpoint(block, x, use_reentrant=use_reentrant) for x in xs]
+    sum(y.sum() for y in ys).backward()
+    for x, y in zip(xs, ys):
+        assert_equal(x.grad, y, exact=True)

@@ -14,10 +14,11 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true as proved
 
-from pipeline.frontend.editing import is_plain, packet_of
+from pipeline.frontend.editing import fake_of, is_plain, name_of
 from pipeline.frontend.registry import aten
 from pipeline.frontend.rewrites import evaluation, masks
-from pipeline.frontend.rewrites.nodes import HALVES, Mutations, calls_of, fake_of
+from pipeline.frontend.rewrites.nodes import HALVES, calls_of
+from pipeline.frontend.writes import Writes
 
 _TARGETS = (
     torch.nn.functional.scaled_dot_product_attention,
@@ -32,14 +33,14 @@ def simplify_attention(graph: Graph, is_exported: bool = False) -> bool:
     """Returns whether the graph has changed."""
     calls = calls_of(graph, *_TARGETS)
     # A user who names the kernel may have named one that cannot take the new arguments.
-    if not calls or any(_name(node) == "_sdpa_kernel" for node in graph.nodes):
+    if not calls or any(name_of(node) == "_sdpa_kernel" for node in graph.nodes):
         return False
-    mutations = Mutations(graph)
-    pattern_of = cache(partial(masks.pattern_of, mutations=mutations))
-    return any([_simplify(call, pattern_of, mutations, is_exported) for call in calls])
+    writes = Writes(graph, inputs_may_overlap=True)
+    pattern_of = cache(partial(masks.pattern_of, writes=writes))
+    return any([_simplify(call, pattern_of, writes, is_exported) for call in calls])
 
 
-def _simplify(call: Node, pattern_of: Callable, mutations: Mutations, is_exported: bool) -> bool:
+def _simplify(call: Node, pattern_of: Callable, writes: Writes, is_exported: bool) -> bool:
     given: dict[str, Any] = {**dict(zip(_PARAMETERS, call.args)), **call.kwargs}
     operands = [given.get(name) for name in _PARAMETERS[:4]]
     if not all(is_plain(fake_of(x)) for x in (call, *operands) if x is not None):
@@ -48,14 +49,14 @@ def _simplify(call: Node, pattern_of: Callable, mutations: Mutations, is_exporte
         return False
     order, mask = None, given.get("attn_mask")
     # An exported program enforces the traced strides when it runs.
-    needs_layout = not is_exported and not _forgets_layout(call, mutations)
+    needs_layout = not is_exported and not _forgets_layout(call, writes)
     if needs_layout and (order := _order(fake_of(call))) is None:
         return False
     changes: dict[str, Any] = {}
     if mask is not None and (pattern := pattern_of(mask)):
         changes = {"attn_mask": None, "is_causal": pattern is masks.Pattern.CAUSAL}
     if not is_exported:
-        changes |= _grouped(call, given | changes, mutations)
+        changes |= _grouped(call, given | changes, writes)
     if not changes:
         return False
     given |= changes
@@ -65,16 +66,12 @@ def _simplify(call: Node, pattern_of: Callable, mutations: Mutations, is_exporte
     return True
 
 
-def _name(node: Node) -> str:
-    return str(getattr(packet_of(node), "__name__", node.target))
-
-
 # Grouped heads
 
 
-def _grouped(call: Node, given: dict[str, Any], mutations: Mutations) -> dict[str, Any]:
+def _grouped(call: Node, given: dict[str, Any], writes: Writes) -> dict[str, Any]:
     """The arguments that replace repeated keys and values, if a fused kernel takes them."""
-    key, value = (_before_repeating(given[name], mutations) for name in ("key", "value"))
+    key, value = (_before_repeating(given[name], call, writes) for name in ("key", "value"))
     if key is None or value is None or given.get("enable_gqa", False) is not False:
         return {}
     q, k, v, mask = map(fake_of, (given["query"], key, value, given.get("attn_mask")))
@@ -110,15 +107,17 @@ def _takes_groups(q: Any, k: Any, v: Any, dtype: torch.dtype, is_causal: Any) ->
     )
 
 
-def _before_repeating(node: Any, mutations: Mutations) -> Node | None:
+def _before_repeating(node: Any, call: Node, writes: Writes) -> Node | None:
     """The tensor of which `node` holds each head several times in a row."""
     if fake_of(node).ndim != 4 or not node.args or not isinstance(source := node.args[0], Node):
         return None
-    if _name(node) == "repeat_interleave":
+    first = node  # of the steps that repeat it
+    if name_of(node) == "repeat_interleave":
         given = {**dict(zip(("input", "repeats", "dim"), node.args)), **node.kwargs}
         is_repeat = isinstance(given.get("repeats"), int) and given.get("dim") in (1, -3)
-    elif _name(node) in ("reshape", "view", "flatten") and _name(source) == "expand":
-        wide, source = fake_of(source), _without_new_axis(source.args[0])
+    elif name_of(node) in ("reshape", "view", "flatten") and name_of(source) == "expand":
+        first = source.all_input_nodes[0]
+        wide, source = fake_of(source), _without_new_axis(first)
         is_repeat = source is not None and wide.ndim == 5
         is_repeat = is_repeat and _same(wide.shape[:2] + wide.shape[3:], fake_of(source).shape)
     else:
@@ -126,33 +125,30 @@ def _before_repeating(node: Any, mutations: Mutations) -> Node | None:
     if not is_repeat or not is_plain(heads := fake_of(source)) or heads.ndim != 4:
         return None
     ends = [[x.size(0), *x.shape[2:]] for x in (heads, fake_of(node))]
-    if not _same(*ends) or heads.dtype != fake_of(node).dtype or mutations.may_change(node):
+    if not _same(*ends) or heads.dtype != fake_of(node).dtype or writes.writers(node):
         return None
     has_other_uses = any(user.target not in _TARGETS for user in node.users)
     if has_other_uses or heads.requires_grad != fake_of(node).requires_grad:
         return None
-    # A cache may be written before it is repeated, but not between that and attention.
-    return None if mutations.may_change(source) and _writes_between(node) else source
+    # A cache may be written before it is repeated, but not until attention has last read it.
+    if not fake_of(call).requires_grad:
+        return None if writes.may_change([source], after=first, before=call) else source
+    # The backward pass reads it too, by when the caller may have written to a cache of its own.
+    is_cache = writes.is_from_outside(source) and not heads.requires_grad
+    return None if is_cache or writes.may_change([source], after=first) else source
 
 
 def _without_new_axis(node: Any) -> Any:
     """`x`, if `node` is `x[:, :, None]`."""
     if not node.args or not isinstance(node.args[0], Node):
         return None
-    if _name(node) == "unsqueeze":
+    if name_of(node) == "unsqueeze":
         return node.args[0] if (*node.args[1:], *node.kwargs.values()) in ((2,), (-3,)) else None
     index = node.args[1] if node.target is operator.getitem else None
     whole = slice(None)
     if not isinstance(index, tuple) or index[:3] != (whole, whole, None):
         return None
     return node.args[0] if all(item in (whole, ...) for item in index[3:]) else None
-
-
-def _writes_between(repeat: Node) -> bool:
-    node, last = repeat.next, max(repeat.users)
-    while node is not last and _name(node) in (*_HARMLESS, "item", "size"):
-        node = node.next
-    return node is not last
 
 
 def _same(a: Any, b: Any) -> bool:
@@ -198,11 +194,11 @@ def _restore(call: Node, order: list[int] | None, is_packed: bool) -> None:
         user.replace_input_with(call, result)
 
 
-def _forgets_layout(node: Node, mutations: Mutations) -> bool:
+def _forgets_layout(node: Node, writes: Writes) -> bool:
     """Whether every use is made contiguous first, in a tensor that stays as it is."""
     return all(
-        (_name(user) in ("transpose", "permute") and _forgets_layout(user, mutations))
-        or (_name(user) == "contiguous" and not user.kwargs and not mutations.may_change(user))
+        (name_of(user) in ("transpose", "permute") and _forgets_layout(user, writes))
+        or (name_of(user) == "contiguous" and not user.kwargs and not writes.writers(user))
         for user in node.users
     )
 
@@ -211,7 +207,7 @@ def _erase_unused(operands: list[Any], pure: list[Node]) -> None:
     """Saves tracing them. Dynamo's graph has effects, so only what is known to be pure may go."""
     dead = set(pure)
     for node in operands[1:3]:
-        while isinstance(node, Node) and _name(node) in _HARMLESS and node.args:
+        while isinstance(node, Node) and name_of(node) in _HARMLESS and node.args:
             dead.add(node)
             node = node.args[0]
     for node in sorted(dead, reverse=True):

@@ -12,9 +12,17 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true as proved
 
-from pipeline.frontend.editing import insert, is_plain, is_random, packet_of, replace, results
+from pipeline.frontend.editing import (
+    fake_of,
+    insert,
+    is_plain,
+    is_random,
+    packet_of,
+    replace,
+    results,
+)
 from pipeline.frontend.registry import aten, prims, rule_for
-from pipeline.frontend.rewrites.nodes import HALVES, calls_of, emit, fake_of
+from pipeline.frontend.rewrites.nodes import HALVES, calls_of, emit
 from pipeline.frontend.rewrites.training import batch_normalized
 from pipeline.frontend.strides import channels_last
 

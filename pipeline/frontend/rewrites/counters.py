@@ -4,14 +4,20 @@ from torch.fx import Graph, Node
 
 from pipeline.frontend.registry import aten
 from pipeline.frontend.rewrites.nodes import calls_of
+from pipeline.frontend.writes import Writes
 
 
 def gather_counters(graph: Graph) -> None:
     copies = calls_of(graph, aten.copy_.default)
+    if not copies:
+        return
+    writes = Writes(graph)
     for copy in copies:
         counter, update = copy.args[:2]
         if not isinstance(update, Node) or update.target is not aten.add.Tensor:
             continue
         is_own = update.all_input_nodes == [counter] and list(update.users) == [copy]
-        if is_own and update.all_input_nodes[0].op == "placeholder" and update < copies[0]:
+        if not is_own or update.all_input_nodes[0].op != "placeholder" or update > copies[0]:
+            continue
+        if not writes.may_change(update.all_input_nodes, after=update, before=copies[0]):
             copies[0].prepend(update)

@@ -9,9 +9,9 @@ from torch.fx import GraphModule, Node
 
 from pipeline import torch_private
 from pipeline.frontend.calls import is_library
-from pipeline.frontend.editing import is_plain
+from pipeline.frontend.editing import fake_of, is_plain
 from pipeline.frontend.rewrites import evaluation
-from pipeline.frontend.rewrites.nodes import fake_of, is_view, readers
+from pipeline.frontend.rewrites.nodes import is_view, readers
 
 _MOST_BYTES = 1 << 20  # that one constant keeps allocated
 

@@ -10,8 +10,9 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from pipeline import torch_private
+from pipeline.frontend.editing import fake_of
 from pipeline.frontend.rewrites import affine, evaluation
-from pipeline.frontend.rewrites.nodes import Mutations, fake_of
+from pipeline.frontend.writes import Writes
 
 # Added to a score, anything up to this leaves it a weight of exactly zero.
 _DROPS = -1e38
@@ -22,11 +23,11 @@ class Pattern(Enum):
     CAUSAL = auto()
 
 
-def pattern_of(mask: Node, mutations: Mutations) -> Pattern | None:
+def pattern_of(mask: Node, writes: Writes) -> Pattern | None:
     """By analysis if that decides it, which is quick and holds at any size, or by evaluation."""
     try:
         steps = evaluation.recipe(mask)
-        if any(map(mutations.may_change, steps)):
+        if any(map(writes.writers, steps)):
             return None
         if isinstance(fact := _analysed(steps), affine.Choice):
             return _pattern_of_fact(fact)

@@ -1,6 +1,5 @@
 """Reads and extends FX graphs, both Dynamo's and ATen ones, by their fake tensors."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,16 +7,10 @@ import torch
 from torch.fx import Graph, Node, map_arg
 
 from pipeline import torch_private
-from pipeline.frontend.editing import insert, is_plain, packet_of
+from pipeline.frontend.editing import fake_of, insert, is_plain, packet_of
 from pipeline.frontend.registry import rule_for
 
 HALVES = (torch.float16, torch.bfloat16)
-
-
-def fake_of(node: Any) -> Any:
-    if not isinstance(node, Node):
-        return node
-    return node.meta.get("example_value", node.meta.get("val"))
 
 
 def calls_of(graph: Graph, *targets: Any) -> list[Node]:
@@ -61,33 +54,3 @@ def readers(node: Node) -> Iterator[Node]:
 def is_fused(node: Node) -> bool:
     """Whether only our kernels read an ATen node, which then needs no memory of its own."""
     return all(rule_for(reader.target) for reader in readers(node))
-
-
-class Mutations:
-    """Which tensors of a graph that is not yet functional are changed in place, at any time."""
-
-    def __init__(self, graph: Graph) -> None:
-        self._aliases: dict[torch.UntypedStorage, list[Node]] = defaultdict(list)
-        for node in graph.nodes:
-            if is_plain(fake_of(node)):
-                self._aliases[fake_of(node).untyped_storage()].append(node)
-
-    def may_change(self, node: Node) -> bool:
-        if not is_plain(fake_of(node)):
-            return False
-        return any(
-            torch_private.was_written(fake_of(alias)) or any(map(_may_write, alias.users))
-            for alias in self._aliases[fake_of(node).untyped_storage()]
-        )
-
-
-def _may_write(user: Node) -> bool:
-    """Whether a node could write to its operand and leave no count of it."""
-    if user.op == "call_module" or torch_private.higher_order_name(user.target):
-        return True
-    overloads = [user.target]
-    if hasattr(user.target, "overloads"):
-        overloads = [getattr(user.target, name) for name in user.target.overloads()]
-    is_custom = [getattr(op, "namespace", "aten") != "aten" for op in overloads]
-    written = (torch_private.written_arguments(op, user.args, user.kwargs) for op in overloads)
-    return any(is_custom) and any(written)

@@ -8,9 +8,9 @@ import torch
 from torch.fx import Graph, Node
 
 from pipeline.frontend.builder import Builder
-from pipeline.frontend.editing import insert, is_plain, results
+from pipeline.frontend.editing import fake_of, insert, is_plain, results
 from pipeline.frontend.registry import aten, rule
-from pipeline.frontend.rewrites.nodes import calls_of, emit, fake_of
+from pipeline.frontend.rewrites.nodes import calls_of, emit
 from pipeline.frontend.rules import norms
 from pipeline.frontend.tensor import Tensor
 

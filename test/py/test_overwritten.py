@@ -1,0 +1,171 @@
+"""Training steps in which a tensor is overwritten between its use and the backward pass."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import check_steps
+from torch.utils.checkpoint import checkpoint
+
+import pipeline
+
+
+@pytest.fixture
+def randn(device):
+    return lambda *shape, grad=False: torch.randn(shape, device=device, requires_grad=grad)
+
+
+def used_then_updated(x, count):
+    y = x * (count + 1)
+    count.add_(1)
+    return y
+
+
+def updated_then_used(x, count):
+    count.add_(1)
+    return torch.sin(x * count.clone())
+
+
+def updated_through_views(x, count):
+    y = (x * (count[1].expand(4) + 1)).sin() * count[::2].exp().sum()
+    count[1:].mul_(2)
+    return y
+
+
+def updated_unseen(x, count):
+    y = x * count.cos()
+    count.data.add_(1)
+    return y
+
+
+def updated_after_a_checkpoint(x, count):
+    y = checkpoint(lambda x, scale: (x * scale).sin(), x, count * 2, use_reentrant=False)
+    torch._foreach_add_([count], 1)
+    return y
+
+
+def replaced(x, count):
+    y = x * (count + 1)
+    count.data = count * 3
+    return y
+
+
+class CountsBothWays(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, count):
+        ctx.count = count
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, grad):
+        ctx.count.add_(1)
+        return grad * 2, None
+
+
+def updated_in_both_passes(x, count):
+    return CountsBothWays.apply(used_then_updated(x, count), count)
+
+
+@pytest.mark.parametrize(
+    ("fn", "dynamic", "calls"),
+    [
+        *(
+            (fn, dynamic, 2)
+            for fn in (used_then_updated, updated_through_views)
+            for dynamic in (False, True)
+        ),
+        *((fn, False, 2) for fn in (updated_then_used, updated_unseen, updated_after_a_checkpoint)),
+        (replaced, False, 2),
+        (updated_in_both_passes, False, 1),
+    ],
+)
+def test_gradients_use_a_buffer_as_it_was(randn, fn, dynamic, calls):
+    def steps(fn):
+        x, buffer = randn(3, 4, grad=True), randn(4)
+        ys = [fn(x, buffer) for _ in range(calls)]
+        sum(ys).sum().backward()
+        return ys, buffer, x.grad
+
+    check_steps(steps, fn, dynamic=dynamic, fallback="allow" if fn is replaced else "error")
+
+
+def test_a_memory_budget_of_nothing_saves_the_old_value(randn):
+    def steps(fn):
+        x = randn(3, 4, grad=True)
+        return torch.autograd.grad(fn(x, randn(4)).sum(), x)
+
+    with torch._functorch.config.patch(activation_memory_budget=0.0):
+        check_steps(steps, used_then_updated)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda hidden, weight: F.silu(hidden, inplace=True) * weight,
+        lambda hidden, weight: hidden.mul_(weight).sum(),
+        lambda hidden, weight: hidden.add_(weight).relu_(),
+        lambda hidden, weight: hidden[1:].mul_(weight).t(),
+        lambda hidden, weight: hidden.t().sin_().t() * weight,
+    ],
+)
+@pytest.mark.parametrize("is_view", [False, True])
+def test_an_update_of_an_input_that_needs_a_gradient(randn, fn, is_view):
+    def steps(fn):
+        x, weight = randn(3, 4, grad=True), randn(4, grad=True)
+        whole = x * 2
+        y = fn(whole[1:] if is_view else whole, weight)
+        (y.sum() + whole.square().sum()).backward()
+        return y, whole, x.grad, weight.grad
+
+    check_steps(steps, fn)
+
+
+def test_a_weight_that_is_clamped_in_the_forward_pass(randn):
+    def fn(x, weight):
+        with torch.no_grad():
+            weight.mul_(0.5).clamp_(-0.4, 0.4)
+        return (x * weight).sin()
+
+    def steps(fn):
+        x, weight = randn(3, 4, grad=True), torch.nn.Parameter(randn(4))
+        return torch.autograd.grad(fn(x, weight).sum(), (x, weight)), weight
+
+    check_steps(steps, fn)
+
+
+def test_autograd_sees_a_write_to_a_weight_that_was_saved_as_a_view(randn):
+    weight = randn(4, 4)
+    y = pipeline.compile(F.linear, fullgraph=True)(randn(3, 4, grad=True), weight)
+    weight.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
+def attend(q, k, v):
+    return F.scaled_dot_product_attention(q, k.repeat_interleave(2, 1), v.repeat_interleave(2, 1))
+
+
+def test_grouped_attention_trains_when_the_cache_is_written_after_it(randn):
+    def fn(q, keys, values, new):
+        y = attend(q, keys, values)
+        keys.copy_(new)
+        return y
+
+    def steps(fn):
+        q, keys, values, new = randn(1, 4, 4, 8, grad=True), *(randn(1, 2, 4, 8) for _ in range(3))
+        y = fn(q, keys, values, new)
+        y.square().sum().backward()
+        return y, keys, q.grad
+
+    check_steps(steps, fn)
+
+
+def test_grouped_attention_trains_when_the_keys_are_scaled_after_it(randn):
+    def fn(q, k, v):
+        k = k.tanh() + 1
+        return attend(q, k, v).square().sum() + k.mul_(3).sum()
+
+    def steps(fn):
+        inputs = [randn(1, heads, 4, 8, grad=True) for heads in (4, 2, 2)]
+        return torch.autograd.grad(fn(*inputs), inputs)
+
+    check_steps(steps, fn)
