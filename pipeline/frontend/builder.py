@@ -33,6 +33,8 @@ class Builder:
         self.node: Any = None  # the current op's FX node
         self.destinations: list[Placed] = []  # what `allocate` and `writable` gave this op
         self.given_stream: tuple[Tensor, int] | None = None  # overrides `stream`
+        # Each with its indices and their limits, and whether negative ones count from the end.
+        self.checked_gathers: list[tuple[Tensor, list[tuple[Tensor, Expr]], bool]] = []
         self._seed: Tensor | None = None
         self._streams = 0
         self._constants: dict[tuple[Any, ...], Tensor] = {}
@@ -186,6 +188,16 @@ class Builder:
         The assertion can share the kernel of an op that has its shape and reads the same data.
         """
         self.ir.op("graph.assert", [condition.value], [], {"message": failure})
+
+    def require_on_host(self, margin: Expr, failure: str) -> None:
+        """Has each call check that `margin` is not negative, unless that is proved."""
+        if not self.bounds.nonnegative(margin):
+            arguments = [[{"expr": str(symbolic.maximum(margin + 1, 0))}, failure], {}]
+            attributes = {"target": "aten._assert_scalar.default", "kind": "host"}
+            empty: dict[str, Any] = {"writes": [], "aliases": []}
+            self.ir.op(
+                "host.call", [], [], attributes | empty | {"arguments": json.dumps(arguments)}
+            )
 
     # Memory. A rule raises UnsupportedError before it changes any, and may return a `Placed`.
 

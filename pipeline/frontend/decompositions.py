@@ -21,7 +21,6 @@ _OPS = [
     *(aten.isin, aten.ldexp, aten.mvlgamma, aten.rrelu_with_noise_backward),
     *(aten._chunk_cat, aten.as_strided_copy, aten.block_diag, aten.channel_shuffle, aten.rot90),
     *(aten.affine_grid_generator, aten.grid_sampler_2d, aten.col2im, aten.im2col),
-    *(aten.max_unpool2d, aten.max_unpool3d),
     *(aten.multi_margin_loss, aten.multilabel_margin_loss_forward),
     *(aten.soft_margin_loss, aten.soft_margin_loss_backward),
 ]
@@ -30,6 +29,11 @@ _OPS = [
 def _unique(x: Any, sorted: bool = True, return_inverse: bool = False) -> Any:
     """Tracing takes this op's size from a run on zeros, but knows that `_unique2`'s is unknown."""
     return aten._unique2(x, sorted, return_inverse)[:2]
+
+
+def _check_status(status: Any, name: str, is_matrix: bool) -> None:
+    """Tracing drops this op, which has no result, but keeps an assertion."""
+    aten._assert_async.msg((status == 0).all(), f"{name} failed on a singular or indefinite matrix")
 
 
 def decompositions() -> dict[Any, Callable[..., Any]]:
@@ -42,5 +46,6 @@ def _own_decompositions() -> dict[Any, Callable[..., Any]]:
     """A rule wins over a decomposition."""
     table = get_decompositions(_OPS)
     table[aten._unique.default] = _unique
+    table[aten._linalg_check_errors.default] = _check_status
     kept = (op for op in table if rule_for(op) is None)
     return {op: partial(decomposed, op, table[op]) for op in kept} | AMENDED

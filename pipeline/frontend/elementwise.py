@@ -102,6 +102,10 @@ def weighted(x: Tensor, weight: Tensor | None) -> Tensor:
     return x if weight is None else x * weight.to(x.dtype)
 
 
+def is_probability(x: Tensor) -> Tensor:
+    return (x >= 0) & (x <= 1)
+
+
 def reciprocal_of(g: Builder, number: Operand, dtype: torch.dtype) -> Tensor:
     """The factor that eager multiplies by in order to divide by `number`."""
     if isinstance(number, int | float):

@@ -27,8 +27,10 @@ from pipeline.frontend.editing import packet_of
 from pipeline.frontend.in_place import mark_in_place, writable
 from pipeline.frontend.memory import Layout, Placed, Storage
 from pipeline.frontend.registry import aten, rule_for
+from pipeline.frontend.rehearsal import rehearse
 from pipeline.frontend.symbols import Symbols, is_symbolic
 from pipeline.frontend.tensor import Tensor
+from pipeline.frontend.unused_indices import assert_unused_indices
 from pipeline.frontend.values import Values, is_strided, leaves, map_leaves, shares_memory
 from pipeline.torch_private import is_mutating
 
@@ -97,6 +99,7 @@ class Importer:
                 raise
             except Exception as failure:
                 raise self._internal_error(node, failure) from failure
+        assert_unused_indices(self.block, self.g)
         ir.put(self.function, symbols=self.symbols.known, device=str(self.g.device))
         return Imported(self.module, self.constants.table, self.calls.reasons)
 
@@ -240,6 +243,7 @@ class Importer:
         g.out = map_leaves(fake, lambda x: self.values.layout(x) if is_strided(x) else None)
         g.node, g.in_place, g.destinations = node, node.meta.get("in_place", False), []
         outs = leaves(g.out)
+        rehearse(g, node)
         if all(out is not None and 0 in out.shape for out in outs):
             return map_leaves(g.out, lambda out: g.full(out.shape, 0, out.dtype))
         args, kwargs = map_leaves((args, kwargs), self._rule_argument)
@@ -247,8 +251,8 @@ class Importer:
 
     def _apply_rule(self, node: Node, fake: Any) -> Any:
         result = self._run_rule(node, fake)
-        if result is None:
-            return None
+        if result is None or fake is None:
+            return result
         if not isinstance(fake, list | tuple):
             return self._place(result, self.g.out)
         return [self._place(*pair) for pair in zip(result, self.g.out, strict=True)]

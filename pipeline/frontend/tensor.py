@@ -122,7 +122,12 @@ class Tensor:
     ) -> Tensor:
         """A view whose `index` also names `i0, i1, ...`: `indices`, each with its limit."""
         operands, attributes = self.g.indexing(index, indices, policy)
-        return self.g.op("gather", [self, *operands], shape, self.dtype, **attributes)
+        result = self.g.op("gather", [self, *operands], shape, self.dtype, **attributes)
+        if policy != "clamp":
+            limits = (symbolic.expr(limit) for _, limit in indices)
+            held = (Tensor(self.g, x.value, x.shape, x.dtype) for x in operands)
+            self.g.checked_gathers.append((result, list(zip(held, limits)), policy == "wrap"))
+        return result
 
     def expand(self, shape: Shape) -> Tensor:
         if tuple(shape) == self.shape:
@@ -187,7 +192,7 @@ class Tensor:
             neutral = dtypes.identity(self.dtype, kind)
             return self.g.full(self.reduced_shape(reduced), neutral, self.dtype)
         if count == 1:
-            return self
+            return self.from_zero().to(self.dtype) if kind == "sum" else self
         wide = self.accumulator()
         # Broadcast along a row, an unrolled reduction is recomputed for each of its elements.
         most = UNROLLED_REDUCTION // (2 if self.ndim - 1 in reduced and not final else 1)
@@ -198,7 +203,11 @@ class Tensor:
             pieces = [p.narrow(dim, at, 1) for p in pieces for at in range(int(self.shape[dim]))]
         while len(pieces) > 1:
             pieces = [*pieces[2:], pieces[0].apply(COMBINES[kind], pieces[1])]
-        return pieces[0].to(self.dtype)
+        return (pieces[0].from_zero() if kind == "sum" else pieces[0]).to(self.dtype)
+
+    def from_zero(self) -> Tensor:
+        """This as a sum that began with 0, as eager's do, and so is never -0.0."""
+        return self.widen() + 0 if self.dtype.is_floating_point else self
 
     def sum(self, dims: int | Iterable[int] | None) -> Tensor:
         return self.reduce("sum", dims)

@@ -29,7 +29,8 @@ def amended_tracing() -> Iterator[None]:
 def _python_kernels() -> dict[Any, dict[str, Callable[..., Any] | None]]:
     above_autograd = ("Autograd", "CompositeImplicitAutograd")
     kernels: dict[Any, dict[str, Callable[..., Any] | None]] = {
-        aten.dropout.default: dict.fromkeys(above_autograd, _dropout)
+        aten.dropout.default: dict.fromkeys(above_autograd, _dropout),
+        aten.one_hot.default: dict.fromkeys(above_autograd, _one_hot),
     }
     # Upsampling stays one op. PyTorch would trace it as gathers, and its gradient as atomics.
     for name in MODES:
@@ -43,6 +44,14 @@ def _python_kernels() -> dict[Any, dict[str, Callable[..., Any] | None]]:
 def _dropout(x: torch.Tensor, p: float, train: bool) -> torch.Tensor:
     """Where nothing is dropped, eager gives `x` itself. Tracing's copy would miss later writes."""
     return aten.native_dropout(x, p, train)[0] if train and p != 0 else x
+
+
+def _one_hot(labels: torch.Tensor, classes: int = -1) -> torch.Tensor:
+    """As eager does it. Tracing's comparison with `arange` would take any label."""
+    if guard_or_false(classes == -1):
+        classes = labels.max().item() + 1  # type: ignore[assignment]
+    torch_private.check(labels.dtype == torch.int64, lambda: "one_hot takes labels of type int64")
+    return labels.new_zeros([*labels.shape, classes]).scatter(-1, labels.unsqueeze(-1), 1)
 
 
 def _upsample(op: Any, x: torch.Tensor, size: Any, *settings: Any) -> torch.Tensor:
@@ -160,6 +169,7 @@ AMENDED: dict[Any, Callable[..., Any]] = {
     aten.put.default: _guard_put,
     aten.roll.default: _roll,
     aten.dropout.default: _dropout,
+    aten.one_hot.default: _one_hot,
     aten.nll_loss2d_forward.default: _guard_nll_loss2d,
     **{op.default: _guard_index_put for op in _INDEX_PUTS},
     **{op.default: _guard_slices for op in _SLICE_WRITES},

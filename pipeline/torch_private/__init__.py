@@ -31,6 +31,7 @@ from torch._prims_common import suggest_memory_format as suggest_memory_format
 from torch._subclasses import functional_tensor
 from torch._subclasses.fake_tensor import unset_fake_temporarily as unset_fake_temporarily
 from torch.utils import _pytree
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._sympy.printers import PythonPrinter
 
 # In torch 2.11, export copies PyTorch's own deprecated class, and so warns of what no user did.
@@ -121,6 +122,17 @@ def written_arguments(target: Any, args: Any, kwargs: Any) -> list[Any]:
         for number, argument in enumerate(target._schema.arguments)
         if argument.alias_info and argument.alias_info.is_write
     ]
+
+
+def argument_names(op: Any) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]
+
+
+@contextmanager
+def untraced() -> Iterator[None]:
+    """A context in which ops run eager's own kernels, even while a graph is being compiled."""
+    with _disable_current_modes(), torch._C._DisablePythonDispatcher(), disable_autocast():
+        yield
 
 
 def result_count(op: Any) -> int:

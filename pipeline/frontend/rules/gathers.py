@@ -13,7 +13,6 @@ from pipeline.frontend.positions import (
     by_flat_index,
     by_indices,
     by_slice,
-    checked,
 )
 from pipeline.frontend.registry import aten, rule
 from pipeline.frontend.rules.scans import running
@@ -82,6 +81,8 @@ def searchsorted(
 ) -> Tensor:
     """Bisects with the probes that eager makes, which matters where the sequence holds a NaN."""
     dtype, shape, length = _search_type(sequence, values), g.out.shape, sequence.shape[-1]
+    if sorter is not None:
+        g.require((sorter >= 0) & (sorter < length), "a sorter's index out of range")
     values = g.tensor(values, dtype).widen()
     index = [*position(sequence.ndim - 1), FIRST_INDEX]
     low, high = g.tensor(0, torch.int64), g.tensor(length, torch.int64)
@@ -99,8 +100,11 @@ def searchsorted(
 def repeat_interleave(g: Builder, repeats: Tensor, output_size: Any = None) -> Tensor:
     """The number of the run that each position falls in."""
     ends = running("sum", repeats.to(torch.int64), 0)
+    is_last = g.iota(repeats.shape, position(1)[0]).eq(repeats.shape[0] - 1)
+    valid = (repeats >= 0) & (~is_last | ends.eq(g.out.shape[0]))
+    g.require(valid, "repeats that are negative or do not add up to output_size")
     run = searchsorted(g, ends, g.iota(g.out.shape, position(1)[0]), right=True)
-    return checked(run, repeats.shape[0])
+    return run.minimum(repeats.shape[0] - 1)
 
 
 @rule(aten.bucketize)

@@ -8,7 +8,7 @@ from pipeline import symbolic
 from pipeline.dialects.graph import position
 from pipeline.frontend import dtypes
 from pipeline.frontend.builder import Builder
-from pipeline.frontend.elementwise import weighted
+from pipeline.frontend.elementwise import is_probability, weighted
 from pipeline.frontend.positions import FIRST_INDEX, coordinate, replaced
 from pipeline.frontend.registry import aten, rule
 from pipeline.frontend.tensor import Operand, Tensor
@@ -91,6 +91,7 @@ def binary_cross_entropy(
     g: Builder, x: Tensor, target: Tensor, weight: Tensor | None = None, reduction: int = MEAN
 ) -> Tensor:
     x, target = _computed(g, x, target)
+    g.require(is_probability(x) & is_probability(target), "an input or a target outside [0, 1]")
     log_yes, log_no = x.apply("log").maximum(-100), (-x).apply("log1p").maximum(-100)
     return _reduced(weighted((target - 1) * log_no - target * log_yes, weight), reduction)
 

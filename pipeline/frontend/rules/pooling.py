@@ -11,6 +11,7 @@ import torch
 
 from pipeline import symbolic
 from pipeline.dialects.graph import position
+from pipeline.errors import UnsupportedError
 from pipeline.frontend import dtypes
 from pipeline.frontend.builder import Builder
 from pipeline.frontend.positions import coordinate, with_trailing
@@ -71,7 +72,7 @@ class Windows:
         return terms[0].reduce(kind, dims).squeeze(dims)
 
     def sum(self, x: Tensor) -> Tensor:
-        return self.combine("sum", lambda tap: self.read(x, tap, 0))
+        return self.combine("sum", lambda tap: self.read(x, tap, 0)).from_zero()
 
 
 @dataclass(frozen=True)
@@ -260,6 +261,8 @@ def avg_pool(
     count_padding: bool = True,
     divisor: int | None = None,
 ) -> Tensor:
+    if divisor == 0:
+        raise UnsupportedError("a divisor of 0")
     pools, pooled = _sliding(rank, kernel, stride, padding), g.out.shape
     total = _windows(pools, x, pooled).sum(x.widen())
     return _divided(total, divisor or _counts(pools, x, pooled, count_padding))

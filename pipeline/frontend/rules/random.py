@@ -11,7 +11,7 @@ from pipeline.dialects.graph import position
 from pipeline.errors import UnsupportedError
 from pipeline.frontend import dtypes
 from pipeline.frontend.builder import Builder
-from pipeline.frontend.elementwise import fma, known
+from pipeline.frontend.elementwise import fma, is_probability, known
 from pipeline.frontend.positions import has_distinct_elements
 from pipeline.frontend.registry import aten, rule
 from pipeline.frontend.tensor import Operand, Tensor
@@ -107,6 +107,8 @@ def rand(g: Builder, like: Any, **settings: Any) -> Tensor:
 @rule(aten.normal.float_float)
 def normal(g: Builder, mean: Operand, std: Any = 1.0, *_: Any, **settings: Any) -> Tensor:
     _require(g.out.dtype.is_floating_point and (isinstance(std, Tensor) or std >= 0), settings)
+    if isinstance(std, Tensor):
+        g.require((std.widen() >= 0).expand(g.out.shape), "a standard deviation below 0")
     return _gaussian(g, mean, std)
 
 
@@ -177,6 +179,7 @@ def bernoulli(g: Builder, x: Tensor, chance: Any = None, **settings: Any) -> Ten
         return _happens(g, chance)
     _require(chance.dtype.is_floating_point, settings)
     chance = chance.widen()
+    g.require(is_probability(chance).expand(g.out.shape), "a probability outside [0, 1]")
     return _unit(g, chance.dtype) < chance
 
 

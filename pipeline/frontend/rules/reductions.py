@@ -114,7 +114,7 @@ def _variance_and_mean(x: Tensor, dim: Dims, correction: Operand | None) -> tupl
         return undefined, undefined
     center, squares = x.moments(dims)
     lost = g.tensor(1 if correction is None else correction, squares.dtype)
-    return squares / (g.tensor(x.count(dims), squares.dtype) - lost).maximum(0), center
+    return squares / (g.tensor(x.count(dims), squares.dtype) - lost).maximum(0), center.from_zero()
 
 
 @rule(aten.var.correction)

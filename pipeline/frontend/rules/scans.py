@@ -48,7 +48,10 @@ def _in_chunks(kind: str, x: Tensor, dim: int, chunk: int) -> Tensor:
 
 @rule(aten.cumsum.default)
 def cumsum(g: Builder, x: Tensor, dim: int, dtype: Any = None) -> Tensor:
-    return running("sum", x.to(g.out.dtype).accumulator(), dim)
+    x = x.to(g.out.dtype).accumulator()
+    # Eager begins with the first element, and not with 0, where it has one element or CUDA one row.
+    is_bare = x.ndim == 0 or (g.out.device.type == "cuda" and x.numel == x.shape[dim])
+    return running("sum", x if is_bare else x.from_zero(), dim)
 
 
 @rule(aten.cumprod.default)

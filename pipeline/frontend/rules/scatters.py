@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -221,6 +222,14 @@ def index_reduce(
     include_self: bool = True,
 ) -> Tensor:
     return _reduce(base, by_slice(base.shape, dim, index), source, reduce, include_self)
+
+
+@rule(aten.max_unpool2d.default, aten.max_unpool3d.default)
+def max_unpool(g: Builder, x: Tensor, indices: Tensor, size: Shape, *window: Any) -> Tensor:
+    shape, planes = g.out.shape, x.ndim - len(size)
+    place = by_flat_index(shape[planes:], indices)
+    picked = replace(place, index=[*position(planes), *place.index], policy="check")
+    return _combine(g.full(shape, 0, x.dtype), picked, x, "set")
 
 
 @rule(aten.embedding_dense_backward)

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from pipeline import ir, symbolic
 from pipeline.analysis.ranges import Ranges
 from pipeline.analysis.uniformity import Axes, Uniformity
+from pipeline.dialects.base import is_float
 from pipeline.passes.combiners import Arithmetic, State, combine, identity
 from pipeline.passes.indexing import build_guard, build_index, compare, conjunction
 from pipeline.passes.tile.layout import Binding, Layout, Piece, Schedule
@@ -354,7 +355,10 @@ class Emitter:
             and all(d.parts == 1 for d in dims)
         ):
             count = self._number(build, symbolic.product(dim.size for dim in dims), op.results[2])
-        scope.values.update(zip(op.results, finish(build, kind, partials, count)))
+        state = finish(build, kind, partials, count)
+        if kind == "sum" and is_float(ir.type_of(state[0])):  # it begins with 0, so is never -0.0
+            state = [Arithmetic(build)("add", state[0], 0)]
+        scope.values.update(zip(op.results, state))
 
     def _scan(self, scope: _Scope, op: ir.Op) -> State:
         """Dead lanes come after the live ones, so a scan needs no mask."""

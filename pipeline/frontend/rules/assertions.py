@@ -1,0 +1,17 @@
+"""Assertions on a tensor's value, which the device checks with no synchronisation."""
+
+import torch
+
+from pipeline.errors import UnsupportedError
+from pipeline.frontend.builder import Builder
+from pipeline.frontend.memory import Placed
+from pipeline.frontend.registry import aten, rule
+from pipeline.frontend.tensor import Tensor
+
+
+@rule(aten._assert_async)
+def assert_async(g: Builder, x: Placed, message: str = "a false value") -> list[Tensor]:
+    if x.numel != 1 or x.layout.device != g.device:
+        raise UnsupportedError("an operand that is not one element on the kernels' device")
+    g.require(x.to(torch.bool), message)
+    return []
