@@ -13,7 +13,7 @@ from pipeline import symbolic
 from pipeline.c_host.binaries import Binaries, copy_kernel
 from pipeline.c_host.expressions import literal, string
 from pipeline.c_host.sizes import Sizes
-from pipeline.c_host.support import is_contiguous
+from pipeline.c_host.support import is_contiguous, is_size_check
 from pipeline.c_host.weights import Weights
 from pipeline.c_host.workspace import Block, pack
 from pipeline.dialects.host import Buffer, declared_bounds
@@ -207,8 +207,12 @@ class _Generator:
             yield f"{{.{field} = {code}}}"
 
     def _call(self, step: Step) -> None:
-        """A matrix product. Its result starts as a copy of the term that it adds, if any."""
+        """A check, or a matrix product, whose result starts as a copy of any term that it adds."""
         args, kwargs = json.loads(step.attributes["arguments"])
+        if is_size_check(step):
+            holds = self.sizes.number(args[0]["expr"], step.place).code
+            self.body.append(f'if (!({holds}))\n    fail(c, "%s", {string(args[1])});')
+            return
         *added, a, b = (step.operands[item["operand"]] for item in args)
         (value,), beta = step.results, kwargs.get("beta", 1) if added else 0
         result = self.plan.buffer(value)

@@ -45,8 +45,16 @@ def refuse_unsupported(graph: CompiledGraph, state_count: int) -> None:
         raise UnsupportedError(f"the program cannot run from C:{listed}")
 
 
+def is_size_check(step: Step) -> bool:
+    """Whether a call asserts an expression of symbols, as `Builder.require_on_host` makes it."""
+    is_assertion = step.attributes["target"] == "aten._assert_scalar.default"
+    return is_assertion and step.attributes["arguments"].startswith('[[{"expr"')
+
+
 def _call_fault(graph: CompiledGraph, step: Step) -> str | None:
     target, place = step.attributes["target"], step.place or "an unknown line"
+    if is_size_check(step):
+        return None
     if target not in _PRODUCTS:
         return f"{target} at {place} needs PyTorch"
     result = graph.plan.buffer(step.results[0])

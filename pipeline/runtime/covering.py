@@ -3,6 +3,7 @@
 A host that cannot compile takes, for each launch, the first variant whose facts hold.
 """
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from math import gcd
@@ -67,10 +68,19 @@ def cover(plan: Plan, kernels: Iterable[Kernel], target: str) -> dict[str, list[
             else:
                 every = _covering_facts(kernel, plan, bounds)
                 cases[kernel.name] = [Case(facts, _variant(kernel, facts)) for facts in every]
+                for case in cases[kernel.name]:
+                    _forget_folders(case.variant)
             yield from (case.variant for case in cases[kernel.name])
 
     assemble(variants(), target)
     return cases
+
+
+def _forget_folders(variant: Variant) -> None:
+    """Binaries that may be given away name the author's files, but not where those lie."""
+    ttir = re.sub(r'"[^"\n]*/([^"/\n]*":\d+:\d+)', r'"\1', variant.ttir)
+    if ttir != variant.ttir:
+        variant.ttir, variant.binaries = ttir, {}
 
 
 def _variant(kernel: Kernel, facts: tuple[Facts, ...]) -> Variant:

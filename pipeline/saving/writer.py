@@ -2,7 +2,7 @@
 
 import math
 import operator
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 import safetensors.torch
@@ -163,5 +163,5 @@ def _step(step: Step) -> dict[str, Any]:
         "operands": step.operands,
         "results": step.results,
         "attributes": step.attributes,
-        "place": step.place,
+        "place": PurePath(step.place).name,
     }

@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 from helpers import check
 
 INF, NAN = math.inf, math.nan
@@ -82,3 +83,12 @@ def test_gradients(device, dtype):
 
     xs = [torch.randn(10, 33, device=device).to(dtype).requires_grad_() for _ in range(5)]
     check(fn, *xs, backward=True)
+
+
+@pytest.mark.parametrize("length", [1, 4, 64])
+def test_a_sum_of_negative_zeros_is_positive_zero(device, length):
+    def fn(x):
+        pooled = F.avg_pool1d(x, min(length, 2))
+        return x.sum(1), x.mean(1), x.sum(), x.nansum(1), x.cumsum(1), x.cumsum(0), pooled
+
+    check(fn, -torch.zeros(2, length, device=device), exact=True)

@@ -220,3 +220,17 @@ def test_gpt2_runs_in_a_new_process(tmp_path, capsys):
     assert not (tmp_path / "empty").exists()
     with capsys.disabled():
         print(f"\ngpt2, {(tmp_path / 'gpt2').stat().st_size >> 20} MiB: {done.stdout}")
+
+
+def test_a_saved_program_names_files_but_no_folder(device, tmp_path):
+    def function(x, index):
+        return (x[index] @ x.T).sin()
+
+    x, index = torch.randn(5, 8, device=device), torch.tensor([0, 4], device=device)
+    loaded = round_trip(pipeline.export(function, (x, index), options=STRICT), tmp_path)
+    with zipfile.ZipFile(tmp_path / "program") as file:
+        contents = b"".join(map(file.read, file.namelist()))
+    for folder in (Path(__file__).parent, Path.cwd(), Path(sys.prefix)):
+        assert bytes(folder) not in contents
+    line = function.__code__.co_firstlineno + 1
+    assert any(f"in index at test_saving.py:{line}" in kernel.ttir for kernel in loaded.kernels)
