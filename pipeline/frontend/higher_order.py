@@ -60,6 +60,13 @@ def describe_call(target: Any, args: Any, kwargs: Any, compile: Callable[[Any], 
     return Call(_runner(name, label), [structure, *leaves], {}, label, kind)
 
 
+def describe_triton_call(kwargs: Any) -> Call:
+    """How the host has Triton itself launch a user's kernel, in place."""
+    name = "triton_kernel_wrapper_mutation"
+    label, (leaves, structure) = f"higher_order.{name}", pytree.tree_flatten(((), kwargs))
+    return Call(_runner(name, label), [structure, *leaves], {}, label, "library")
+
+
 @cache
 def _runner(name: str, label: str) -> Callable[..., Any]:
     """One object for each label, since the table of constants gives an object one name."""

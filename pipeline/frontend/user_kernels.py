@@ -3,7 +3,8 @@
     new = functional(kwargs={"x": x, "out": out}, tensors_to_clone=["out"])["out"]
 
 becomes `new = writable(out)`, which is `out` itself where that is dead, and `launch(x, new)`.
-What cannot be launched so, such as a kernel with tensor descriptors, stays a call to Triton.
+What cannot be launched so, such as a kernel with tensor descriptors, is a call to Triton that
+writes in place too.
 """
 
 from collections.abc import Iterator
@@ -17,13 +18,14 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 from pipeline import symbolic, torch_private
 from pipeline.dialects import kern
 from pipeline.dialects.base import ELEMENT_BYTES
-from pipeline.frontend import dtypes
+from pipeline.frontend import dtypes, higher_order
 from pipeline.frontend.calls import Call, Constants
 from pipeline.frontend.editing import insert, replace, results
 from pipeline.frontend.in_place import writable
 from pipeline.frontend.memory import Placed
 from pipeline.frontend.symbols import Symbols, is_symbolic
-from pipeline.runtime.user_kernels import Config, UserKernel
+from pipeline.runtime import cuda
+from pipeline.runtime.user_kernels import Config, Pointer, UserKernel, can_launch, surveys
 from pipeline.symbolic import Expr
 from pipeline.targets import triton_private
 
@@ -52,6 +54,7 @@ def traceable(target: str, direct_calls: bool = False) -> Iterator[None]:
     with ExitStack() as stack:
         if not torch.cuda.is_available():
             stack.enter_context(triton_private.without_gpu(target))
+        stack.enter_context(torch_private.finding_kernels_writes(_written))
         if direct_calls:
             stack.enter_context(triton_private.redirected_launches(torch.library.wrap_triton))
         yield
@@ -78,29 +81,55 @@ def _configs(call: Any) -> tuple[Any, list[dict[str, Any]]]:
     ]
 
 
+def _surveys(call: Any, target: str) -> list[triton_private.Survey]:
+    """What each valid config does, whatever the values of the symbolic numbers."""
+    kernel, constants = torch_private.traced_triton_call(call)
+    function, configs = triton_private.split_autotuner(kernel)
+    constexprs = triton_private.constexpr_names(function)
+
+    def stand_in(name: str, value: Any) -> Any:
+        if isinstance(value, torch.Tensor | Placed):
+            kind, details = call["tma_descriptor_metadata"].get(name, (None, None))
+            return Pointer(value.dtype, tuple(map(int, details[0])) if kind else ())
+        if not is_symbolic(value):
+            return value
+        if name in constexprs or not value.node.expr.free_symbols:
+            return guard_scalar(value)
+        return {torch.SymInt: 3, torch.SymBool: True}.get(type(value), 0.5)
+
+    calls = ((constants | config | call["kwargs"]).items() for config in configs)
+    return surveys(function, [{k: stand_in(k, v) for k, v in each} for each in calls], target)
+
+
+def _written(call: Any) -> list[str] | None:
+    """PyTorch would look at the first config alone, and take every symbolic number to be 2."""
+    found = _surveys(call, triton_private.current_target())
+    return [n for n in call["kwargs"] if any(n in s.written for s in found)] if found else None
+
+
 def unwrap(graph: Graph, device: torch.device | None) -> None:
     """Like `higher_order.unwrap`, it leaves nodes that must not be removed as dead."""
     for node in _calls(graph):
-        if _is_launchable(node, device):
+        values = [source.meta["val"] for source in node.all_input_nodes]
+        tensors = [value for value in values if isinstance(value, torch.Tensor)]
+        if tensors and all(
+            t.device == device and dtypes.NAMES.get(t.dtype) in ELEMENT_BYTES for t in tensors
+        ):
             _unwrap(node)
 
 
-def _is_launchable(node: Any, device: torch.device | None) -> bool:
-    function, configs = _configs(node.kwargs)
-    values = [v.meta["val"] if isinstance(v, Node) else v for v in node.kwargs["kwargs"].values()]
-    tensors = [value for value in values if isinstance(value, torch.Tensor)]
-    given = [*node.kwargs["kwargs"].items(), *configs[0].items()]
+def _is_launchable(call: Any, device: torch.device) -> bool:
+    function, configs = _configs(call)
+    given = [item for keywords in (call["kwargs"], *configs) for item in keywords.items()]
     constexprs = triton_private.constexpr_names(function)
+    target = cuda.target_of(device.index) if device.type == "cuda" else "sm_90"
     return (
-        bool(tensors)
-        and all(t.device == device and dtypes.NAMES.get(t.dtype) in ELEMENT_BYTES for t in tensors)
-        and not any(isinstance(v, tuple | list) and name not in constexprs for name, v in given)
-        and not node.kwargs["tma_descriptor_metadata"]
-        and "make_tensor_descriptor" not in function.src
+        not any(isinstance(v, tuple | list) and name not in constexprs for name, v in given)
+        and not triton_private.is_gluon(function)
+        and not call["tma_descriptor_metadata"]
         and all(config.get("num_ctas", 1) == 1 for config in configs)
-        and not any(
-            {"ir_override", "launch_cooperative_grid"} & {*c, *dict(given)} for c in configs
-        )
+        and not {"ir_override", "launch_cooperative_grid"} & dict(given).keys()
+        and all(map(can_launch, _surveys(call, target)))
     )
 
 
@@ -114,7 +143,9 @@ def _unwrap(node: Any) -> None:
             owned[source] = insert(node, target, args, fakes[name])
     given = {k: owned.get(v, v) if isinstance(v, Node) else v for k, v in given.items()}
     call = insert(node, launch, tuple(owned.values()), None)
-    call.kwargs = {**node.kwargs, "kwargs": given}
+    call.kwargs = {k: v for k, v in node.kwargs.items() if k != "tensors_to_clone"} | {
+        "kwargs": given
+    }
     for name, pick in results(node):
         replace(pick, given[name])
     node.graph.erase_node(node)
@@ -133,6 +164,8 @@ def describe_call(written: Any, call: Any, symbols: Symbols, constants: Constant
     function, configs = _configs(call)
     given, constexprs = call["kwargs"], triton_private.constexpr_names(function)
     tensors = list({id(v): v for v in given.values() if isinstance(v, Placed)}.values())
+    if not _is_launchable(call, tensors[0].layout.device):
+        return higher_order.describe_triton_call(call)._replace(written=tuple(written))
     positions = {id(tensor): at for at, tensor in enumerate(tensors)}
     scalars: dict[Expr, str] = {}
 
@@ -160,6 +193,10 @@ def describe_call(written: Any, call: Any, symbols: Symbols, constants: Constant
         kern.Facts.of_size(symbols.bounds.hint(value)) if type == "index" else kern.Facts()
         for value, type in scalars.items()
     ]
+    keys = triton_private.tuning_keys(torch_private.traced_triton_call(call)[0])
+    sizes = [
+        numbers[key] for key in keys if isinstance(given.get(key), torch.SymInt) and key in numbers
+    ]
     kernel = UserKernel(
         function,
         (*(kern.pointer_type(dtypes.NAMES[t.dtype]) for t in tensors), *scalars.values()),
@@ -167,6 +204,7 @@ def describe_call(written: Any, call: Any, symbols: Symbols, constants: Constant
         tuple(Config(config | known, grid) for config, grid in zip(configs, grids, strict=True)),
         tuple(sorted({positions[id(tensor)] for tensor in written})),
         tuple(facts),
+        tuple(sizes),
     )
     # Layers that make the same call share a kernel. The text tells 1 from 1.0 and from True.
     earlier = (other for other in constants.table.values() if isinstance(other, UserKernel))

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 
 from pipeline import progress
-from pipeline.dialects.kern import ALIGNMENT, Facts
+from pipeline.dialects.kern import ALIGNMENT
 from pipeline.errors import InternalError, PipelineError
 from pipeline.runtime import cuda, tensors
-from pipeline.runtime.kernel import Kernel, Variant, assemble
+from pipeline.runtime.kernel import Kernel, Situation, Variant, assemble
 from pipeline.targets import cache
 from pipeline.targets.gpu import describe
 
@@ -39,31 +39,33 @@ class Tuner(set[Any]):
         """`owners` has, for each pointer among the `arguments`, a tensor on the same storage."""
         if cuda.is_capturing():
             return
-        kernel, facts = self.launches.kernel, self.launches.kernel.facts_for(arguments)
+        kernel = self.launches.kernel
+        situation = facts, _ = kernel.situation_of(arguments)
         with _lock:
-            if facts not in kernel.tuned:
+            if situation not in kernel.tuned:
                 try:
-                    best = self._best(facts, owners, arguments)
+                    best = self._best(situation, owners, arguments)
                 except torch.OutOfMemoryError:
                     log.info("%s is not tuned: there is no memory for the trials", kernel.name)
                     best = kernel.variant(facts)
                 if best is None:
                     return
-                kernel.variants[facts] = best
-                kernel.tuned.add(facts)
-                kernel.candidates.pop(facts, None)
+                kernel.tuned[situation] = best
+                if not kernel.keyed:
+                    kernel.variants[facts] = best
+                kernel.candidates.pop(situation, None)
             self.launches.pop(key, None)
             if len(self) >= _MOST_REMEMBERED:
                 self.clear()
             self.add(key)
 
     def _best(
-        self, facts: tuple[Facts, ...], owners: Sequence[torch.Tensor], arguments: Sequence[Any]
+        self, situation: Situation, owners: Sequence[torch.Tensor], arguments: Sequence[Any]
     ) -> Variant | None:
         kernel, device = self.launches.kernel, self.launches.device
-        if min(kernel.variant(facts).grid_for(arguments)) <= 0:
+        if min(kernel.variant_for(arguments).grid_for(arguments)) <= 0:
             return None
-        key, candidates = _key(kernel, facts, device), _candidates(kernel, facts, device)
+        key, candidates = _key(kernel, situation, device), _candidates(kernel, situation, device)
         if len(candidates) == 1:
             return next(iter(candidates.values()))
         _assemble(candidates.values(), device)
@@ -92,9 +94,10 @@ def prepare(kernels: Iterable[Kernel], device: int) -> None:
 
     def variants() -> Iterator[Variant]:
         for kernel in kernels:
-            if kernel.alternatives and kernel.example_facts not in kernel.tuned:
+            example = kernel.example_facts, ()
+            if kernel.alternatives and not kernel.keyed and example not in kernel.tuned:
                 progress.note(f"other schedules of {kernel.name}")
-                yield from _candidates(kernel, kernel.example_facts, device).values()
+                yield from _candidates(kernel, example, device).values()
 
     _assemble(variants(), device)
 
@@ -124,19 +127,22 @@ def _assemble(variants: Iterable[Variant], device: int) -> None:
         assemble(variants, cuda.target_of(device))
 
 
-def _key(kernel: Kernel, facts: tuple[Facts, ...], device: int) -> str:
-    return cache.key_of(_identity(kernel.variant(facts)), kernel.configs, cuda.name_of(device))
+def _key(kernel: Kernel, situation: Situation, device: int) -> str:
+    facts, values = situation
+    first = _identity(kernel.variant(facts))
+    return cache.key_of(first, kernel.configs, values, cuda.name_of(device))
 
 
 def _identity(variant: Variant) -> tuple[Any, ...]:
     return variant.ttir, variant.warps, str(variant.grid), variant.options, variant.sources
 
 
-def _candidates(kernel: Kernel, facts: tuple[Facts, ...], device: int) -> dict[int, Variant]:
+def _candidates(kernel: Kernel, situation: Situation, device: int) -> dict[int, Variant]:
     """The distinct variants by their rank; only the winner, if the cache knows it."""
-    if facts not in kernel.candidates:
+    if situation not in kernel.candidates:
+        facts, _ = situation
         first = kernel.variant(facts)
-        known = cache.read("schedules", _key(kernel, facts, device))
+        known = cache.read("schedules", _key(kernel, situation, device))
         ranks = [int(known)] if known else range(1 + len(kernel.alternatives))
         distinct: dict[Any, tuple[int, Variant]] = {}
         for rank in ranks:
@@ -145,8 +151,8 @@ def _candidates(kernel: Kernel, facts: tuple[Facts, ...], device: int) -> dict[i
                 distinct.setdefault(_identity(variant), (rank, variant))
             except PipelineError as reason:
                 _left_out(kernel, rank, reason)
-        kernel.candidates[facts] = dict(distinct.values()) or {0: first}
-    return kernel.candidates[facts]
+        kernel.candidates[situation] = dict(distinct.values()) or {0: first}
+    return kernel.candidates[situation]
 
 
 class _Trial:

@@ -5,6 +5,7 @@ A host that cannot compile takes, for each launch, the first variant whose facts
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from math import gcd
 from typing import Any, NoReturn
@@ -12,6 +13,7 @@ from typing import Any, NoReturn
 from pipeline import symbolic
 from pipeline.dialects.host import declared_bounds
 from pipeline.dialects.kern import SIZE_MULTIPLE, Facts
+from pipeline.errors import PipelineError
 from pipeline.runtime.kernel import Kernel, Variant, assemble
 from pipeline.runtime.plan import Plan
 from pipeline.symbolic import Bounds, Expr
@@ -85,9 +87,12 @@ def _forget_folders(variant: Variant) -> None:
 
 def _variant(kernel: Kernel, facts: tuple[Facts, ...]) -> Variant:
     """A user's kernel keeps, at other sizes, the config that timing chose."""
-    config = max((kernel.variants[tuned].config for tuned in kernel.tuned), default=0)
-    if config and facts not in kernel.tuned:
-        return kernel.alternatives[config - 1](facts)
+    winners = {tuned: variant for (tuned, _), variant in kernel.tuned.items()}
+    if facts in winners:
+        return winners[facts]
+    if config := max((variant.config for variant in winners.values()), default=0):
+        with suppress(PipelineError):
+            return kernel.alternatives[config - 1](facts)
     return kernel.variant(facts)
 
 

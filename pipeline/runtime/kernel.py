@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from pipeline.dialects.kern import Facts
 from pipeline.errors import InvalidIRError, UnsupportedError
@@ -14,6 +14,9 @@ from pipeline.symbolic import Expr
 from pipeline.targets import cubin
 from pipeline.targets.binary import Binary, Request
 from pipeline.targets.gpu import describe
+
+# The launches that autotuning treats as one: their facts, and the values of the `keyed` arguments.
+Situation: TypeAlias = tuple[tuple[Facts, ...], tuple[Any, ...]]
 
 
 @dataclass
@@ -100,10 +103,11 @@ class Kernel:
     fine: tuple[int, ...] = ()  # the arguments whose facts are narrow
     written: tuple[int, ...] = ()  # the pointers that it stores through
     variants: dict[tuple[Facts, ...], Variant] = field(default_factory=dict)
-    # For autotuning: `lower` with other schedules, what those made, and which facts are settled.
+    # For autotuning: `lower` with other schedules, what those made, and the winners.
     alternatives: tuple[Callable[[tuple[Facts, ...]], Variant], ...] = ()
-    candidates: dict[tuple[Facts, ...], dict[int, Variant]] = field(default_factory=dict)
-    tuned: set[tuple[Facts, ...]] = field(default_factory=set)
+    candidates: dict[Situation, dict[int, Variant]] = field(default_factory=dict)
+    tuned: dict[Situation, Variant] = field(default_factory=dict)
+    keyed: tuple[int, ...] = ()  # the arguments that a user's kernel is tuned for each value of
     configs: str = ""  # a user's kernel has these, in words, in place of schedules
 
     def __getstate__(self) -> dict[str, Any]:
@@ -131,7 +135,11 @@ class Kernel:
 
     def variant_for(self, arguments: Sequence[Any]) -> Variant:
         """The variant for a launch on these addresses and scalars."""
-        return self.variant(self.facts_for(arguments))
+        situation = self.situation_of(arguments)
+        return self.tuned.get(situation) or self.variant(situation[0])
+
+    def situation_of(self, arguments: Sequence[Any]) -> Situation:
+        return self.facts_for(arguments), tuple(int(arguments[at]) for at in self.keyed)
 
     def facts_for(self, arguments: Sequence[Any]) -> tuple[Facts, ...]:
         pairs = enumerate(zip(self.types, arguments, strict=True))

@@ -6,19 +6,21 @@ variants come from Triton's front end. Each further autotuning config is an alte
 
 import ctypes
 import json
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
 
 from pipeline.dialects.kern import ALIGNMENT, Facts
-from pipeline.errors import UnsupportedError
+from pipeline.errors import PipelineError, UnsupportedError
 from pipeline.runtime.kernel import Kernel, Variant
 from pipeline.runtime.plan import Plan
 from pipeline.runtime.tensors import DTYPES
 from pipeline.symbolic import Expr
 from pipeline.targets import triton_private
+from pipeline.targets.gpu import describe
 
 _SCALARS = ("i1", "i8", "i16", "i32", "i64", "f32", "f64")
 
@@ -38,6 +40,7 @@ class UserKernel:
     configs: tuple[Config, ...]
     written: tuple[int, ...]
     example_facts: tuple[Facts, ...]
+    keyed: tuple[int, ...]  # as in `Kernel.keyed`
 
 
 def as_launches(
@@ -62,6 +65,19 @@ def _kernel(name: str, user: UserKernel, target: str) -> Kernel:
     def lower(config: int, facts: tuple[Facts, ...]) -> Variant:
         return compiled(config, tuple(map(_stand_in, user.types, facts)))
 
+    def first_valid(facts: tuple[Facts, ...]) -> Variant:
+        """Like Triton's autotuner, it passes over a config that cannot be compiled or launched."""
+        reasons = []
+        for config in range(len(user.configs)):
+            try:
+                variant = lower(config, facts)
+                if variant.binary(target).shared_bytes <= describe(target).shared_bytes:
+                    return variant
+                raise UnsupportedError(f"{name} needs more shared memory than {target} has")
+            except PipelineError as reason:
+                reasons.append(reason)
+        raise reasons[0]
+
     first, *others = (partial(lower, config) for config in range(len(user.configs)))
     return Kernel(
         name,
@@ -70,18 +86,53 @@ def _kernel(name: str, user: UserKernel, target: str) -> Kernel:
         target,
         user.types,
         user.example_facts,
-        first,
+        first_valid if others else first,
         written=user.written,
         alternatives=tuple(others),
         configs=repr(user.configs),
+        keyed=user.keyed,
     )
 
 
-class _Pointer:
+class Pointer(NamedTuple):
+    """Stands for a tensor in `surveys`; with a `block`, for a tensor descriptor."""
+
+    dtype: torch.dtype
+    block: tuple[int, ...] = ()
+
+
+class _Tensor:
     """What Triton takes for a tensor."""
 
     def __init__(self, dtype: torch.dtype, address: int) -> None:
         self.dtype, self.data_ptr = dtype, lambda: address
+
+
+def surveys(
+    function: Any, configs: list[dict[str, Any]], target: str
+) -> list[triton_private.Survey]:
+    """What a kernel does under each of the `configs` that Triton's front end takes."""
+    found = []
+    for values in configs:
+        with suppress(Exception):  # lowering names the reason, if no config is left
+            found.append(_survey(function, target, repr(values), tuple(values.items())))
+    return found
+
+
+@lru_cache(1024)
+def _survey(function: Any, target: str, text: str, items: Any) -> triton_private.Survey:
+    """The `text` tells 1 from 1.0 and from True."""
+    values = dict(items)
+    for name, value in items:
+        if isinstance(value, Pointer):
+            tensor = _Tensor(value.dtype, 0)
+            values[name] = triton_private.descriptor(tensor, value.block) if value.block else tensor
+    return triton_private.survey(function, values, target)
+
+
+def can_launch(survey: triton_private.Survey) -> bool:
+    takes_plain = all(type.startswith("!tt.ptr") or type in _SCALARS for type in survey.types)
+    return takes_plain and not survey.needs_scratch
 
 
 def _stand_in(type: str, facts: Facts) -> tuple[Any, int]:
@@ -104,7 +155,7 @@ def _lower(
         values[name], multiples[name] = stand_ins[number]
         if user.types[number][0] == "!":
             dtype = DTYPES[user.types[number].removeprefix("!kern.ptr<")[:-1]]
-            values[name] = _Pointer(dtype, values[name])
+            values[name] = _Tensor(dtype, values[name])
     label = f"the kernel {user.function.__name__}"
     try:
         request, parameters = triton_private.user_ttir(user.function, values, multiples, target)
@@ -113,7 +164,7 @@ def _lower(
         hint = " with 64-bit sizes, which a declared maximum would rule out" if is_long else ""
         raise UnsupportedError(f"Triton cannot compile {label}{hint}: {failure}") from failure
     if "tt.make_tensor_descriptor" in request.ttir:
-        raise UnsupportedError(f"{label} makes a tensor descriptor in a function that it calls")
+        raise UnsupportedError(f"{label} makes a tensor descriptor, which only Triton can launch")
     defaults, sources = user.function.signature.parameters, []
     for name, type in parameters.items():
         if type[0] != "!" and type not in _SCALARS:

@@ -8,11 +8,12 @@ import re
 import subprocess
 import tempfile
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partialmethod
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 from triton import knobs
@@ -20,9 +21,11 @@ from triton._C.libtriton import get_cache_invalidating_env_vars, ir
 from triton.backends.compiler import GPUTarget, Language
 from triton.backends.nvidia.compiler import get_ptxas
 from triton.compiler.compiler import ASTSource, make_backend
+from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.driver import driver
 from triton.runtime.jit import JITFunction, create_function_from_signature
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from pipeline.targets.binary import Binary, Request
 from pipeline.targets.gpu import MAX_EARLY_PROGRAMS, WARP, describe
@@ -141,6 +144,24 @@ def split_autotuner(kernel: Any) -> tuple[Any, list[dict[str, Any]]]:
     return kernel, [{}]
 
 
+def tuning_keys(kernel: Any) -> list[str]:
+    """The parameters for each of whose values `@triton.autotune` times the configs anew."""
+    return list(kernel.keys) if isinstance(kernel, Autotuner) else []
+
+
+def current_target() -> str:
+    return f"sm_{driver.active.get_current_target().arch}"
+
+
+def descriptor(tensor: Any, block: tuple[int, ...]) -> Any:
+    """A tensor descriptor for compiling a kernel, whose sizes and strides mean nothing."""
+    return TensorDescriptor(tensor, list(block), [16] * (len(block) - 1) + [1], list(block))
+
+
+def is_gluon(function: Any) -> bool:
+    return function.is_gluon()
+
+
 def constexpr_names(function: Any) -> set[str]:
     return {parameter.name for parameter in function.params if parameter.is_constexpr}
 
@@ -176,13 +197,18 @@ def redirected_launches(wrap: Callable[[Any], Any]) -> Iterator[None]:
             kind.run = original
 
 
-def user_ttir(
-    function: Any, values: dict[str, Any], multiples: dict[str, int], target: str
-) -> tuple[Request, dict[str, str]]:
-    """Specialises a kernel as Triton would for a call with `values`, which may include options.
+class _Specialised(NamedTuple):
+    module: Any
+    context: Any
+    arguments: list[Any]  # of the entry function
+    signature: dict[str, Any]  # of the parameters that are left
+    warps: int
+    options: tuple[tuple[str, int | None], ...]
 
-    `multiples` adds divisors of integers. Also gives the type of each parameter that is left.
-    """
+
+def _specialise(
+    function: Any, values: dict[str, Any], multiples: dict[str, int], target: str
+) -> _Specialised:
     backend = make_backend(_target(target))
     bind = create_function_from_signature(function.signature, function.params, backend)
     bound, kinds, given = bind(**values)
@@ -194,15 +220,89 @@ def user_ttir(
             claims[(parameter.num,)] = [["tt.divisibility", multiples[parameter.name]]]
     context = _context(backend)
     helpers = backend.get_codegen_implementation(options), backend.get_module_map()
-    source = ASTSource(function, signature, constexprs, claims)
+    front_end = GluonASTSource if function.is_gluon() else ASTSource
+    source = front_end(function, signature, constexprs, claims)
     module = source.make_ir(_target(target), options, *helpers, context)
-    module = backend.make_ttir(module, {}, options, describe(target).capability)
+    if not function.is_gluon():
+        module = backend.make_ttir(module, {}, options, describe(target).capability)
     entry = module.get_function(module.get_entry_func_name())
-    types = [str(entry.args(at).get_type()) for at in range(entry.get_num_args())]
-    names = [name for name, type in signature.items() if type != "constexpr"]
-    settings = tuple(sorted({"num_stages": options.num_stages, **given}.items()))
-    request = Request(_generic_text(module, context), options.num_warps, target, settings)
-    return request, dict(zip(names, types, strict=True))
+    return _Specialised(
+        module,
+        context,
+        [entry.args(at) for at in range(entry.get_num_args())],
+        {name: type for name, type in signature.items() if type != "constexpr"},
+        options.num_warps,
+        tuple(sorted({"num_stages": options.num_stages, **given}.items())),
+    )
+
+
+def user_ttir(
+    function: Any, values: dict[str, Any], multiples: dict[str, int], target: str
+) -> tuple[Request, dict[str, str]]:
+    """Specialises a kernel as Triton would for a call with `values`, which may include options.
+
+    `multiples` adds divisors of integers. Also gives the type of each parameter that is left.
+    """
+    made = _specialise(function, values, multiples, target)
+    request = Request(_generic_text(made.module, made.context), made.warps, target, made.options)
+    types = [str(argument.get_type()) for argument in made.arguments]
+    return request, dict(zip(made.signature, types, strict=True))
+
+
+class Survey(NamedTuple):
+    written: frozenset[str]  # the parameters that the kernel may write through
+    types: frozenset[str]  # of its arguments
+    needs_scratch: bool  # memory, which only Triton's own launches provide
+
+
+# What the ops that take a pointer do with it, by the last part of their names. Any other may write.
+_READING = {"load", "descriptor_load", "descriptor_gather", "async_copy_global_to_local", "print"}
+_DERIVING = {
+    *("addptr", "splat", "broadcast", "expand_dims", "reshape", "trans", "bitcast", "select"),
+    *("convert_layout", "make_tensor_descriptor", "make_tensor_ptr", "advance"),
+}
+
+
+def survey(function: Any, values: dict[str, Any], target: str) -> Survey:
+    """What a kernel does in a call with `values`."""
+    made = _specialise(function, values, {}, target)
+    flows: dict[int, list[int]] = defaultdict(list)  # to each value from those it is made of
+    ends: dict[int, tuple[list[int], list[int]]] = {}  # what each region takes, and what it yields
+    stored: list[int] = []
+    names: set[str] = set()
+
+    def visit(op: Any) -> None:
+        dialect, _, name = op.get_name().partition(".")
+        names.add(name)
+        operands = [op.get_operand(at).id() for at in range(op.get_num_operands())]
+        results = [op.get_result(at).id() for at in range(op.get_num_results())]
+        if dialect == "scf" and name in ("yield", "condition"):
+            block = op.get_block()
+            taken = [block.get_argument(at).id() for at in range(block.get_num_arguments())]
+            ends[block.get_parent().id()] = taken, operands
+        elif dialect == "scf":  # whose lists of values all line up at their ends
+            inner = [
+                ends.get(op.get_region(at).id(), ([], [])) for at in range(op.get_num_regions())
+            ]
+            for sources in (operands, *(yielded for _, yielded in inner)):
+                for sinks in (results, *(taken for taken, _ in inner)):
+                    for source, sink in zip(sources[::-1], sinks[::-1]):
+                        flows[sink].append(source)
+        elif name in _DERIVING:
+            flows[results[0]] += operands
+        elif name not in _READING:
+            stored.extend(operands)
+
+    made.module.walk(visit)
+    reached: set[int] = set()
+    while stored:
+        reached.add(value := stored.pop())
+        stored += flows.pop(value, ())
+    types = {argument.id(): str(argument.get_type()) for argument in made.arguments}
+    pointers = [value for value, type in types.items() if type[0] == "!"]
+    tensors = [name for name, type in made.signature.items() if str(type).startswith(("*", "tens"))]
+    written = (name for name, value in zip(tensors, pointers, strict=True) if value in reached)
+    return Survey(frozenset(written), frozenset(types.values()), "make_tensor_descriptor" in names)
 
 
 def _generic_text(module: Any, context: Any) -> str:

@@ -161,6 +161,20 @@ def traced_triton_call(call: Any) -> tuple[Any, dict[str, Any]]:
     return table.get_kernel(call["kernel_idx"]), table.get_constant_args(call["constant_args_idx"])
 
 
+def finding_kernels_writes(find: Callable[[Any], list[str] | None]) -> Any:
+    """A context in which `find(call)` names the tensors that a traced kernel writes, if it can."""
+    from torch._higher_order_ops import triton_kernel_wrap as module
+
+    original = module.get_mutated_tensors
+    names = "kernel_idx", "constant_args_idx", "kwargs", "tma_descriptor_metadata"
+
+    def written(*call: Any) -> list[str]:
+        found = find(dict(zip(names, call)))
+        return original(*call) if found is None else found
+
+    return patched(module, "get_mutated_tensors", written)
+
+
 # Tensors and their tracing
 
 
@@ -294,6 +308,20 @@ def boxed(function: Any) -> Any:
     """Tells AOTAutograd that `function` takes its arguments as one list, which it may empty."""
     function._boxed_call = True
     return function
+
+
+def without_overrides(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, to which tensors that have a `__torch_function__` are plain ones."""
+    # AOTAutograd's check of custom ops, at the first call, fails on any op that gets such a tensor.
+    unchecked = {
+        name: False for name in ["check_custom_op_aliasing"] if hasattr(functorch_config, name)
+    }
+
+    def call(*args: Any) -> Any:
+        with torch._C.DisableTorchFunctionSubclass(), functorch_config.patch(unchecked):
+            return function(*args)
+
+    return call
 
 
 def needs_runtime_wrapper() -> bool:
@@ -439,6 +467,25 @@ def storage_handle(storage: Any) -> int:
 
 
 storage_users = torch._C._storage_Use_Count  # by handle: its Python object, tensors and storages
+
+
+def watching_record_stream(notice: Callable[[Any, torch.Stream], None]) -> Any:
+    """While the result lives, each `record_stream` first calls `notice(storage, stream)`."""
+    op, key = torch.ops.aten.record_stream.default, torch._C.DispatchKey.BackendSelect
+
+    def kernel(keys: Any, tensor: torch.Tensor, stream: torch.Stream) -> None:
+        if torch._C._has_storage(tensor):
+            notice(tensor.untyped_storage(), stream)
+        op.redispatch(keys.remove(key), tensor, stream)
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(op, kernel, key.name, with_keyset=True)  # every call passes this key
+    return library
+
+
+def backward_pass_number() -> int:
+    """Tells one call of `backward` from another; -1 outside them."""
+    return torch._C._current_graph_task_id()
 
 
 def clear_cublas_workspaces() -> None:

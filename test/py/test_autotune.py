@@ -32,7 +32,7 @@ def timer(driver, monkeypatch, tmp_path):  # noqa: F811
     return seen
 
 
-def tuned_entry(timer, threads=(32, 64, 32, 128, None)):
+def tuned_entry(timer, threads=(32, 64, 32, 128, None), keyed=()):
     """A kernel that reads `x[:-4]` and writes `x[4:]`. A schedule of None does not compile."""
 
     def schedule(count):
@@ -56,6 +56,7 @@ def tuned_entry(timer, threads=(32, 64, 32, 128, None)):
     facts = (Facts(16), Facts(16), Facts.of_size(20), Facts())
     first, *others = map(schedule, threads)
     kernel = Kernel("k", 0, 0, "sm_90", types, facts, first, written=(1,), alternatives=others)
+    kernel.keyed = keyed
     graph = graph_of([buffer("s0", "1"), '!host.scalar<"f0">'], write, kernels={"k": kernel})
     return graph.entry(torch.device("cuda:0"))
 
@@ -79,6 +80,16 @@ def test_the_fastest_distinct_schedule_is_timed_once_for_each_variant(timer):
     timer.ms = {128: 0.995}  # within the noise
     run([x, 1.0])
     assert len(timer.trials) == 2 and last_threads(timer) == 32
+
+
+def test_each_value_of_a_key_has_its_own_winner(timer):
+    x, fastest = torch.ones(100), {24: 64, 25: 128, 26: 32}
+    for run in (tuned_entry(timer, keyed=(2,)), tuned_entry(timer, keyed=(2,))):
+        for size, threads in [*fastest.items()] * 2:
+            timer.ms = {threads: 0.5}
+            run([x[:size], 1.0])
+            assert last_threads(timer) == threads
+    assert timer.trials == [[32, 64, 128]] * 3  # the second entry reads the disk
 
 
 def test_trials_write_to_a_copy_with_the_same_alignment_and_overlap(timer):

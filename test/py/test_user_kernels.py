@@ -8,9 +8,13 @@ import triton
 import triton.language as tl
 from helpers import needs_gpu, recording
 from torch.export import Dim
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 import pipeline
 from pipeline.runtime import cuda
+from pipeline.runtime.user_kernels import Pointer, surveys
 
 STRICT = {"fallback": "error"}
 
@@ -232,3 +236,240 @@ def test_a_heuristic_on_a_dynamic_size_becomes_a_condition(device):
     assert program(x.new_zeros(24)).tolist() == list(range(3, 27))
     with pytest.raises(ValueError, match=r"the program requires .* % 8"):
         program(x.new_zeros(20))
+
+
+# Autotuning
+
+
+@triton.jit
+def double_in_wide_blocks(x, out, n, BLOCK: tl.constexpr):
+    tl.static_assert(BLOCK >= 16)
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + at, tl.load(x + at, at < n) * 2, at < n)
+
+
+def doubling_with(*blocks):
+    configs = [triton.Config({"BLOCK": block}) for block in blocks]
+    kernel = triton.autotune(configs, key=["n"])(double_in_wide_blocks)
+
+    def function(x):
+        out, n = torch.empty_like(x), x.numel()
+        kernel[lambda meta: (triton.cdiv(n, meta["BLOCK"]),)](x, out, n)
+        return out + 1
+
+    return function
+
+
+def test_invalid_configs_are_passed_over(device, tmp_path):
+    function, x = doubling_with(8, 32, 4, 64), torch.randn(100, device=device)
+    program = pipeline.export(function, (x,), None, [{0: Dim("n", max=999)}], options=STRICT)
+    program.save(tmp_path / "program")
+    compiled = pipeline.compile(function, fullgraph=True, options=STRICT)
+    for run in (compiled, program, pipeline.load(tmp_path / "program")):
+        torch.testing.assert_close(run(x), x * 2 + 1)
+    with pytest.raises(pipeline.UnsupportedError, match=r"(?s)cannot compile.*BLOCK >= 16"):
+        pipeline.export(doubling_with(8, 4), (x,))(x)
+
+
+def test_a_config_that_needs_too_much_shared_memory_is_passed_over():
+    @triton.autotune([triton.Config({"K": 1024}), triton.Config({"K": 32})], key=[])
+    @triton.jit
+    def wide_product(a, out, K: tl.constexpr):
+        rows, inner = tl.arange(0, 32), tl.arange(0, K)
+        left = tl.load(a + rows[:, None] * K + inner[None, :])
+        right = tl.load(a + inner[:, None] * 32 + rows[None, :])
+        tl.store(out + rows[:, None] * 32 + rows[None, :], tl.dot(left, right))
+
+    def function(a):
+        out = torch.empty(32, 32)
+        wide_product[(1,)](a, out)
+        return out
+
+    (kernel,) = pipeline.export(function, (torch.ones(32, 1024).half(),), target="sm_86").kernels
+    assert kernel.variant(kernel.example_facts).config == 1
+
+
+@triton.autotune([triton.Config({"FAST_AT": 1}), triton.Config({"FAST_AT": 3})], key=["n"])
+@triton.jit
+def report_config(x, out, n, FAST_AT: tl.constexpr):
+    value = tl.load(x)
+    for _ in range(tl.where(n % 4 == FAST_AT, 1, 20000)):
+        value = tl.sin(value)
+    tl.store(out, value)
+    tl.store(out + 1, FAST_AT)
+
+
+def test_each_value_of_the_autotuning_key_gets_its_own_config(device):
+    def chosen_config(x):
+        out = x.new_empty(2)
+        report_config[(1,)](x, out, x.numel())
+        return out[1]
+
+    compiled = pipeline.compile(chosen_config, fullgraph=True, dynamic=True, options=STRICT)
+    with recording() as record:
+        for n in (1001, 1003, 1001) if device == "cuda" else (1001,):  # only a GPU times them
+            assert compiled(torch.ones(n, device=device)).item() == n % 4
+    assert [kernel.keyed for kernel in record.kernels if kernel.configs] == [(2,)]
+
+
+# What a kernel writes
+
+
+def test_a_write_that_depends_on_a_dynamic_size_is_kept(device):
+    @triton.jit
+    def mark_if_long(out, n, value=7):
+        if n > 4:
+            tl.store(out, value)
+
+    @triton.jit
+    def mark_from_third(out, n):
+        if n > 4:
+            tl.store(out + 2, 5)
+
+    def function(x, step):
+        out = x + 1
+        mark_from_third[(1,)](out, x.numel())
+        mark_if_long[(1,)](out, x.numel())
+        return out + step
+
+    compiled = pipeline.compile(function, fullgraph=True, dynamic=True, options=STRICT)
+    for n, want in ((6, [7, 1, 5, 1, 1, 1]), (3, [1, 1, 1])):
+        assert compiled(torch.zeros(n, device=device), 0).tolist() == want
+
+
+@triton.jit
+def pointer_games(a, b, c, d, index, n, MODE: tl.constexpr):
+    if MODE == "for":
+        for _ in range(n):
+            tl.store(b + tl.load(index), tl.load(a))
+            a, b, c = a + 1, c, b
+    elif MODE == "while":
+        while tl.load(a) > 0:
+            a, d = a + 1, d + 1
+        tl.atomic_add(d, 1)
+    elif MODE == "if":
+        if n > 4:
+            chosen = b
+            tl.debug_barrier()
+        else:
+            chosen = d
+        tl.store(chosen, tl.load(a))
+    elif MODE == "block":
+        tl.store(tl.make_block_ptr(c, [n], [1], [0], [4], [0]), tl.load(a + tl.arange(0, 4)))
+    else:
+        whole_matrix(b, 16).atomic_add([0, 0], whole_matrix(a, 16).load([0, 0]))
+
+
+@pytest.mark.parametrize(
+    ("mode", "written"),
+    [("for", "bc"), ("while", "d"), ("if", "bd"), ("block", "c"), ("descriptor", "b")],
+)
+def test_writes_are_followed_through_control_flow(mode, written):
+    values = dict.fromkeys("abcd", Pointer(torch.float32))
+    values |= {"index": Pointer(torch.int32), "n": 3, "MODE": mode}
+    (survey,) = surveys(pointer_games, [values], "sm_90")
+    assert survey.written == set(written)
+
+
+def test_every_config_has_a_say_in_what_is_written(device):
+    @triton.autotune([triton.Config({"VIA": False}), triton.Config({"VIA": True})], key=[])
+    @triton.jit
+    def copy(x, spare, out, VIA: tl.constexpr):
+        if VIA:
+            tl.store(spare, tl.load(x))
+        tl.store(out, tl.load(x))
+
+    def function(x):
+        out = torch.empty_like(x)
+        copy[(1,)](x, torch.empty_like(x), out)
+        return out
+
+    x = torch.ones(1, device=device)
+    program = pipeline.export(function, (x,), options=STRICT)
+    assert program(x).item() == 1 and [kernel.written for kernel in program.kernels] == [(1, 2)]
+
+
+# Kernels that Triton itself launches
+
+
+@triton.jit
+def whole_matrix(pointer, N: tl.constexpr):
+    return tl.make_tensor_descriptor(pointer, [N, N], [N, 1], [N, N])
+
+
+@triton.jit
+def double_through_descriptors(x, out, N: tl.constexpr):
+    whole_matrix(out, N).store([0, 0], whole_matrix(x, N).load([0, 0]) * 2)
+
+
+@gluon.jit
+def double_in_gluon(x, out, N: gl.constexpr):
+    at = gl.arange(0, N * N, layout=gl.BlockedLayout([1], [32], [4], [0]))
+    gl.store(out + at, gl.load(x + at) * 2)
+
+
+@triton.jit
+def scale_by_half_float(x, out, N: tl.constexpr, factor: tl.float16 = 2.0):
+    at = tl.arange(0, N * N)
+    tl.store(out + at, tl.load(x + at) * factor)
+
+
+@triton.jit
+def double_given_descriptors(x, out, N: tl.constexpr):
+    out.store([0, 0], x.load([0, 0]) * 2)
+
+
+@pytest.fixture
+def triton_launches(device, monkeypatch):
+    """Gives Triton its scratch memory. With no GPU, a doubling stands in for each launch."""
+
+    def double(kernel, x, out, *_, **__):
+        x, out = (v.base if isinstance(v, TensorDescriptor) else v for v in (x, out))
+        torch.mul(x, 2, out=out)
+
+    if device == "cpu":
+        monkeypatch.setattr(triton.JITFunction, "run", double)
+    elif torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("needs sm_90")
+    triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device=device))
+
+
+@pytest.mark.parametrize("way", ["compile", "export"])
+@pytest.mark.parametrize(
+    "kernel", [double_through_descriptors, double_in_gluon, scale_by_half_float]
+)
+def test_what_only_triton_can_launch_works_in_place(device, triton_launches, kernel, way, tmp_path):
+    def function(x):
+        out, y = torch.empty_like(x), x + 1
+        kernel[(1,)](x, out, 16)
+        kernel[(1,)](y, y, 16)
+        return out + y
+
+    x = torch.randn(16, 16, device=device)
+    with recording() as record:
+        if way == "compile":
+            run = pipeline.compile(function, fullgraph=True, options=STRICT)
+        else:
+            run = pipeline.export(function, (x,), options=STRICT)
+            with pytest.raises(
+                pipeline.UnsupportedError, match=r"cannot save the call of .*triton"
+            ):
+                run.save(tmp_path / "program")
+        version = x._version
+        torch.testing.assert_close(run(x), x * 4 + 2)
+    assert record.calls == ["higher_order.triton_kernel_wrapper_mutation"] * 2
+    assert x._version == version
+
+
+def test_descriptors_made_on_the_host(device, triton_launches, monkeypatch):
+    monkeypatch.setattr(torch.utils._triton, "has_triton_tensor_descriptor_host_tma", lambda: True)
+
+    def function(x):
+        out = torch.empty_like(x)
+        source = TensorDescriptor.from_tensor(x + 1, [16, 16])
+        double_given_descriptors[(1,)](source, TensorDescriptor.from_tensor(out, [16, 16]), 16)
+        return out + 1
+
+    x = torch.randn(16, 16, device=device)
+    compiled = pipeline.compile(function, fullgraph=True, options=STRICT)
+    torch.testing.assert_close(compiled(x), x * 2 + 3)
