@@ -2,11 +2,14 @@
 
 An output is a new tensor on a storage that cannot be resized, and that the recording keeps. Its
 references tell whether anything still uses that memory, which outlives the recording if so.
+PyTorch's allocator ignores `record_stream` on such a storage, so the recording takes note of it,
+and its next replay waits for that stream.
 """
 
 import gc
 import sys
 import warnings
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
@@ -29,6 +32,16 @@ _COPIED_TOGETHER = {
     torch.int32,
     torch.bool,
 }
+
+# For each lent storage, the other streams that may still be using what its recording has lent.
+_streams_of: "weakref.WeakKeyDictionary[Any, set[torch.Stream]]" = weakref.WeakKeyDictionary()
+
+
+@cache
+def _watch_streams() -> Any:
+    return torch_private.watching_record_stream(
+        lambda s, stream: _streams_of.get(s, set()).add(stream)
+    )
 
 
 @cache
@@ -65,6 +78,10 @@ class CudaGraph:
             torch_private.clear_cublas_workspaces()
             _capture_stream(device).synchronize()
         self.bytes = max(0, torch.cuda.memory_reserved() - before)
+
+    def wait_for(self, other: torch.Stream) -> None:
+        place = {"device_index": other.device_index, "device_type": other.device_type}
+        self._stream.wait_stream(torch.cuda.Stream(stream_id=other.stream_id, **place))
 
     def replay(self) -> None:
         if self._draws:
@@ -164,6 +181,7 @@ class Recording:
         ]
         self.bytes = self._graph.bytes
         self.last_use = 0
+        self._last_pass = -1  # the backward pass in which it last lent gradients
         self._storages: list[Any] = []  # slices of the outputs' own, which cannot be resized
         originals: dict[Any, int] = {}
         self._outputs = self._describe(outputs, stand_ins, originals)
@@ -176,6 +194,9 @@ class Recording:
         self._to_clone = {n: self._whole(n) for n in small[:_MOST_COPIED_OUTPUTS] + on_cpu}
         self._lent = [s for n, s in enumerate(self._storages) if n not in self._to_clone]
         self._handles = list(map(torch_private.storage_handle, self._lent))
+        self._other_streams: set[torch.Stream] = set()
+        _streams_of.update(dict.fromkeys(self._lent, self._other_streams))
+        _watch_streams()
         self._own_references = self._references()
 
     def _whole(self, storage: int) -> Tensor:
@@ -220,12 +241,23 @@ class Recording:
         """Whether all that earlier replays lent has been dropped."""
         return self._references() == self._own_references
 
+    def claim_for_backward(self) -> bool:
+        """Whether it may lend gradients, which it does only once in each backward pass.
+
+        Autograd may hand one to a node on another stream, and tells the allocator alone of that.
+        The streams have joined again when the pass ends.
+        """
+        last, self._last_pass = self._last_pass, torch_private.backward_pass_number()
+        return not self._lent or last != self._last_pass or last < 0
+
     def _references(self) -> int:
         """Counts the tensors on the lent storages, and the holders of their Python objects."""
         by_tensors = sum(map(torch_private.storage_users, self._handles))
         return by_tensors + sum(map(sys.getrefcount, self._lent))
 
     def replay(self, arguments: Sequence[Any]) -> list[Any]:
+        while self._other_streams:
+            self._graph.wait_for(self._other_streams.pop())
         for numbers, buffers in self._inputs_by_dtype:
             sources = [_writable(arguments[number]) for number in numbers]
             if len(sources) > 1 and sources[0].dtype in _COPIED_TOGETHER:

@@ -71,6 +71,7 @@ class Replayer:
         self._entry, self._inputs, self._draws, self._device = entry, inputs, draws, device
         self._dynamic, self._scalars = _picker(inputs.dynamic), _picker(inputs.scalars)
         self._unguarded = _picker([n for n in inputs.tensors if n in inputs.contract.names])
+        self._is_backward = bool(inputs.contract.names) and not inputs.contract.from_user
         self._calls: dict[Any, _Calls] = {}
         self._reported: set[str] = set()
         with _lock:
@@ -121,7 +122,7 @@ class Replayer:
             self._report(f"of an argument: {reason}")
             return None
         for made in calls.recordings.get(key, ()):
-            if made.is_free():
+            if self._is_usable(made):
                 return made
         if calls.failed:
             return None
@@ -136,6 +137,9 @@ class Replayer:
         else:
             return self._record(calls, key, arguments)
         return None
+
+    def _is_usable(self, made: Recording) -> bool:
+        return made.is_free() and (not self._is_backward or made.claim_for_backward())
 
     def _new_calls(self, signature: Any) -> _Calls:
         if len(self._calls) >= _MOST_REMEMBERED:
@@ -205,6 +209,8 @@ class Replayer:
             calls.failed = True
             self._report(f"the capture failed: {reason.__context__ or reason}")
             return None
+        if self._is_backward:
+            made.claim_for_backward()
         calls.recordings.setdefault(key, []).append(made)
         log.debug("recorded %d bytes, with copies of the arguments %s", made.bytes, calls.copied)
         return made

@@ -41,6 +41,9 @@ def install_stand_in(monkeypatch):
             for launch in self.launches:
                 interpret(*launch)
 
+        def wait_for(self, stream):
+            pass
+
         @staticmethod
         def budget(device):
             return 1 << 30
@@ -224,6 +227,49 @@ def test_threads_and_streams(device, seen):
     for number in range(3):
         assert_close(results[number], scale(inputs[number, :, None], w).cpu())
     assert len(seen.replays) >= 9
+
+
+def test_a_replay_waits_for_the_streams_that_an_output_was_recorded_on(device, seen, monkeypatch):
+    waits, side = [], torch.Stream(device)
+    monkeypatch.setattr(recording.CudaGraph, "wait_for", lambda _, stream: waits.append(stream))
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("record_stream", lambda *_: None, "CPU")
+    fast, x, w = compiled(scale), torch.randn(64, device=device), torch.randn(16, 64, device=device)
+    for step in range(5):
+        out = fast(x, w)
+        assert waits == [side] * (step >= 3)
+        if step == 2:
+            out[3:].record_stream(side)
+        del out
+    assert len(set(seen.replays)) == 1
+
+
+@needs_gpu
+def test_record_stream_protects_an_output_from_the_next_replay(seen):
+    fast, side, copies = compiled(lambda x: x + 1), torch.cuda.Stream(), []
+    x = torch.zeros(4096, device="cuda")
+    for step in range(6):
+        out = fast(x.fill_(step))
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            torch.cuda._sleep(50_000_000)
+            copies.append(out.clone())
+        out.record_stream(side)
+        del out
+    torch.cuda.synchronize()
+    assert [copy.unique().tolist() for copy in copies] == [[step + 1] for step in range(6)]
+    assert len(seen.replays) == 5
+
+
+def test_a_recording_lends_gradients_once_in_a_backward_pass(device, seen, monkeypatch):
+    monkeypatch.setattr(replay, "_SMALL_INPUT_BYTES", 1 << 20)
+    fast, x = compiled(lambda x: x * 2), torch.ones(1024, device=device, requires_grad=True)
+    for _ in range(4):
+        loss, x.grad = (fast(fast(x * 3) * 3) * 3).sum(), None
+        seen.replays.clear()
+        loss.backward()
+        assert x.grad.unique().tolist() == [108]
+    assert len(seen.replays) == len(set(seen.replays)) == 2
 
 
 def test_an_exported_program_still_checks_its_inputs(device, seen):
