@@ -39,5 +39,21 @@ def while_loop_stack_output(test: Function, body: Function, carried: Any, fixed:
 def call_nested(name: str, structure: Any, *leaves: Any) -> Any:
     """Calls one of PyTorch's higher-order ops, with its tuples and dicts put together again."""
     args, kwargs = pytree.tree_unflatten(leaves, structure)
+    if name == "flex_attention_backward":
+        args = _asking_for_gradients(*args)
     result = getattr(torch.ops.higher_order, name)(*args, **kwargs)
     return list(result.values()) if isinstance(result, dict) else result
+
+
+def _asking_for_gradients(*args: Any) -> tuple[Any, ...]:
+    """PyTorch gives a tensor that `score_mod` captures its gradient only if it `requires_grad`.
+
+    None that a graph computes does, so the traced derivative of `score_mod` decides.
+    """
+    joint, (*others, captured, for_mask) = args[8], args
+    gradients = joint.graph.output_node().args[0][5:]  # after those of the score and its indices
+    marked = tuple(
+        x.detach().requires_grad_(gradient is not None) if isinstance(x, torch.Tensor) else x
+        for x, gradient in zip(captured, gradients, strict=True)
+    )
+    return (*others, marked, for_mask)

@@ -193,6 +193,26 @@ def test_flex_attention_runs_unfused_with_one_warning(device):
     assert sum("flex_attention is not fused" in str(warning.message) for warning in caught) == 1
 
 
+@pytest.mark.filterwarnings("ignore:.*flex_attention")
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_gradients_of_what_flex_attention_captures(device, dynamic, monkeypatch):
+    def plain(q, k, v, w):
+        scores = q @ k.mT / 4 * w.exp()[:, None, None] + q.sum((0, 1, 3))[:, None]
+        return (scores + w.detach().sin()[:, None, None]).softmax(-1) @ v
+
+    def fn(q, k, v, w):
+        gain, bias, fixed = w.exp(), q.sum((0, 1, 3)), w.detach().sin()
+        return flex_attention(q, k, v, lambda s, b, h, i, j: s * gain[h] + bias[i] + fixed[h])
+
+    # PyTorch refuses gradients on the CPU, though its unfused op works there.
+    monkeypatch.setattr(torch.nn.attention.flex_attention, "_validate_device", lambda *_: None)
+    shapes = [(1, 2, 24, 16)] * 3 + [(2,)]
+    args = [(torch.randn(shape, device=device) / 2).requires_grad_() for shape in shapes]
+    compiled = pipeline.compile(fn, dynamic=dynamic, **STRICT)
+    got, want = (torch.autograd.grad(f(*args).sin().sum(), args) for f in (compiled, plain))
+    torch.testing.assert_close(got, want, atol=1e-3, rtol=1e-3)
+
+
 def test_other_higher_order_ops_are_fallbacks(device):
     def fn(x, n):
         last, steps = scan(lambda total, row: (total + row, total * row), x[0] * 0, x + 1)
