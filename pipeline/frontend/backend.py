@@ -92,6 +92,8 @@ def _trace(
     is_plain, input_count = _has_plain_inputs(example_inputs), len(example_inputs)
     compiled = slot.compiled
     unwrapped: list[Entry] = []
+    # Dynamo has traced what these do, which the graph's own calls must not do again.
+    overrides = any(map(_may_override_functions, example_inputs))
 
     def forward(graph: GraphModule, inputs: Sequence[Any]) -> Entry:
         torch_private.refuse_donated_buffers()
@@ -101,7 +103,8 @@ def _trace(
 
     def backward(graph: GraphModule, inputs: Sequence[Any]) -> Entry:
         with _compiling("the backward graph"):
-            return _compile(graph, fx_compile.unguarded(graph), settings, compiled)
+            entry = _compile(graph, fx_compile.unguarded(graph), settings, compiled)
+        return torch_private.boxed(torch_private.without_overrides(entry)) if overrides else entry
 
     def inference(graph: GraphModule, inputs: Sequence[Any]) -> Entry:
         if fx_compile.has_kernels_on(device := fx_compile.main_device(graph), settings):
@@ -127,7 +130,7 @@ def _trace(
     with torch_private.functorch_config.patch(fixes), amended_tracing(), slot.keeping(compiled):
         wrapped = trace(gm, example_inputs)
     if not unwrapped:
-        return wrapped
+        return torch_private.without_overrides(wrapped) if overrides else wrapped
     # AOTAutograd's wrappers have next to nothing to do here, and would take as long as a launch.
     (entry,) = unwrapped
     return graph_cache.unboxed(entry, compiled.versioned)
@@ -140,6 +143,13 @@ def _share_memory(inputs: Sequence[Any]) -> bool:
 
 def _needs_gradients(inputs: Sequence[Any]) -> bool:
     return torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs)
+
+
+def _may_override_functions(value: Any) -> bool:
+    """AOTAutograd takes apart a subclass that wraps tensors. Any other reaches the graph."""
+    is_subclass = isinstance(value, torch.Tensor) and type(value) not in PLAIN_TYPES
+    is_stand_in = torch_private.is_plain_fake(value)  # as DDP gives the parts of a graph
+    return is_subclass and not is_stand_in and not hasattr(value, "__tensor_flatten__")
 
 
 def _has_plain_inputs(inputs: Sequence[Any]) -> bool:

@@ -5,6 +5,7 @@ from typing import Any
 
 import sympy
 import torch
+from torch.fx.experimental.symbolic_shapes import is_nested_int
 
 from pipeline import ir, symbolic
 from pipeline.dialects import host
@@ -67,7 +68,10 @@ class Symbols:
 
 
 def is_symbolic(value: Any) -> bool:
-    return isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool)
+    """The ragged size of a jagged tensor is no number, but an object that calls pass on."""
+    if isinstance(value, torch.SymInt):
+        return not is_nested_int(value)
+    return isinstance(value, torch.SymFloat | torch.SymBool)
 
 
 _RULES: dict[str, Any] = {
