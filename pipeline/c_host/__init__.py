@@ -2,30 +2,20 @@
 
 import os
 import re
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from pipeline.c_host.binaries import LIBRARY, Binaries
-from pipeline.c_host.generate import generate
-from pipeline.c_host.support import refuse_unsupported
+from pipeline.c_host.description import program_text
 from pipeline.c_host.weights import Weights
-from pipeline.runtime.graph import CompiledGraph
+from pipeline.runtime.program import Program
 
 
-def save(
-    graph: CompiledGraph,
-    state: Sequence[Any],
-    target: str,
-    folder: str | os.PathLike[str],
-    name: str,
-) -> None:
+def save(program: Program, folder: str | os.PathLike[str], name: str) -> None:
     """Nothing is written unless the whole program can run from C."""
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name):
         raise ValueError(f"name must be a C identifier that begins with a letter, not {name!r}")
-    refuse_unsupported(graph, len(state))
-    weights, binaries = Weights(graph, state), Binaries(target)
-    texts = {"program.c": generate(graph, len(state), weights, binaries)}
+    weights, binaries = Weights(), Binaries(program._target)
+    texts = {"program.c": program_text(program, weights, binaries)}
     texts["binaries.c"] = binaries.definitions()
     for file in LIBRARY.iterdir():
         if file.suffix != ".ttir":

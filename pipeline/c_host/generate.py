@@ -1,4 +1,4 @@
-"""Turns a plan into program.c, in which the variable `v3` is the address of value number 3.
+"""Turns a plan into a C function, in which the variable `v3` is the address of value number 3.
 
 A buffer lives in an input, an output, the weights or the workspace. A result is computed in its
 output where it fills that exactly; any other is copied there at the end.
@@ -23,19 +23,20 @@ from pipeline.runtime.covering import cover
 from pipeline.runtime.graph import CompiledGraph
 from pipeline.runtime.kernel import Variant
 from pipeline.runtime.plan import Step
+from pipeline.runtime.program import Program
 from pipeline.runtime.tensors import DTYPES
 from pipeline.symbolic import Expr
-from pipeline.targets.gpu import describe
 
 _ZERO, _ONE = symbolic.expr(0), symbolic.expr(1)
 _SLOT_FIELDS = {"f32": "f", "f64": "d", **{f"i{bits}": "i" for bits in (1, 8, 16, 32, 64)}}
 
 
-def generate(graph: CompiledGraph, state_count: int, weights: Weights, binaries: Binaries) -> str:
-    return _Generator(graph, state_count, weights, binaries).text()
+def generate(program: Program, weights: Weights, binaries: Binaries) -> list[str]:
+    """The lines that check the sizes of the call `c`, and queue its steps."""
+    return _Generator(program._graph, program._state, weights, binaries).lines()
 
 
-def _dtype(buffer: Buffer) -> str:
+def dtype_of(buffer: Buffer) -> str:
     return "PIPELINE_" + str(DTYPES[buffer.dtype]).removeprefix("torch.").upper()
 
 
@@ -62,10 +63,11 @@ def _tests(facts: Facts, code: str) -> Iterator[str]:
 
 class _Generator:
     def __init__(
-        self, graph: CompiledGraph, state_count: int, weights: Weights, binaries: Binaries
+        self, graph: CompiledGraph, state: Sequence[Any], weights: Weights, binaries: Binaries
     ) -> None:
-        self.graph, self.plan, self.weights, self.binaries = graph, graph.plan, weights, binaries
-        self.inputs = range(state_count, self.plan.argument_count)
+        self.graph, self.plan, self.binaries = graph, graph.plan, binaries
+        self.weights = weights.add(graph, state)
+        self.inputs = range(len(state), self.plan.argument_count)
         self.bounds, self.sizes = declared_bounds(self.plan.symbols), Sizes(graph, self.inputs)
         self.cases = cover(self.plan, graph.kernels.values(), binaries.target)
         self.views = {step.results[0]: step for step in self.plan.named("host.view")}
@@ -74,11 +76,11 @@ class _Generator:
         self.position = 0
         self.homes: dict[int, int] = {}  # the output in which a value is computed
 
-    def text(self) -> str:
+    def lines(self) -> list[str]:
         plan = self.plan
         for index, value in enumerate(self.inputs):
             self._define(f"v{value}", f"(Address)c->inputs[{index}].data")
-        for value, offset in self.weights.offsets.items():
+        for value, offset in self.weights.items():
             self._define(f"v{value}", f"c->program->weights + {offset}")
         copied = [pair for pair in enumerate(plan.outputs) if not self._find_home(*pair)]
         for self.position, step in enumerate(plan.steps):
@@ -87,43 +89,18 @@ class _Generator:
         self.position = len(plan.steps)
         for index, value in copied:
             self._copy(f"(Address)c->outputs[{index}].data", self._use(value), plan.buffer(value))
+        shapes = [plan.buffer(value).shape for value in plan.outputs]
         outputs = [
-            f"declare_output(c, {index}, {self.sizes.list(plan.buffer(value).shape)});"
-            for index, value in enumerate(plan.outputs)
+            f"declare_output(c, {index}, {len(shape)}, {self.sizes.list(shape)});"
+            for index, shape in enumerate(shapes)
         ]
-        lines = [*self.sizes.lines, *outputs, *self._workspace(), "if (!start(c)) return;"]
-        walk = "".join(f"  {line}\n" for line in lines + self.body)
-        return f"{self._description()}\nvoid walk(Call *c) {{\n{walk}}}\n"
-
-    def _description(self) -> str:
-        def port(name: str, value: int, written: bool) -> str:
-            buffer = self.plan.buffer(value)
-            return f"  {{{string(name)}, {_dtype(buffer)}, {len(buffer.shape)}, {int(written)}}},"
-
-        contract, capability = self.graph.contract, describe(self.binaries.target).capability
-        blas_bytes = (32 if capability >= 90 else 4) << 20  # as cuBLAS recommends
-        fields = {
-            "capability": capability,
-            "input_count": len(self.inputs),
-            "output_count": len(self.plan.outputs),
-            "binary_count": len(self.binaries.numbers),
-            "inputs": "inputs",
-            "outputs": "outputs",
-            "weight_bytes": self.weights.size,
-            "weight_crc": hex(self.weights.checksum()),
-            "blas_bytes": blas_bytes if self.plan.named("host.call") else 0,
-        }
-        lines = [
-            '/* Generated: the sizes and steps of one program. */\n#include "host.h"\n',
-            "static const Port inputs[] = {",
-            *(port(contract.names[v], v, v in contract.mutated) for v in self.inputs),
-            "  {0}};\nstatic const Port outputs[] = {",
-            *(port(f"output {n}", v, True) for n, v in enumerate(self.plan.outputs)),
-            "  {0}};\nconst Description description = {",
-            *(f"  .{name} = {value}," for name, value in fields.items()),
-            "};\n",
+        return [
+            *self.sizes.lines,
+            *outputs,
+            *self._workspace(),
+            "if (!start(c)) return;",
+            *self.body,
         ]
-        return "\n".join(lines)
 
     # Where buffers live.
 
@@ -132,7 +109,7 @@ class _Generator:
 
     def _find_home(self, index: int, value: int) -> bool:
         root, buffer = self._root(value), self.plan.buffer(value)
-        if root in self.homes or root in self.inputs or root in self.weights.offsets:
+        if root in self.homes or root in self.inputs or root in self.weights:
             return False
         starts = value == root or self.plan.byte_offset(self.views[value]) == 0
         spare = self.bounds.simplify(_bytes(self.plan.buffer(root)) - _bytes(buffer))
@@ -228,7 +205,7 @@ class _Generator:
         sizes = self.sizes.list([_ONE, *result.shape, self.plan.buffer(a).shape[-1]][-4:])
         left, right = self._matrix(a, f"left{value}"), self._matrix(b, f"right{value}")
         alpha, beta = (self._factor(step, factor) for factor in (kwargs.get("alpha", 1), beta))
-        self.body.append(f"product(c, {_dtype(result)}, {sizes}, {alpha}, {left},")
+        self.body.append(f"product(c, {dtype_of(result)}, {sizes}, {alpha}, {left},")
         self.body.append(f"        {right}, {beta}, v{value});")
 
     def _factor(self, step: Step, item: Any) -> str:

@@ -19,15 +19,18 @@ _ALIGNMENT = 256
 
 
 class Weights:
-    def __init__(self, graph: CompiledGraph, state: Sequence[Any]) -> None:
+    def __init__(self) -> None:
+        self.size = 0
+        self._parts: list[torch.Tensor] = []
+        self._placed: dict[range, int] = {}  # so that tied weights are stored once
+
+    def add(self, graph: CompiledGraph, state: Sequence[Any]) -> dict[int, int]:
+        """Gives the offset of each of the plan's values that is a weight."""
         plan, given = graph.plan, dict(enumerate(state))
         for step in plan.named("host.constant"):
             given[step.results[0]] = graph.constants.get(step.attributes["key"])
         used = {v for step in plan.steps if step.name != "host.free" for v in step.operands}
-        self.offsets: dict[int, int] = {}  # by the plan's value
-        self.size = 0
-        self._parts: list[torch.Tensor] = []
-        placed: dict[range, int] = {}  # so that tied weights are stored once
+        offsets, placed = {}, self._placed
         for value in sorted(given.keys() & {*used, *plan.outputs}):
             if not isinstance(buffer := plan.values[value], Buffer):
                 continue
@@ -44,7 +47,8 @@ class Weights:
                 placed[span], start = self.size, span.start - storage.data_ptr()
                 self._parts.append(tensors.bytes_of(storage)[start : start + len(span)])
                 self.size += len(span) + -len(span) % _ALIGNMENT
-            self.offsets[value] = placed[span]
+            offsets[value] = placed[span]
+        return offsets
 
     def _chunks(self) -> Iterator[Any]:
         for part in self._parts:

@@ -7,7 +7,7 @@ GPU, a view that only kernels use is just an address, `_p3`, and never becomes a
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeAlias
 
 import torch
@@ -39,6 +39,9 @@ class Contract:
     from_user: bool = False  # those may be anything, not only differ in their strides
     conditions: tuple[Any, ...] = ()  # on symbols: the names of some, and Python over them
     reads_storage: bool = False  # as `as_strided` may, beyond the elements of an argument
+    pinned: Mapping[int, str] = field(default_factory=dict)  # why these take no other strides
+    offsets: Mapping[int, int] = field(default_factory=dict)  # in their storage, where it matters
+    returned: frozenset[int] = frozenset()  # the arguments that an output is a view of
 
 
 def generate(
@@ -106,7 +109,7 @@ class _Generator:
         self._enter()
         self._take_arguments()
         written_back = sorted(self.contract.mutated & self.contract.names.keys() & self.used)
-        kept = {*self.plan.outputs, *written_back}
+        kept = {*self.plan.outputs, *written_back, *self.contract.returned}
         for position, step in enumerate(self.plan.steps):
             with profiled.labelling(step):
                 getattr(self, "_" + step.name.removeprefix("host."))(step)
@@ -121,7 +124,14 @@ class _Generator:
                 self.line(
                     f"if _v{value} is not _given{value}: {write_back}(_given{value}, _v{value})"
                 )
-        self.line(f"return [{', '.join(f'_v{value}' for value in self.plan.outputs)}]")
+        outputs = f"[{', '.join(f'_v{value}' for value in self.plan.outputs)}]"
+        if self.contract.returned:
+            self.line(f"_outputs = {outputs}")
+            outputs, redirect = "_outputs", self.refer(tensors.redirect_views)
+            for value in sorted(self.contract.returned):
+                pair = f"_given{value}, _v{value}"
+                self.line(f"if _v{value} is not _given{value}: {redirect}({pair}, _outputs)")
+        self.line(f"return {outputs}")
         return self.source
 
     def _place(self, name: str) -> torch.device:
@@ -162,10 +172,11 @@ class _Generator:
             if value not in names or not (from_user or value in self.used):
                 continue
             if isinstance(contents, Buffer):
-                if value in self.contract.mutated:
+                if value in self.contract.mutated | self.contract.returned:
                     self.line(f"_given{value} = _v{value}")
+                conform = partial(tensors.conform_input, pinned=self.contract.pinned.get(value))
                 strict = from_user or value in self.read_raw
-                self._conform(value, tensors.conform_input if strict else None, names[value])
+                self._conform(value, conform if strict else None, names[value])
             elif from_user and isinstance(contents, Expr):
                 wanted = self.source.expr(contents)
                 message = f"{names[value]!r} + f' must be {{{wanted}}}, not {{_v{value}}}'"

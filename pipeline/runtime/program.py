@@ -12,6 +12,7 @@ from pipeline import torch_private
 from pipeline.runtime import tensors
 from pipeline.runtime.graph import CompiledGraph, Entry
 from pipeline.runtime.kernel import Kernel
+from pipeline.runtime.small_sizes import SmallSizes
 from pipeline.torch_private import pytree
 
 
@@ -42,11 +43,14 @@ class Program:
         text_after: Callable[[str], str],
         target: str,
         replays: bool,
+        small: SmallSizes,
     ) -> None:
-        self._target, self._replays = target, replays
+        self._target, self._replays, self._small = target, replays, small
         self._graph, self._state, self._interface = graph, state, interface
         self._entry_on, self._text_after = entry_on, text_after
         self._loaded: dict[torch.device | None, tuple[Entry, list[Any]]] = {}
+        self._copies: dict[Any, Any] = {}  # of storages, which the programs for small sizes share
+        self._names = list(graph.contract.names.values())
         count = len(interface.names)
         is_flat = interface.inputs == pytree.tree_structure(((0,) * count, {}))
         self._flat_count = count if is_flat and not interface.fixed else None
@@ -77,7 +81,7 @@ class Program:
         """Writes the sources and weights of a C library, whose functions begin with `name`."""
         from pipeline.c_host import save
 
-        save(self._graph, self._state, self._target, folder, name)
+        save(self, folder, name)
 
     def __repr__(self) -> str:
         return f"Program(kernels={[k.name for k in self.kernels]}, fallbacks={self.fallbacks})"
@@ -85,11 +89,16 @@ class Program:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         is_flat = len(args) == self._flat_count and not kwargs
         inputs = args if is_flat else self._flatten(args, kwargs)
+        if self._small.dimensions and (other := self._small.find(inputs, self._names)):
+            other._copies = self._copies
+            return other(*args, **kwargs)
         device = None
         if self._is_movable:
             device = next((x.device for x in inputs if getattr(x, "is_cuda", False)), None)
         entry, state = self._loaded.get(device) or self._load(device)
         arguments = [*state, *inputs]
+        if self._graph.contract.offsets:
+            self._check_offsets(arguments)
         if self._graph.contract.mutated:
             self._prepare_mutation(arguments)
         tracked = torch.is_grad_enabled()
@@ -107,10 +116,21 @@ class Program:
         return pytree.tree_unflatten(outputs, self._interface.outputs)
 
     def _load(self, device: torch.device | None) -> tuple[Entry, list[Any]]:
-        state = [_moved(value, device) if device else value for value in self._state]
+        state = [self._moved(value, device) if device else value for value in self._state]
         place = device or self._graph.device
         assert place is not None
         return self._loaded.setdefault(device, (self._entry_on(place), state))
+
+    def _moved(self, value: Any, device: torch.device) -> Any:
+        """Each storage is copied once, so that what shares memory goes on doing so."""
+        if type(value) not in tensors.PLAIN_TYPES or value.layout != torch.strided:
+            return value.to(device) if isinstance(value, torch.Tensor) else value
+        value = value.resolve_conj().resolve_neg()
+        key = value.untyped_storage(), device
+        if key not in self._copies:
+            self._copies.setdefault(key, tensors.bytes_of(key[0]).to(device).untyped_storage())
+        place = self._copies[key], value.storage_offset(), value.shape, value.stride()
+        return torch.empty(0, dtype=value.dtype, device=device).set_(*place)
 
     def _flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         interface = self._interface
@@ -126,6 +146,16 @@ class Program:
                 name = interface.names[number]
                 raise ValueError(f"{name} was exported as the constant {constant!r}, not {value!r}")
         return [leaf for number, leaf in enumerate(leaves) if number not in interface.fixed]
+
+    def _check_offsets(self, arguments: list[Any]) -> None:
+        contract = self._graph.contract
+        for number, offset in contract.offsets.items():
+            given = arguments[number]
+            if isinstance(given, torch.Tensor) and given.storage_offset() != offset:
+                raise ValueError(
+                    f"{contract.names[number]} must have the storage offset {offset}, not "
+                    f"{given.storage_offset()}, since the model counts from the storage's start"
+                )
 
     def _prepare_mutation(self, arguments: list[Any]) -> None:
         """Refuses inputs that share memory with a mutated one, which tracing took to be apart."""
@@ -147,9 +177,3 @@ class Program:
                         "writes to one of them: pass a clone"
                     )
         torch.autograd.graph.increment_version([dense[number] for number in mutated])
-
-
-def _moved(value: Any, device: torch.device) -> Any:
-    if not isinstance(value, torch.Tensor):
-        return value
-    return tensors.with_strides(value.to(device), tuple(value.shape), value.stride())

@@ -72,12 +72,26 @@ def conform_result(
 
 
 def conform_input(
-    value: Any, shape: Sizes, strides: Sizes, dtype: torch.dtype, device: torch.device, name: str
+    value: Any,
+    shape: Sizes,
+    strides: Sizes,
+    dtype: torch.dtype,
+    device: torch.device,
+    name: str,
+    pinned: str | None = None,
 ) -> Tensor:
-    """Brings an input that no guard has checked to the layout assumed of it."""
+    """Brings an input that no guard has checked to the layout assumed of it.
+
+    `pinned` is the reason, if there is one, why a copy cannot stand for it.
+    """
     if not _matches(value, shape, dtype, device):
         raise ValueError(f"{name} must be {_text(shape, dtype, device)}, not {describe(value)}")
     laid_out = with_strides(value.resolve_conj().resolve_neg(), shape, strides)
+    if pinned and value.numel() and laid_out.data_ptr() != value.data_ptr():
+        raise ValueError(
+            f"{name} must have the strides {strides}, not {value.stride()}, since {pinned}: "
+            "pass a tensor in those strides, or export with an example like this one"
+        )
     if _may_overlap(shape, strides) and not torch.allclose(laid_out, value, 0, 0, equal_nan=True):
         raise ValueError(
             f"{name} was traced with the strides {strides}, under which elements share memory, "
@@ -97,6 +111,30 @@ def write_back(original: Tensor, laid_out: Tensor) -> None:
     """Gives a mutated input the updates that went to its copy."""
     if original.data_ptr() != laid_out.data_ptr():
         original.detach().copy_(laid_out)
+
+
+def redirect_views(original: Tensor, laid_out: Tensor, outputs: list[Any]) -> None:
+    """Replaces the outputs that view an input's copy with the same views of the input."""
+    if original.data_ptr() == laid_out.data_ptr():
+        return
+    dims = zip(laid_out.shape, laid_out.stride(), original.stride())
+    steps = sorted(((old, new) for size, old, new in dims if size > 1 and old), reverse=True)
+
+    def moved(distance: int) -> int:
+        total = 0
+        for old, new in steps:
+            count, distance = divmod(distance, old)
+            total += count * new
+        return total
+
+    for at, view in enumerate(outputs):
+        is_dense = isinstance(view, Tensor) and view.layout == torch.strided
+        if view is laid_out:
+            outputs[at] = original
+        elif is_dense and view.numel() and view.untyped_storage() is laid_out.untyped_storage():
+            offset = int(original.storage_offset()) + moved(view.storage_offset())
+            found = original.detach().as_strided(view.shape, [*map(moved, view.stride())], offset)
+            outputs[at] = found.conj() if view.is_conj() else found
 
 
 def byte_range(tensor: Tensor) -> range:

@@ -6,31 +6,34 @@ import os
 import uuid
 import zipfile
 import zlib
+from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from pipeline.errors import PipelineError
+from pipeline.saving import weights
 
 FORMAT = 1
 WEIGHTS = "weights.safetensors"
 _MANIFEST, _CHECKSUMS = "manifest.json", "checksums.json"
 # What `zipfile` and `json` raise on bytes that they cannot make sense of.
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError, KeyError)
+_MISSHAPEN = (TypeError, AttributeError)  # and what JSON of another structure leads to
 
 
-def write(path: Path, manifest: dict[str, Any], members: dict[str, bytes]) -> None:
-    """Replaces `path` at one stroke, or not at all."""
+def write(path: Path, manifest: dict[str, Any], members: dict[str, Any]) -> None:
+    """Replaces `path` at one stroke, or not at all. Each member is bytes, but for the weights."""
     text = json.dumps({"format": FORMAT, **manifest}, allow_nan=False)
-    members = {_MANIFEST: text.encode(), **members}
-    checksums = {name: hashlib.sha256(data).hexdigest() for name, data in members.items()}
-    members[_CHECKSUMS] = json.dumps(checksums, indent=0).encode()
     draft = path.parent / f".{uuid.uuid4().hex}.tmp"
     try:
         with draft.open("xb") as file:
             with zipfile.ZipFile(file, "w") as archive:
-                for name, data in members.items():
-                    method = zipfile.ZIP_STORED if name == WEIGHTS else zipfile.ZIP_DEFLATED
-                    archive.writestr(zipfile.ZipInfo(name), data, method)
+                checksums = {
+                    name: _add(archive, name, weights.encode(data) if name == WEIGHTS else [data])
+                    for name, data in {_MANIFEST: text.encode(), **members}.items()
+                }
+                _add(archive, _CHECKSUMS, [json.dumps(checksums, indent=0).encode()])
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
@@ -38,8 +41,19 @@ def write(path: Path, manifest: dict[str, Any], members: dict[str, bytes]) -> No
         draft.unlink(missing_ok=True)
 
 
-def read(path: Path) -> tuple[dict[str, Any], dict[str, bytes]]:
-    """The manifest and the members, all checked."""
+def _add(archive: zipfile.ZipFile, name: str, pieces: Iterable[Any]) -> str:
+    """Writes a member, and gives its checksum."""
+    info, digest = zipfile.ZipInfo(name), hashlib.sha256()
+    info.compress_type = zipfile.ZIP_STORED if name == WEIGHTS else zipfile.ZIP_DEFLATED
+    with archive.open(info, "w", force_zip64=name == WEIGHTS) as member:
+        for piece in pieces:
+            digest.update(piece)
+            member.write(piece)
+    return digest.hexdigest()
+
+
+def read(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The manifest and the members, all checked. The weights are tensors of bytes, by name."""
     with path.open("rb") as file:
         if file.read(2) != b"PK":
             raise PipelineError(f"{path} is not a program file")
@@ -48,11 +62,11 @@ def read(path: Path) -> tuple[dict[str, Any], dict[str, bytes]]:
         try:
             with zipfile.ZipFile(file) as archive:
                 return _checked(path, archive)
-        except _DAMAGE as failure:
+        except (*_DAMAGE, *_MISSHAPEN) as failure:
             raise PipelineError(f"{path} is damaged or was altered: {failure}") from failure
 
 
-def _checked(path: Path, archive: zipfile.ZipFile) -> tuple[dict[str, Any], dict[str, bytes]]:
+def _checked(path: Path, archive: zipfile.ZipFile) -> tuple[dict[str, Any], dict[str, Any]]:
     if _MANIFEST not in archive.namelist():
         raise PipelineError(f"{path} is not a program file: it has no {_MANIFEST}")
     manifest = json.loads(archive.read(_MANIFEST))
@@ -65,10 +79,19 @@ def _checked(path: Path, archive: zipfile.ZipFile) -> tuple[dict[str, Any], dict
             "upgrade torch-ttir-pipeline"
         )
     checksums = json.loads(archive.read(_CHECKSUMS))
-    members = {name: archive.read(name) for name in archive.namelist() if name != _CHECKSUMS}
-    if not isinstance(checksums, dict) or checksums.keys() != members.keys():
+    if not isinstance(checksums, dict) or {*checksums, _CHECKSUMS} != set(archive.namelist()):
         raise ValueError(f"its members are not those that {_CHECKSUMS} lists")
-    for name, data in members.items():
-        if hashlib.sha256(data).hexdigest() != checksums[name]:
+    members: dict[str, Any] = {}
+    for name, checksum in checksums.items():
+        digest, size = hashlib.sha256(), archive.getinfo(name).file_size
+        with archive.open(name) as member:
+            take = partial(_take, member, digest)
+            members[name] = weights.decode(take, size) if name == WEIGHTS else take(size)
+        if digest.hexdigest() != checksum:
             raise ValueError(f"{name} does not match its checksum")
     return manifest, members
+
+
+def _take(member: IO[bytes], digest: Any, count: int) -> bytes:
+    digest.update(data := member.read(count))
+    return data

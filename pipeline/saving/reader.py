@@ -5,7 +5,6 @@ import re
 from pathlib import Path
 from typing import Any, NoReturn
 
-import safetensors.torch
 import torch
 
 from pipeline import symbolic
@@ -19,6 +18,7 @@ from pipeline.runtime.graph import CompiledGraph, Entry, Subgraph
 from pipeline.runtime.kernel import Variant
 from pipeline.runtime.plan import Contents, Plan, Step
 from pipeline.runtime.program import Interface, Program
+from pipeline.runtime.small_sizes import Dimension, SmallSizes
 from pipeline.saving import archive, structures
 from pipeline.saving.writer import MODULES
 from pipeline.targets.binary import Binary
@@ -31,8 +31,11 @@ def load(path: str | os.PathLike[str]) -> Program:
     Where there is no GPU, a program that was traced on one runs on CPU tensors, in the interpreter.
     """
     manifest, members = archive.read(Path(path))
-    target, replays = manifest["target"], manifest["cuda_graphs"]
-    reader = _Reader(target, members)
+    return _program(path, manifest, _Reader(manifest["target"], members), manifest["cuda_graphs"])
+
+
+def _program(path: Any, manifest: Any, reader: "_Reader", replays: bool) -> Program:
+    target = reader.target
     graph = reader.graph(manifest["graph"], from_user=True)
     interface = Interface(
         structures.decode(manifest["inputs"]),
@@ -54,7 +57,12 @@ def load(path: str | os.PathLike[str]) -> Program:
     if graph.device.type == "cuda":
         entry_on(graph.device)  # a refusal should come now
     state = list(map(reader.value, manifest["state"]))
-    return Program(graph, state, interface, entry_on, _no_ir, target, replays)
+    small = SmallSizes([Dimension(*item) for item in manifest.get("dimensions", ())])
+    for key, case in manifest.get("small_sizes", ()):
+        small.cases[tuple(key)] = (
+            case if isinstance(case, str) else _program(path, case, reader, replays)
+        )
+    return Program(graph, state, interface, entry_on, _no_ir, target, replays, small)
 
 
 def _no_ir(stage: str) -> NoReturn:
@@ -62,9 +70,9 @@ def _no_ir(stage: str) -> NoReturn:
 
 
 class _Reader:
-    def __init__(self, target: str, members: dict[str, bytes]) -> None:
+    def __init__(self, target: str, members: dict[str, Any]) -> None:
         self.target, self.members = target, members
-        self.weights = safetensors.torch.load(members.pop(archive.WEIGHTS))
+        self.weights = members.pop(archive.WEIGHTS)
         self.storages: dict[str, Any] = {}
         self.gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
 
@@ -88,6 +96,9 @@ class _Reader:
             from_user,
             tuple((set(symbols), code) for symbols, code in item["conditions"]),
             item["reads_storage"],
+            dict(item.get("pinned", ())),
+            dict(item.get("offsets", ())),
+            frozenset(item.get("returned", ())),
         )
         constants = {key: self.value(value) for key, value in item["constants"].items()}
         for target in dict.fromkeys(step.attributes["target"] for step in plan.named("host.call")):
@@ -162,7 +173,7 @@ class _Reader:
 
     def tensor(self, item: Any) -> torch.Tensor:
         name, device = item["storage"], self.place(item["device"])
-        if name not in self.storages:  # a copy is aligned as PyTorch's own memory is
-            self.storages[name] = self.weights.pop(name).to(device, copy=True).untyped_storage()
+        if name not in self.storages:
+            self.storages[name] = self.weights.pop(name).to(device).untyped_storage()
         tensor = torch.empty(0, dtype=getattr(torch, item["dtype"]), device=device)
         return tensor.set_(self.storages[name], item["offset"], item["shape"], item["strides"])

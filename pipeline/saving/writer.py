@@ -5,7 +5,6 @@ import operator
 from pathlib import Path, PurePath
 from typing import Any
 
-import safetensors.torch
 import torch
 
 from pipeline.dialects.host import Buffer
@@ -22,19 +21,10 @@ MODULES = {"control": control, "operator": operator, "math": math, "torch": torc
 
 
 def save(program: Program, path: Path) -> None:
-    writer, interface = _Writer(program._target), program._interface
-    manifest = {
-        "target": program._target,
-        "cuda_graphs": program._replays,
-        "inputs": structures.encode(interface.inputs, is_input=True),
-        "outputs": structures.encode(interface.outputs, is_input=False),
-        "keywords": interface.keywords,
-        "names": interface.names,
-        "fixed": [[n, writer.value(v, interface.names[n])] for n, v in interface.fixed.items()],
-        "state": [writer.value(value, "an attribute of the model") for value in program._state],
-        "graph": writer.graph(program._graph),
-    }
-    weights = safetensors.torch.save(dict(writer.storages.values()))
+    writer = _Writer(program._target)
+    manifest = {"target": program._target, "cuda_graphs": program._replays}
+    manifest |= writer.program(program)
+    weights = dict(writer.storages.values())
     archive.write(path, manifest, {**writer.members, archive.WEIGHTS: weights})
 
 
@@ -44,6 +34,23 @@ class _Writer:
         self.members: dict[str, bytes] = {}
         self.storages: dict[Any, tuple[str, torch.Tensor]] = {}
         self._code: dict[tuple[str, bytes], str] = {}
+
+    def program(self, program: Program) -> dict[str, Any]:
+        interface = program._interface
+        return {
+            "inputs": structures.encode(interface.inputs, is_input=True),
+            "outputs": structures.encode(interface.outputs, is_input=False),
+            "keywords": interface.keywords,
+            "names": interface.names,
+            "fixed": [[n, self.value(v, interface.names[n])] for n, v in interface.fixed.items()],
+            "state": [self.value(value, "an attribute of the model") for value in program._state],
+            "graph": self.graph(program._graph),
+            "dimensions": program._small.dimensions,
+            "small_sizes": [
+                [key, case if isinstance(case, str) else self.program(case)]
+                for key, case in program._small.compile_all()
+            ],
+        }
 
     def graph(self, graph: CompiledGraph) -> dict[str, Any]:
         plan, contract = graph.plan, graph.contract
@@ -59,6 +66,9 @@ class _Writer:
             "checked": sorted(contract.names.items()),
             "mutated": sorted(contract.mutated),
             "reads_storage": contract.reads_storage,
+            "pinned": sorted(contract.pinned.items()),
+            "offsets": sorted(contract.offsets.items()),
+            "returned": sorted(contract.returned),
             "steps": list(map(_step, plan.steps)),
             "outputs": plan.outputs,
             "constants": constants,
@@ -124,7 +134,7 @@ class _Writer:
         tensor = tensor.resolve_conj().resolve_neg()
         storage = tensor.untyped_storage()
         if storage not in self.storages:
-            self.storages[storage] = str(len(self.storages)), tensors.bytes_of(storage).cpu()
+            self.storages[storage] = str(len(self.storages)), tensors.bytes_of(storage)
         return {
             "storage": self.storages[storage][0],
             "dtype": str(tensor.dtype).removeprefix("torch."),

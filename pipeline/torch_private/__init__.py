@@ -1,6 +1,6 @@
 """Every private name of PyTorch that the compiler uses, so that an upgrade has one folder to read.
 
-`caching` has those that only the disk cache needs, and `explaining` those that only `explain` does.
+`caching`, `explaining` and `exporting` have those that only the cache, `explain` or `export` needs.
 """
 
 import inspect
@@ -17,7 +17,6 @@ from torch._decomp.decompositions import (
 )
 from torch._dispatch.python import enable_python_dispatcher as enable_python_dispatcher
 from torch._dynamo.backends.common import aot_autograd as aot_autograd
-from torch._export.utils import _collect_all_valid_cia_ops, _get_decomp_for_cia
 from torch._functorch import config as functorch_config
 from torch._functorch import partitioners
 from torch._functorch._aot_autograd import descriptors
@@ -423,29 +422,7 @@ def partitioner_ops(fused: set[Any], cheap: set[Any], views: set[Any]) -> Iterat
         yield
 
 
-# Export and saved programs
-
-
-def composite_decompositions() -> dict[Any, Callable[..., Any]]:
-    """The ops that are defined by other ops. AOTAutograd expands them, but export must be told."""
-    return {op: _get_decomp_for_cia(op) for op in _collect_all_valid_cia_ops()}
-
-
-def size_conditions(traced: torch.export.ExportedProgram) -> tuple[tuple[set[str], str], ...]:
-    """What an exported graph assumes of its sizes: each condition's symbols, and its Python."""
-    values = pytree.tree_leaves([node.meta.get("val") for node in traced.graph.nodes])
-    mode = torch._guards.detect_fake_mode(values)
-    env = mode and mode.shape_env
-    if not env:
-        return ()
-    guards = [env.replace(guard.expr) for guard in env.guards]
-    for size, allowed in traced.range_constraints.items():
-        # A lower end of 2 is tracing's way to say "not constant", and export lets 1 through.
-        guards += [size >= allowed.lower] if allowed.lower.is_Integer and allowed.lower > 2 else []
-        guards += [size <= allowed.upper] if allowed.upper.is_Integer else []
-    return tuple(
-        ({s.name for s in g.free_symbols}, python_text(g)) for g in guards if g.free_symbols
-    )
+# Saved programs
 
 
 def container_name(kind: Any) -> str | None:

@@ -47,7 +47,7 @@ def mlp(block, driver, tmp_path_factory):
 
 def test_block_with_a_users_kernel_equals_eager(mlp, block, driver):
     held, program = driver.variable("held").value, mlp.load()
-    for batch in (1, 5, 16):
+    for batch in (0, 1, 5, 16):
         x = torch.randn(batch, 512)
         torch.testing.assert_close(mlp.run(program, *mlp.prepare(x)), [block(x)])
     assert "cap_kernel" in {variant.binary("sm_90").name for variant in driver.launched}
@@ -75,7 +75,6 @@ def test_temporaries_share_the_workspace(mlp):
 def test_bad_calls_name_the_cause(mlp):
     for x, message in (
         (torch.zeros(65, 512), r"requires s\d+ <= 64, but .* dimension 0 of input 'x'\) is 65"),
-        (torch.zeros(0, 512), r"requires s\d+ >= 1, but .* is 0"),
         (torch.zeros(2, 511), "dimension 1 of input 'x' must be 512, not 511"),
         (torch.zeros(512), "input 'x' must have 2 dimensions, not 1"),
         (torch.zeros(2, 512).half(), "input 'x' must be float32, not float16"),
@@ -149,6 +148,20 @@ def test_products_views_and_mutation(driver, tmp_path):
     huge[0].sizes[0] = 2**54
     with pytest.raises(Refusal, match="too large"):
         library.call("workspace_size", huge, byref(c_size_t()))
+
+
+def test_sizes_of_0_and_1_give_eagers_result_or_are_refused(driver, tmp_path):
+    def model(x):
+        return x[:2].sum(0) + x[0], x.squeeze(0) * 2
+
+    library = Library(
+        export(model, torch.randn(6, 4), shapes=({0: Dim("n", max=8)},)), tmp_path, driver
+    )
+    loaded = library.load()
+    for x in (torch.randn(1, 4), torch.randn(2, 4)):
+        torch.testing.assert_close(library.run(loaded, *library.prepare(x)), model(x))
+    with pytest.raises(Refusal, match=r"dimension 0 of input 'x' is 0: .*IndexError"):
+        library.prepare(torch.zeros(0, 4))
 
 
 def test_refusals_name_the_cause_and_write_nothing(tmp_path):

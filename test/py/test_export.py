@@ -1,10 +1,12 @@
 """`pipeline.export` and the program that it makes."""
 
 import copy
+import threading
 
 import pytest
 import torch
 from helpers import assert_equal
+from torch._subclasses import FakeTensorMode
 from torch.export import Dim
 
 import pipeline
@@ -132,3 +134,52 @@ def test_a_refusal_names_the_line_of_a_plain_function():
     line = spectrum.__code__.co_firstlineno + 1
     with pytest.raises(UnsupportedError, match=rf"fft.*test_export.py:{line}"):
         pipeline.export(spectrum, (torch.ones(8),), options={"fallback": "error"})
+
+
+def test_a_meta_example_stands_for_a_tensor_beside_the_weights(device):
+    model, x = torch.nn.LayerNorm(8, device=device), torch.randn(4, 8, device=device)
+    program = pipeline.export(model, (x.to("meta"),), options=STRICT)
+    assert program.kernels
+    assert_equal(program(x), model(x))
+    with pytest.raises(ValueError, match="weight is on the meta device"):
+        pipeline.export(model.to("meta"), (x.to("meta"),))
+
+
+def test_cpu_examples_give_the_kernels_that_gpu_examples_give():
+    def network(x, weight, bias):
+        x = torch.nn.functional.conv2d(x, weight, bias, padding=1).relu()
+        return torch.nn.functional.conv2d(x, weight, bias, padding=1).relu()
+
+    def examples(device):
+        shapes = (8, 64, 32, 32), (64, 64, 3, 3), (64,)
+        return tuple(torch.empty(shape, dtype=torch.float16, device=device) for shape in shapes)
+
+    with FakeTensorMode():
+        on_gpu = examples("cuda")
+    from_gpu, from_cpu = (pipeline.export(network, given) for given in (on_gpu, examples("cpu")))
+    assert [k.name for k in from_cpu.kernels] == [k.name for k in from_gpu.kernels]
+
+
+def test_exports_from_two_threads_leave_pytorch_as_it_was(device):
+    x, dispatch, results = torch.ones(4, device=device), FakeTensorMode.dispatch, {}
+    began, ended = threading.Event(), threading.Event()
+
+    def second(x):
+        began.set()
+        ended.wait(1)
+        return x * 3
+
+    def first(x):
+        other.start()
+        began.wait(1)  # in vain, since exports take turns
+        return x + 1
+
+    def export(function):
+        results[function] = pipeline.export(function, (x,), options=STRICT)
+
+    other = threading.Thread(target=export, args=(second,))
+    export(first)
+    ended.set()
+    other.join()
+    assert FakeTensorMode.dispatch is dispatch
+    assert results[first](x).tolist() == [2] * 4 and results[second](x).tolist() == [3] * 4

@@ -4,11 +4,13 @@ import json
 import os
 import subprocess
 import sys
+import tracemalloc
 import zipfile
 from collections import OrderedDict, namedtuple
 from pathlib import Path
 
 import pytest
+import safetensors.torch
 import torch
 from helpers import needs_gpu
 from torch.export import Dim
@@ -80,6 +82,23 @@ def test_weights_and_state_survive_with_no_compile(device, tmp_path, monkeypatch
     manifest, _ = archive.read(tmp_path / "program")
     assert len({value["tensor"]["storage"] for value in manifest["state"]}) == 4
     assert all(v["waits"] for k in manifest["graph"]["kernels"] for v in k["variants"])
+
+
+def test_weights_pass_through_in_pieces_as_safetensors(device, tmp_path):
+    """Python counts the bytes objects that a file is written from or read to, but no tensor."""
+    model, index = torch.nn.Embedding(8192, 2048).to(device), torch.tensor([8191], device=device)
+    program = pipeline.export(model, (index,), options=STRICT)
+    round_trip(program, tmp_path)  # compiles and imports all that is needed
+    tracemalloc.start()
+    try:
+        loaded = round_trip(program, tmp_path)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < model.weight.nbytes / 4 and torch.equal(loaded(index), model(index))
+    with zipfile.ZipFile(tmp_path / "program") as file:
+        (stored,) = safetensors.torch.load(file.read(archive.WEIGHTS)).values()
+    assert torch.equal(stored.view(torch.float32), model.weight.cpu().flatten())
 
 
 def test_variants_cover_the_declared_range(device, tmp_path):

@@ -57,8 +57,9 @@ void expect_input(Call *c, int index, const int64_t *sizes) {
   check_sizes(c, &description.inputs[index], c->inputs[index].sizes, sizes);
 }
 
-void declare_output(Call *c, int index, const int64_t *sizes) {
-  const Port *port = &description.outputs[index];
+void declare_output(Call *c, int index, int rank, const int64_t *sizes) {
+  Port declared = description.outputs[index], *port = &declared;
+  port->rank = rank;
   if (c->outputs) {
     check_kind(c, port, &c->outputs[index]);
     check_sizes(c, port, c->outputs[index].sizes, sizes);
@@ -93,7 +94,7 @@ static Region checked_region(Call *c, Region region, int alignment) {
 
 static Region region_of(Call *c, const Port *port, const pipeline_tensor *tensor) {
   int64_t bytes = dtypes[port->dtype].bytes;
-  for (int dim = 0; dim < port->rank; dim++) bytes = mul(c, bytes, tensor->sizes[dim]);
+  for (int dim = 0; dim < tensor->rank; dim++) bytes = mul(c, bytes, tensor->sizes[dim]);
   Region region = {port->name, (Address)tensor->data, (Address)bytes, port->written};
   return checked_region(c, region, TENSOR_ALIGNMENT);
 }

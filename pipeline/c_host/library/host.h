@@ -11,7 +11,7 @@
 
 typedef struct {
   const char *name;
-  int dtype, rank;
+  int dtype, rank; /* an output's rank may differ at small sizes */
   bool written;
 } Port; /* an input or output */
 
@@ -85,7 +85,7 @@ void walk(Call *c); /* checks and computes the sizes; then, if `start` agrees, q
 void fail(Call *c, const char *format, ...) __attribute__((format(printf, 2, 3)));
 bool succeeded(Call *c, int status, const char *action, const char *object);
 void expect_input(Call *c, int index, const int64_t *sizes);
-void declare_output(Call *c, int index, const int64_t *sizes);
+void declare_output(Call *c, int index, int rank, const int64_t *sizes);
 int64_t reserve(Call *c, int64_t offset, int64_t bytes); /* gives the end of that workspace */
 bool start(Call *c);
 

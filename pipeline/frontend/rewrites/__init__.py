@@ -44,20 +44,23 @@ def for_inference(gm: GraphModule) -> None:
 
 
 def for_export(gm: GraphModule) -> None:
-    """An exported program may move to another device, so this is what holds on any."""
+    """An exported program is for a GPU wherever it was traced, but must be right on any device."""
     simplify_attention(gm.graph, is_exported=True)
-    if _suits_gpu_libraries(gm):
+    if _is_on_one_device(gm):
         _arrange_library_calls(gm)
     fold_constants(gm)
 
 
 def _suits_gpu_libraries(gm: GraphModule) -> bool:
-    """Whether all that matters is on one GPU. An op on any other device would be PyTorch's."""
+    return fx_compile.main_device(gm).type == "cuda" and _is_on_one_device(gm)
+
+
+def _is_on_one_device(gm: GraphModule) -> bool:
+    """Whether all that matters is on the main device. An op on any other would be PyTorch's."""
     values = [node.meta.get("val") for node in gm.graph.nodes]
     floats = [x for x in values if isinstance(x, torch.Tensor) and x.is_floating_point()]
     devices = {x.device for x in floats if x.ndim and not x.is_meta}
-    device = fx_compile.main_device(gm)
-    return device.type == "cuda" and devices == {device}
+    return devices == {fx_compile.main_device(gm)}
 
 
 def _arrange_library_calls(gm: GraphModule) -> None:

@@ -1,0 +1,76 @@
+"""Makes an exported graph's outputs share memory with its arguments where eager's do."""
+
+import operator
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node, map_arg
+
+from pipeline.errors import UnsupportedError
+from pipeline.frontend import editing
+from pipeline.frontend.export_strides import storages, written_storages
+from pipeline.frontend.registry import aten
+from pipeline.torch_private.exporting import is_assignment
+
+
+def keep_replaced_buffers(gm: GraphModule) -> None:
+    """`self.buffer = new` leaves the old tensor as it was. Tracing ends with a copy into it."""
+    copies = [n for n in gm.graph.nodes if is_assignment(n) and len(set(storages(n.args))) > 1]
+    replaced = {storage for copy in copies for storage in storages(copy.args[0])}
+    clones: dict[Node, Node] = {}
+
+    def kept(node: Node) -> Node:
+        if replaced.intersection(storages(node)) and node not in clones:
+            fake = node.meta["val"].clone()
+            clones[node] = editing.insert(copies[0], aten.clone.default, (node,), fake)
+            clones[node].meta = copies[0].meta | clones[node].meta
+        return clones.get(node, node)
+
+    for copy in copies:
+        copy.update_arg(1, map_arg(copy.args[1], kept))
+    output = gm.graph.output_node()
+    output.args = map_arg(output.args, kept)
+    if clones:
+        gm.recompile()
+
+
+def explain_untraceable_writes(gm: GraphModule) -> None:
+    """PyTorch cannot make these functional, and its failed assertion does not name the cause."""
+    written = {storage for node in gm.graph.nodes for storage in written_storages(node)}
+    owners: dict[Any, Node] = {}
+    for argument in gm.graph.find_nodes(op="placeholder"):
+        for storage in written.intersection(storages(argument)):
+            if (other := owners.setdefault(storage, argument)) is not argument:
+                raise UnsupportedError(
+                    f"cannot export a model that writes to '{other.name}' or '{argument.name}', "
+                    "which share memory: keep one of them, and make the other in forward"
+                )
+        for user in argument.users:
+            is_reshape = torch.Tag.inplace_view in getattr(user.target, "tags", ())
+            if is_reshape and user.args[0] is argument and user.target is not aten.detach_.default:
+                raise UnsupportedError(
+                    f"cannot export {user.target}, which changes the shape or strides of "
+                    f"'{argument.name}' in place: use the op that returns a view"
+                )
+
+
+def outputs_on_arguments(gm: GraphModule) -> set[int]:
+    """Of a graph that is not yet functional, the positions of those that view an argument."""
+    arguments = set(storages(list(gm.graph.find_nodes(op="placeholder"))))
+    results: Any = gm.graph.output_node().args[0]
+    return {at for at, result in enumerate(results) if arguments.intersection(storages(result))}
+
+
+def on_argument(node: Any, copies: dict[Node, Node]) -> Node:
+    """Turns a view of an argument's new value into the same view of the argument.
+
+    `copies` has, for each new value, the node that copies it to its argument.
+    """
+    is_view = node.target is operator.getitem or getattr(node.target, "is_view", False)
+    if node in copies or not is_view:
+        return copies.get(node, node)
+    if (base := on_argument(node.args[0], copies)) is node.args[0]:
+        return node
+    args, output = (base, *node.args[1:]), node.graph.output_node()
+    fakes, settings = map_arg((args, node.kwargs), lambda x: x.meta["val"])
+    return editing.insert(output, node.target, args, node.target(*fakes, **settings), **node.kwargs)

@@ -1,0 +1,131 @@
+"""What an exported program's outputs share with its inputs, in the example's strides and others."""
+
+import pytest
+import torch
+from torch.utils import _pytree as pytree
+
+import pipeline
+from pipeline.errors import UnsupportedError
+
+STRICT = {"fallback": "error"}
+LAYOUTS = {
+    "contiguous": lambda memory: memory[:16].view(4, 4),
+    "transposed": lambda memory: memory[:16].view(4, 4).t(),
+    "with gaps": lambda memory: memory.view(4, 8)[:, 2:6],
+}
+
+
+def effects(function, layout, device):
+    """The results and the input's memory, after the call and after a write to each result."""
+    memory = torch.arange(32.0, device=device)
+    results = pytree.tree_leaves(function(LAYOUTS[layout](memory)))
+    seen = [[x.clone() for x in (memory, *results)]]
+    for result in results:
+        result.add_(1)
+        seen.append([x.clone() for x in (memory, *results)])
+    return seen
+
+
+def export(function, layout, device):
+    example = LAYOUTS[layout](torch.ones(32, device=device))
+    return pipeline.export(function, (example,), options=STRICT)
+
+
+def write_through_a_view(x):
+    return x[0].mul_(2), x
+
+
+def write_a_copy(x):
+    y = x * 2
+    x.copy_(y)
+    return y
+
+
+def write_a_temporary_or_its_copy(x):
+    y = x * 2
+    y.contiguous().add_(1)
+    return y
+
+
+def write_after_a_reshape(x):
+    y = x.reshape(-1)
+    x.add_(1)
+    return y * 2
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        pytest.param(lambda x: x.mul_(2), id="the written input"),
+        pytest.param(lambda x: x.mul_(2).unbind(1)[1:3], id="views of it"),
+        pytest.param(lambda x: (x, x[1:], x.diagonal(), x.t()[1:3, ::2]), id="views"),
+        pytest.param(lambda x: (x + 1, x + 1, x.clone()), id="equal values"),
+        pytest.param(lambda x: x.contiguous().reshape(-1) * 2, id="a copy that is only read"),
+        pytest.param(lambda x: (x * 2).flatten().add_(1), id="a copy of a dead value"),
+        write_through_a_view,
+        write_a_copy,
+    ],
+)
+def test_any_strides_give_eagers_sharing(function, device):
+    program = export(function, "contiguous", device)
+    for layout in LAYOUTS:
+        ours, eagers = (effects(each, layout, device) for each in (program, function))
+        torch.testing.assert_close(ours, eagers)
+
+
+@pytest.mark.parametrize("layouts", [("contiguous", "transposed"), ("transposed", "contiguous")])
+@pytest.mark.parametrize(
+    "function",
+    [
+        pytest.param(lambda x: x.contiguous().mul_(2), id="contiguous"),
+        pytest.param(lambda x: x.flatten(), id="flatten"),
+        pytest.param(lambda x: x.as_strided((2, 2), (1, 4)) * 2, id="as_strided"),
+        pytest.param(lambda x: x * (2 if x.is_contiguous() else 3), id="is_contiguous"),
+        write_a_temporary_or_its_copy,
+        write_after_a_reshape,
+    ],
+)
+def test_other_strides_are_refused_where_they_show(function, layouts, device):
+    traced, other = layouts
+    program = export(function, traced, device)
+    torch.testing.assert_close(effects(program, traced, device), effects(function, traced, device))
+    with pytest.raises(ValueError, match="input 'x' must have the strides"):
+        effects(program, other, device)
+
+
+def test_a_loaded_program_does_the_same(device, tmp_path):
+    def function(x, y):
+        return x.mul_(2)[1], y.as_strided((2,), (1,), 1)
+
+    x, y = torch.ones(4, 4, device=device), torch.arange(9.0, device=device)
+    pipeline.export(function, (x, y[:4]), options=STRICT).save(tmp_path / "program")
+    loaded = pipeline.load(tmp_path / "program")
+    column, pair = loaded(x.t(), y[:4])
+    column.zero_()
+    assert x[0].tolist() == [2, 0, 2, 2] and pair.tolist() == [1, 2]
+    for other, message in [(y[:8:2], "must have the strides"), (y[4:8], "storage offset 0, not 4")]:
+        with pytest.raises(ValueError, match=message):
+            loaded(x, other)
+
+
+def test_an_assignment_leaves_the_old_buffer_as_it_was(device):
+    class Delay(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("last", torch.zeros(4, device=device))
+
+        def forward(self, x):
+            old, self.last = self.last, self.last + x
+            return old, self.last
+
+    x, model = torch.ones(4, device=device), Delay()
+    program = pipeline.export(Delay(), (x,), options=STRICT)
+    torch.testing.assert_close([program(x) for _ in range(3)], [model(x) for _ in range(3)])
+
+
+def test_what_a_call_could_not_repeat_is_refused_at_export():
+    x = torch.ones(8, 4)[:4]
+    with pytest.raises(UnsupportedError, match="reaches outside input 'x'"):
+        pipeline.export(lambda x: x.as_strided((20,), (1,)) * 2, (x,))
+    with pytest.raises(UnsupportedError, match="changes the shape or strides of 'x'"):
+        pipeline.export(lambda x: x.t_() * 2, (x,))
