@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
-from torch.fx.experimental.symbolic_shapes import guard_scalar
+from torch.fx.experimental.symbolic_shapes import guard_scalar, statically_known_true
 
 from pipeline import symbolic, torch_private
 from pipeline.dialects import kern
@@ -22,7 +22,7 @@ from pipeline.frontend import dtypes, higher_order
 from pipeline.frontend.calls import Call, Constants
 from pipeline.frontend.editing import insert, replace, results
 from pipeline.frontend.in_place import writable
-from pipeline.frontend.memory import Placed
+from pipeline.frontend.memory import Layout, Placed
 from pipeline.frontend.symbols import Symbols, is_symbolic
 from pipeline.runtime import cuda
 from pipeline.runtime.user_kernels import Config, Pointer, UserKernel, can_launch, surveys
@@ -30,6 +30,7 @@ from pipeline.symbolic import Expr
 from pipeline.targets import triton_private
 
 _FUNCTIONAL = "triton_kernel_wrapper_functional"
+_VIEWS = "pipeline.views"  # among a kernel's arguments: see `_on_bases`
 _EMPTY = (
     "empty",
     "empty_like",
@@ -54,7 +55,7 @@ def traceable(target: str, direct_calls: bool = False) -> Iterator[None]:
     with ExitStack() as stack:
         if not torch.cuda.is_available():
             stack.enter_context(triton_private.without_gpu(target))
-        stack.enter_context(torch_private.finding_kernels_writes(_written))
+        stack.enter_context(torch_private.tracing_kernels(_on_bases, _written))
         if direct_calls:
             stack.enter_context(triton_private.redirected_launches(torch.library.wrap_triton))
         yield
@@ -87,17 +88,21 @@ def _surveys(call: Any, target: str) -> list[triton_private.Survey]:
     function, configs = triton_private.split_autotuner(kernel)
     constexprs = triton_private.constexpr_names(function)
 
+    given = dict(call["kwargs"])
+    views = given.pop(_VIEWS, {})
+
     def stand_in(name: str, value: Any) -> Any:
         if isinstance(value, torch.Tensor | Placed):
             kind, details = call["tma_descriptor_metadata"].get(name, (None, None))
-            return Pointer(value.dtype, tuple(map(int, details[0])) if kind else ())
+            dtype = views[name][0] if name in views else value.dtype
+            return Pointer(dtype, tuple(map(int, details[0])) if kind else ())
         if not is_symbolic(value):
             return value
         if name in constexprs or not value.node.expr.free_symbols:
             return guard_scalar(value)
         return {torch.SymInt: 3, torch.SymBool: True}.get(type(value), 0.5)
 
-    calls = ((constants | config | call["kwargs"]).items() for config in configs)
+    calls = ((constants | config | given).items() for config in configs)
     return surveys(function, [{k: stand_in(k, v) for k, v in each} for each in calls], target)
 
 
@@ -107,15 +112,45 @@ def _written(call: Any) -> list[str] | None:
     return [n for n in call["kwargs"] if any(n in s.written for s in found)] if found else None
 
 
+def _on_bases(call: Any) -> Any:
+    """Passes a written view as its base, and notes its dtype, sizes, strides and offset.
+
+    A kernel gets a pointer, which reaches all of the base, and the other views that it is given.
+    """
+    tensors = {name: x for name, x in call["kwargs"].items() if isinstance(x, torch.Tensor)}
+    is_traced = all(torch_private.functional_value(x) is not None for x in tensors.values())
+    if not is_traced or not any(map(torch_private.is_view, tensors.values())):
+        return call
+    if _VIEWS in call["kwargs"] or not all(x.dtype in dtypes.NAMES for x in tensors.values()):
+        return call
+    bases, views = {name: torch_private.base_of(x) for name, x in tensors.items()}, {}
+    for written in _written(call) or tensors:
+        base, size = bases[written], tensors[written].numel() * tensors[written].itemsize
+        group = {name: x for name, x in tensors.items() if bases[name] is base}
+        if len(group) > 1 or not statically_known_true(size == base.numel() * base.itemsize):
+            for name, x in group.items():
+                offset = x.storage_offset() - base.storage_offset() * base.itemsize // x.itemsize
+                views[name] = x.dtype, tuple(x.shape), x.stride(), offset
+    return call | {"kwargs": call["kwargs"] | {n: bases[n] for n in views} | {_VIEWS: views}}
+
+
+def _on_views(call: Any, symbols: Symbols) -> Any:
+    """Undoes `_on_bases`, once each tensor has its place in memory."""
+    given = dict(call["kwargs"])
+    for name, (dtype, *numbers, offset) in given.pop(_VIEWS, {}).items():
+        shape, strides = (tuple(map(symbols.expr, each)) for each in numbers)
+        layout = Layout(shape, strides, dtype, given[name].layout.device)
+        given[name] = given[name].strided(layout, symbols.expr(offset))
+    return {**call, "kwargs": given}
+
+
 def unwrap(graph: Graph, device: torch.device | None) -> None:
     """Like `higher_order.unwrap`, it leaves nodes that must not be removed as dead."""
     for node in _calls(graph):
         values = [source.meta["val"] for source in node.all_input_nodes]
         tensors = [value for value in values if isinstance(value, torch.Tensor)]
-        if tensors and all(
-            t.device == device and dtypes.NAMES.get(t.dtype) in ELEMENT_BYTES for t in tensors
-        ):
-            _unwrap(node)
+        if tensors and all(t.dtype in dtypes.NAMES for t in tensors):
+            _unwrap(node, all(t.device == device for t in tensors))
 
 
 def _is_launchable(call: Any, device: torch.device) -> bool:
@@ -124,7 +159,8 @@ def _is_launchable(call: Any, device: torch.device) -> bool:
     constexprs = triton_private.constexpr_names(function)
     target = cuda.target_of(device.index) if device.type == "cuda" else "sm_90"
     return (
-        not any(isinstance(v, tuple | list) and name not in constexprs for name, v in given)
+        all(dtypes.NAMES[v.dtype] in ELEMENT_BYTES for _, v in given if isinstance(v, Placed))
+        and not any(isinstance(v, tuple | list) and name not in constexprs for name, v in given)
         and not triton_private.is_gluon(function)
         and not call["tma_descriptor_metadata"]
         and all(config.get("num_ctas", 1) == 1 for config in configs)
@@ -133,16 +169,16 @@ def _is_launchable(call: Any, device: torch.device) -> bool:
     )
 
 
-def _unwrap(node: Any) -> None:
+def _unwrap(node: Any, is_on_device: bool) -> None:
     given, fakes = dict(node.kwargs["kwargs"]), node.meta["val"]
     owned: dict[Node, Node] = {}  # a tensor that is passed twice stays one tensor
     for name in node.kwargs["tensors_to_clone"]:
         if (source := given[name]) not in owned:
-            is_new = _is_uninitialised(source)
+            is_new = _is_uninitialised(source) and name not in given.get(_VIEWS, ())
             target, args = (allocate, ()) if is_new else (writable, (source,))
             owned[source] = insert(node, target, args, fakes[name])
     given = {k: owned.get(v, v) if isinstance(v, Node) else v for k, v in given.items()}
-    call = insert(node, launch, tuple(owned.values()), None)
+    call = insert(node, launch, (is_on_device, *owned.values()), None)
     call.kwargs = {k: v for k, v in node.kwargs.items() if k != "tensors_to_clone"} | {
         "kwargs": given
     }
@@ -159,12 +195,14 @@ def _is_uninitialised(node: Any) -> bool:
     return is_built_in and node.target.overloadpacket.__name__ in _EMPTY
 
 
-def describe_call(written: Any, call: Any, symbols: Symbols, constants: Constants) -> Call:
+def describe_call(args: Any, call: Any, symbols: Symbols, constants: Constants) -> Call:
     """The `host.call` for a `launch` node, from the values of its arguments."""
+    (is_on_device, *owned), call = args, _on_views(call, symbols)
     function, configs = _configs(call)
     given, constexprs = call["kwargs"], triton_private.constexpr_names(function)
     tensors = list({id(v): v for v in given.values() if isinstance(v, Placed)}.values())
-    if not _is_launchable(call, tensors[0].layout.device):
+    written = [x for x in tensors if any(x.storage is base.storage for base in owned)]
+    if not is_on_device or not _is_launchable(call, tensors[0].layout.device):
         return higher_order.describe_triton_call(call)._replace(written=tuple(written))
     positions = {id(tensor): at for at, tensor in enumerate(tensors)}
     scalars: dict[Expr, str] = {}

@@ -29,6 +29,7 @@ from torch._inductor import inductor_prims
 from torch._prims_common import suggest_memory_format as suggest_memory_format
 from torch._subclasses import functional_tensor
 from torch._subclasses.fake_tensor import unset_fake_temporarily as unset_fake_temporarily
+from torch.fx import Node
 from torch.utils import _pytree
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._sympy.printers import PythonPrinter
@@ -160,18 +161,40 @@ def traced_triton_call(call: Any) -> tuple[Any, dict[str, Any]]:
     return table.get_kernel(call["kernel_idx"]), table.get_constant_args(call["constant_args_idx"])
 
 
-def finding_kernels_writes(find: Callable[[Any], list[str] | None]) -> Any:
-    """A context in which `find(call)` names the tensors that a traced kernel writes, if it can."""
+@contextmanager
+def tracing_kernels(
+    amend: Callable[[Any], Any], find_writes: Callable[[Any], list[str] | None]
+) -> Iterator[None]:
+    """Both get the keywords of a kernel's call, before it is made functional.
+
+    `amend` gives new keywords, and `find_writes` names the tensors that it writes, if it can.
+    """
     from torch._higher_order_ops import triton_kernel_wrap as module
 
-    original = module.get_mutated_tensors
+    op: Any = module.triton_kernel_wrapper_mutation
+    proceed, guess, is_impure = type(op).__call__, module.get_mutated_tensors, Node.is_impure
     names = "kernel_idx", "constant_args_idx", "kwargs", "tma_descriptor_metadata"
 
-    def written(*call: Any) -> list[str]:
-        found = find(dict(zip(names, call)))
-        return original(*call) if found is None else found
+    def call(self: Any, *args: Any, **keywords: Any) -> Any:
+        return proceed(self, *args, **(keywords if args else amend(keywords)))
 
-    return patched(module, "get_mutated_tensors", written)
+    def written(*call: Any) -> list[str]:
+        found = find_writes(dict(zip(names, call)))
+        return guess(*call) if found is None else found
+
+    def has_effect(node: Node, *args: Any, **kwargs: Any) -> bool:
+        """Export would otherwise drop a call from a subgraph, as dead code."""
+        if node.target is not op:
+            return is_impure(node, *args, **kwargs)
+        node.meta.setdefault("val", None)  # which export asks of each node that it keeps
+        return True
+
+    with (
+        patched(type(op), "__call__", call),
+        patched(module, "get_mutated_tensors", written),
+        patched(Node, "is_impure", has_effect),
+    ):
+        yield
 
 
 # Tensors and their tracing

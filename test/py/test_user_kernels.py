@@ -389,6 +389,45 @@ def test_every_config_has_a_say_in_what_is_written(device):
     assert program(x).item() == 1 and [kernel.written for kernel in program.kernels] == [(1, 2)]
 
 
+@triton.jit
+def shift_pairs(evens, odds, pairs):
+    if tl.program_id(0) >= pairs:
+        return
+    at = 2 * tl.program_id(0)
+    tl.store(evens + at, tl.load(odds + at) + 1)
+    tl.store(odds + at, tl.load(evens + at) + 1)
+
+
+@pytest.mark.parametrize("way", ["static", "dynamic", "export"])
+def test_a_pointer_reaches_all_of_the_tensor_that_it_views(device, way):
+    def function(x):
+        y, out = x + 1, torch.empty_like(x)
+        shift_pairs[(9,)](y[0, :1], y[0, 1:], y.numel() // 2)
+        for row in range(2):
+            add_rows[(1,)](y[row], x[row], out[row], 4, False)
+        add_rows[(2,)](x, x, x[0], 4, True)
+        return y, out
+
+    x = torch.arange(8.0, device=device).view(2, 4).clone()
+    old, y = x.clone(), x + 3
+    if way == "export":
+        run = pipeline.export(function, (x.clone(),), options=STRICT)
+    else:
+        run = pipeline.compile(function, fullgraph=True, dynamic=way == "dynamic", options=STRICT)
+    torch.testing.assert_close((run(x), x), ((y, y + old), -2 * old))
+
+
+def test_export_keeps_a_kernel_in_a_branch(device):
+    def doubled(x):
+        out = torch.empty_like(x)
+        double_in_wide_blocks[(1,)](x, out, 16, 16)
+        return out
+
+    x = torch.ones(16, device=device)
+    program = pipeline.export(lambda x: torch.cond(x.sum() > 0, doubled, torch.neg, (x,)), (x,))
+    torch.testing.assert_close((program(x), program(-x)), (x * 2, x))
+
+
 # Kernels that Triton itself launches
 
 

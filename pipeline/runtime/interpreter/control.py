@@ -1,4 +1,4 @@
-"""The `scf` ops. Where the programs of a batch disagree, each subset goes its own way."""
+"""The `scf` and `cf` ops. Where the programs of a batch disagree, each subset goes its own way."""
 
 from collections.abc import Sequence
 
@@ -19,6 +19,21 @@ def run_if(blocks: Sequence[Block], frame: Frame, condition: Array) -> Sequence[
         for block, chosen in zip(blocks, (np.flatnonzero(condition), np.flatnonzero(~condition)))
     ]
     return merged(len(condition), parts)
+
+
+def run_branch(blocks: Sequence[Block], frame: Frame, *operands: Array) -> Sequence[Array]:
+    """Only an early `return` in a user's kernel makes one, so none leads back."""
+    if len(blocks) == 1:
+        return blocks[0](frame, *operands)
+    condition, split = (
+        np.broadcast_to(operands[0], frame.programs.shape),
+        1 + len(blocks[0].arguments),
+    )
+    ways = (condition, operands[1:split]), (~condition, operands[split:])
+    for block, (taken, passed) in zip(blocks, ways):
+        if len(chosen := np.flatnonzero(taken)):
+            block(frame.subset(chosen, block.captured), *(rows(x, chosen) for x in passed))
+    return ()
 
 
 class _Loop:
@@ -72,4 +87,10 @@ def run_while(blocks: Sequence[Block], frame: Frame, *initial: Array) -> Sequenc
         carried = after(loop.frame, *passed)
 
 
-RULES: dict[str, Action] = {"scf.if": run_if, "scf.for": run_for, "scf.while": run_while}
+RULES: dict[str, Action] = {
+    "scf.if": run_if,
+    "scf.for": run_for,
+    "scf.while": run_while,
+    "cf.br": run_branch,
+    "cf.cond_br": run_branch,
+}

@@ -87,6 +87,7 @@ class _Translator:
         first = len(self.constants)
         arguments = [self.define(argument) for argument in block.arguments]
         *ops, terminator = ir.ops(block)
+        ops += [terminator] if terminator.successors else []  # a branch runs the rest of a kernel
         steps: list[Step] = []
         last_user: dict[int, Step] = {}
         for op in ops:
@@ -96,7 +97,7 @@ class _Translator:
                     last_user.update(dict.fromkeys(step.operands + step.results + captured, step))
             except Fault as fault:
                 raise fault.at(self.place(op)) from None
-        results = [self.slots[value] for value in terminator.operands]
+        results = [self.slots[value] for value in terminator.operands if not terminator.successors]
         used = [slot for slot in {*last_user, *results} if self.constants[slot] is None]
         for slot in used:
             if slot >= first and slot not in results:
@@ -109,7 +110,8 @@ class _Translator:
         if name in _AFTER_TRITON_3_6 and not self.is_users:
             raise Fault("is not among the ops that Triton 3.6 lowers")
         operands = [self.slots[value] for value in op.operands]
-        blocks = [self.block(block) for region in op.regions for block in region.blocks]
+        inner = [block for region in op.regions for block in region.blocks]
+        blocks = [self.block(block) for block in inner or op.successors]
         results = [self.define(value) for value in op.results]
         if name in ("arith.constant", "tt.make_range"):
             self.constants[results[0]] = elementwise.constant(op)
