@@ -50,7 +50,7 @@ def backend(
     """What `torch.compile(backend="pipeline")` calls with each graph that Dynamo captures."""
     settings = Options.parse(options, mode)
     slot, is_strict = graph_cache.Slot(), settings.fallback == "error"
-    if not _share_memory(example_inputs):  # for which tracing adds guards of another kind
+    if not overlaps.share_memory(example_inputs):  # for which tracing adds guards of another kind
         slot.find(gm, example_inputs, settings)
     if _needs_gradients(example_inputs):
         # Checkpointing runs a call again, and needs the same tensors saved, so the same graph.
@@ -60,11 +60,11 @@ def backend(
             run = slot.load(partial(_entry, settings)) or _trace(gm, example_inputs, settings, slot)
         written = slot.compiled.written
     except Exception as failure:
-        if is_strict or not overlaps.is_untraceable(failure):
+        if is_strict or not overlaps.is_untraceable(failure, example_inputs):
             raise
         log.info("PyTorch runs a graph, because of this: %s", failure)
         run, written = gm, overlaps.Written(frozenset(range(len(example_inputs))), is_merged=True)
-    if not written.positions:
+    if not written.positions and not overlaps.anchored_positions(gm):
         return run
     again = partial(compile, fullgraph=is_strict, options=asdict(settings))
     return overlaps.Guarded(gm, example_inputs, written, run, again, not is_strict)
@@ -97,6 +97,7 @@ def _trace(
 
     def forward(graph: GraphModule, inputs: Sequence[Any]) -> Entry:
         torch_private.refuse_donated_buffers()
+        torch_private.keep_version_counters()
         note_aliases(graph.graph)
         compiled.written = overlaps.written_by(graph.graph)
         return _compile(graph, Contract(), settings, compiled)
@@ -126,7 +127,9 @@ def _trace(
         keep_inference_input_mutations=True,
     )
     # AOTAutograd merges inputs that share memory, then replays an output's views on the wrong base.
-    fixes = {"view_replay_for_aliased_outputs": False} if _share_memory(example_inputs) else {}
+    fixes = (
+        {"view_replay_for_aliased_outputs": False} if overlaps.share_memory(example_inputs) else {}
+    )
     with torch_private.functorch_config.patch(fixes), amended_tracing(), slot.keeping(compiled):
         wrapped = trace(gm, example_inputs)
     if not unwrapped:
@@ -134,11 +137,6 @@ def _trace(
     # AOTAutograd's wrappers have next to nothing to do here, and would take as long as a launch.
     (entry,) = unwrapped
     return graph_cache.unboxed(entry, compiled.versioned)
-
-
-def _share_memory(inputs: Sequence[Any]) -> bool:
-    dense = list(filter(overlaps.is_dense, inputs))
-    return len({tensor.untyped_storage() for tensor in dense}) < len(dense)
 
 
 def _needs_gradients(inputs: Sequence[Any]) -> bool:

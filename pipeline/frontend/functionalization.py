@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 from torch.utils.weak import WeakTensorKeyDictionary
 
@@ -56,6 +57,9 @@ class _Tracer:
                     one = [x[at : at + 1] if isinstance(x, list | tuple) else x for x in args]
                     self.dispatch(proceed, op, one, kwargs)
                 return None
+            if op.__name__.startswith("_foreach_"):
+                # Eager's kernels count these writes, by which autograd knows to renew a view.
+                torch.autograd.graph.increment_version(targets)
             with torch_private.intercepted(_Write(op, targets, bases).run):
                 return proceed(op, *args, **kwargs)
         result = self.strided.run(proceed, op, args, kwargs)
@@ -94,8 +98,10 @@ class _StridedViews:
 
     def run(self, proceed: Proceed, op: Any, args: Any, kwargs: Any) -> Any:
         reason = None
-        if op in _STRIDING and functional_value(args[0]) is not None:
-            reason = self._hazard(args[0], *args[_STRIDING[op] :], **kwargs)
+        if op in _STRIDING and functional_value(args[0], refresh=True) is not None:
+            functional_value(torch_private.base_of(args[0]), refresh=True)
+            with disable_proxy_modes_tracing():  # sums of sizes would join the graph
+                reason = self._hazard(args[0], *args[_STRIDING[op] :], **kwargs)
             self._refuse_if_written(args[0], reason)
         elif op.is_view and self._fragile:
             reason = self._fragile.get(args[0])
@@ -109,7 +115,7 @@ class _StridedViews:
 
     def _hazard(self, x: Any, size: Any, stride: Any, storage_offset: Any = None) -> str | None:
         base = torch_private.base_of(x)
-        now = functional_value(base, refresh=True)
+        now = functional_value(base)
         first = self._first.get(base, now)
         if first is None or (base in self._own and _has_strides(now, first.stride())):
             return None
@@ -120,7 +126,7 @@ class _StridedViews:
         if statically_known_true(first.untyped_storage().nbytes() == first.numel() * x.itemsize):
             return None
         if storage_offset is None:
-            start = functional_value(x, refresh=True).storage_offset()
+            start = functional_value(x).storage_offset()
             storage_offset = start - now.storage_offset() * now.itemsize // x.itemsize
         last = storage_offset + sum((n - 1) * step for n, step in zip(size, stride))
         if guard_or_false(last * x.itemsize < first.numel() * first.itemsize):

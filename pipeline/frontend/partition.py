@@ -19,7 +19,7 @@ from pipeline.frontend.duplicates import merge_duplicates
 from pipeline.frontend.editing import is_random, packet_of
 from pipeline.frontend.registry import aten, prims, rule_for
 from pipeline.frontend.rewrites.training import batch_normalized
-from pipeline.frontend.saved import save_old_values, separate_gradients
+from pipeline.frontend.saved import save_old_values, separate_gradients, unsaved_state
 from pipeline.options import Options
 from pipeline.passes import cost
 from pipeline.targets.gpu import describe
@@ -47,6 +47,7 @@ _CHEAP = {
 def partition(
     options: Options, joint: GraphModule, inputs: Any, **settings: Any
 ) -> tuple[GraphModule, GraphModule]:
+    state = unsaved_state(joint.graph)
     merge_duplicates(joint.graph)
     rewrites.for_training(joint)
     device = fx_compile.main_device(joint)
@@ -65,7 +66,7 @@ def partition(
         changes["activation_memory_budget"] = max(config.activation_memory_budget, 1e-9)
     with config.patch(changes), torch_private.partitioner_ops(fused, cheap, _VIEWS):
         graphs = torch_private.min_cut_rematerialization_partition(joint, inputs, **settings)
-    save_old_values(*graphs, settings["num_fwd_outputs"])
+    save_old_values(*graphs, settings["num_fwd_outputs"], state)
     separate_gradients(graphs[1])
     return graphs
 

@@ -4,26 +4,50 @@ import operator
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from pipeline.frontend.editing import fake_of, insert, is_plain
+from pipeline import torch_private
+from pipeline.frontend.editing import example_of, fake_of, insert, is_backward, is_plain
 from pipeline.frontend.positions import has_distinct_elements
 from pipeline.frontend.registry import aten
 from pipeline.frontend.writes import Writes, storages
 
+_MOST_STATE_BYTES = 1 << 16  # up to which a copy costs no more than its launch
 
-def save_old_values(forward: GraphModule, backward: GraphModule, output_count: int) -> None:
-    """The partitioner may save an input that the forward pass overwrites, or a view of one."""
+
+def unsaved_state(joint: Graph) -> set[torch.UntypedStorage]:
+    """The small inputs, such as counters and averages, that eager's backward pass does not read.
+
+    The caller is free to update these before that pass.
+    """
+    state: set[torch.UntypedStorage] = set()
+    for node in torch_private.inputs_without_gradients(joint):
+        if is_plain(fake := fake_of(node)) and (size := example_of(fake.numel())):
+            is_number = fake.is_cpu and fake.dtype == torch.float64 and not fake.ndim
+            if size * fake.itemsize <= _MOST_STATE_BYTES and not is_number:
+                state |= storages(node)
+    for node in joint.nodes if state else ():
+        if (is_backward(node) or "ac_graph_id" in node.meta) and storages(node):
+            state.difference_update(*map(storages, node.all_input_nodes))
+    return state
+
+
+def save_old_values(
+    forward: GraphModule, backward: GraphModule, output_count: int, state: set[torch.UntypedStorage]
+) -> None:
+    """The partitioner may save an input that is then overwritten, or a view of one."""
     writes = Writes(forward.graph)
-    if not writes.written_inputs():
+    output: Any = forward.graph.output_node()
+    candidates = [node for node in output.args[0][output_count:] if is_plain(fake_of(node))]
+    at_risk = {n for n in candidates if writes.may_change([n], after=n) or storages(n) & state}
+    if not at_risk:
         return
     later_writes = Writes(backward.graph)
     received = {node.name: node for node in backward.graph.find_nodes(op="placeholder")}
-    output: Any = forward.graph.output_node()
     results = list(output.args[0][:output_count])
     for saved in output.args[0][output_count:]:
-        if not (is_plain(fake_of(saved)) and writes.may_change([saved], after=saved)):
+        if saved not in at_risk:
             results.append(saved)
             continue
         # An input that the backward pass updates as well is saved itself, for that alone.

@@ -414,10 +414,19 @@ def inputs_written_afterwards(graph: Any) -> list[Any]:
     return [node for node in inputs if _source_of(node.meta.get("desc")) in written]
 
 
-def refuses_aliases(failure: Exception) -> bool:
-    """Whether it is AOTAutograd's refusal of a write to inputs that share memory."""
-    signs = ("aot_autograd() does not yet handle", "Encountered aliased inputs that are mutated")
-    return any(sign in str(failure) for sign in signs)
+def inputs_without_gradients(joint: Any) -> list[Any]:
+    """The placeholders of a joint graph that come from Dynamo's and get no gradient."""
+    output = joint.output_node()
+    described = zip(pytree.tree_leaves(output.args[0]), output.meta.get("desc") or ())
+    having = {_source_of(getattr(desc, "grad_of", None)) for node, desc in described if node}
+    inputs = [n for n in joint.find_nodes(op="placeholder") if input_position(n) is not None]
+    return [node for node in inputs if _source_of(node.meta["desc"]) not in having]
+
+
+def keep_version_counters() -> None:
+    """AOTAutograd hides that an output is a view, and with that any write to it. Ours are none."""
+    if (context := TracingContext.try_get()) and context.fw_metadata:
+        context.fw_metadata.num_unsafe_view_outputs = 0
 
 
 def keep_graphs_in_order() -> None:

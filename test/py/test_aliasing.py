@@ -316,3 +316,25 @@ def test_as_strided_with_a_write_to_part_of_a_storage(device, fn, part):
 
 def test_as_strided_within_a_written_input_is_compiled(device):
     check(read_strided((2, 2), (5, 2)), torch.arange(24.0, device=device)[6:18], exact=True)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("writes", [False, True])
+def test_as_strided_counts_from_the_storage_of_each_call(device, writes, dynamic):
+    def steps(fn):
+        whole = torch.arange(24.0, device=device)
+        return [fn(whole[start : start + 8]) for start in (0, 2, 3, 0)], whole
+
+    view = (3,), (1,), 4
+    fn = read_strided(*view) if writes else lambda x: x.as_strided(*view) * 2
+    check_steps(steps, fn, dynamic=dynamic, fallback="allow" if writes else "error")
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_inputs_may_be_aliases_of_any_kind(randn, dynamic):
+    def steps(fn):
+        a = randn(4)
+        pairs = (a[:], a[:]), (a.detach(), a[:]), (a, a.detach()), (a, a.clone())
+        return [fn(*pair) for pair in pairs], a
+
+    check_steps(steps, update_then_read, dynamic=dynamic, fallback="allow")

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import check_steps
+from helpers import check, check_steps
 from torch.utils.checkpoint import checkpoint
 
 import pipeline
@@ -138,6 +138,32 @@ def test_autograd_sees_a_write_to_a_weight_that_was_saved_as_a_view(randn):
     weight.add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.sum().backward()
+
+
+def test_autograd_sees_a_write_to_a_view_of_a_saved_result(randn):
+    y = pipeline.compile(lambda x: x.exp().t(), fullgraph=True)(randn(3, 4, grad=True))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.mul_(2).sum().backward()
+
+
+@pytest.mark.parametrize("is_seen", [False, True])
+def test_the_caller_may_update_a_buffer_that_eager_does_not_save(randn, is_seen):
+    def steps(fn):
+        x, count = randn(3, 4, grad=True), randn(4)
+        y = fn(x, count)
+        (count if is_seen else count.data).add_(1)
+        return torch.autograd.grad(y.sum(), x)
+
+    check_steps(steps, lambda x, count: x * (count + 1))
+
+
+def test_a_foreach_update_of_a_view_has_a_gradient(randn):
+    def fn(x):
+        square = (x * 1).view(2, 2)
+        torch._foreach_neg_([square])
+        return square * 2
+
+    check(fn, randn(4, grad=True), backward=True)
 
 
 def attend(q, k, v):
