@@ -67,7 +67,7 @@ def build_wheel(folder: Path, offline: bool) -> Path:
     """From a copy, since setuptools would pack whatever an earlier build left in `build/`."""
     source = shutil.copytree(ROOT, folder / "source", ignore=_LEFTOVERS)
     files = (path for path in (source / "pipeline").rglob("*") if path.is_file())
-    expected = {path.relative_to(source).as_posix() for path in files}
+    expected = {path.relative_to(source).as_posix() for path in files} | {"torch_ttir_pipeline.py"}
     flags = ["--no-build-isolation", "--no-index"] if offline else []
     run(folder, sys.executable, "-m", "pip", "wheel", "--no-deps", *flags, source)
     (wheel,) = folder.glob("*.whl")
