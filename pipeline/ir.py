@@ -17,6 +17,7 @@ from torch_mlir.dialects import ext
 from torch_mlir.dialects._ods_common import _cext
 from torch_mlir.passmanager import PassManager
 
+from pipeline import forks
 from pipeline.errors import InvalidIRError
 
 __all__ = ["PassManager", "ext", "mlir"]
@@ -32,7 +33,7 @@ DIALECTS = ("graph", "kern", "host", "tt")
 UPSTREAM_DIALECTS = ("arith", "math", "scf", "func", "gpu", "irdl")
 
 # PyTorch compiles backward graphs on another thread, and the bindings are not thread-safe.
-_lock = threading.RLock()
+_lock = forks.waited_for(threading.RLock())
 
 
 def _unverified_pass_manager() -> PassManager:

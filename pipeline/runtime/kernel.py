@@ -3,10 +3,10 @@
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from pipeline import forks
 from pipeline.dialects.kern import Facts
 from pipeline.errors import InvalidIRError, UnsupportedError
 from pipeline.runtime.tensors import Tensor
@@ -52,7 +52,7 @@ class Variant:
             assemble([self], target)
         return self.binaries[target]
 
-    @cached_property
+    @forks.cached_property
     def interpreter(self) -> Any:
         from pipeline.runtime.interpreter import Interpreter
 

@@ -45,6 +45,10 @@ class Pool:
     """Each worker has a thread here that feeds it, and ends it once it has long been idle."""
 
     def __init__(self) -> None:
+        self._forget()
+        os.register_at_fork(after_in_child=self._forget)  # the jobs and threads are the parent's
+
+    def _forget(self) -> None:
         self._jobs: queue.SimpleQueue[tuple[Request, Job]] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
 
@@ -73,7 +77,7 @@ class Pool:
                 while True:
                     request, job = self._jobs.get(timeout=_IDLE_SECONDS)
                     if fingerprint != triton_private.fingerprint():
-                        return  # the environment has changed since the worker started
+                        return  # the settings here are not, or no longer, the worker's
                     if job.set_running_or_notify_cancel():
                         binary = None
                         try:

@@ -17,6 +17,7 @@ from torch._decomp.decompositions import (
 )
 from torch._dispatch.python import enable_python_dispatcher as enable_python_dispatcher
 from torch._dynamo.backends.common import aot_autograd as aot_autograd
+from torch._dynamo.convert_frame import compile_lock
 from torch._functorch import config as functorch_config
 from torch._functorch import partitioners
 from torch._functorch._aot_autograd import descriptors
@@ -33,6 +34,10 @@ from torch.fx import Node
 from torch.utils import _pytree
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._sympy.printers import PythonPrinter
+
+from pipeline import forks
+
+forks.waited_for(compile_lock)  # which Dynamo holds while it traces and its backend compiles
 
 # In torch 2.11, export copies PyTorch's own deprecated class, and so warns of what no user did.
 warnings.filterwarnings("ignore", r"`isinstance\(treespec, LeafSpec\)`", FutureWarning, "copyreg")
