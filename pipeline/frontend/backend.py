@@ -90,7 +90,7 @@ def _trace(
         cubin.pool.start(len(gm.graph.nodes) // _NODES_PER_WORKER)  # while AOTAutograd traces
     rewrites.before_tracing(gm)
     is_plain, input_count = _has_plain_inputs(example_inputs), len(example_inputs)
-    compiled = slot.compiled
+    compiled, forward_settings = slot.compiled, graph_cache.settings_of_now()
     unwrapped: list[Entry] = []
     # Dynamo has traced what these do, which the graph's own calls must not do again.
     overrides = any(map(_may_override_functions, example_inputs))
@@ -103,7 +103,7 @@ def _trace(
         return _compile(graph, Contract(), settings, compiled)
 
     def backward(graph: GraphModule, inputs: Sequence[Any]) -> Entry:
-        with _compiling("the backward graph"):
+        with _compiling("the backward graph"), forward_settings():
             entry = _compile(graph, fx_compile.unguarded(graph), settings, compiled)
         return torch_private.boxed(torch_private.without_overrides(entry)) if overrides else entry
 

@@ -6,7 +6,7 @@ Whatever goes wrong in here, the graph is just compiled. The logger of this modu
 import logging
 import pickle
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cache as memoize
 from typing import Any
@@ -17,6 +17,7 @@ from torch.fx import GraphModule
 from pipeline import torch_private
 from pipeline.frontend import graph_key
 from pipeline.frontend.overlaps import Written
+from pipeline.frontend.patches import NoKeyError
 from pipeline.options import Options
 from pipeline.runtime.graph import CompiledGraph, Entry, observers
 from pipeline.targets import cache
@@ -60,7 +61,8 @@ class Slot:
         with _harmless("cached"):
             self._sizes = [x for x in inputs if isinstance(x, torch.SymInt) and x.node.has_hint()]
             self._guard_count = len(caching.shape_environment().guards)
-            self._key = graph_key.key_of(gm, inputs, options)
+            self._compiler = graph_key.compiler_state()
+            self._key = graph_key.key_of(gm, inputs, options, self._compiler)
 
     def load(self, entry_of: Callable[[CompiledGraph], Entry]) -> Callable[..., Any] | None:
         payload = self._key and cache.read("graphs", self._key)
@@ -89,10 +91,13 @@ class Slot:
         has_guards = False
 
         def keep(record: Callable[[], Any]) -> None:
-            if has_guards:
-                self._save(compiled, record)
-            else:
+            if not has_guards:
                 pending.append(record)
+                return
+            with _harmless("cached"):  # a user's pass, patch or mode may have come since
+                if graph_key.compiler_state().triton != self._compiler.triton:
+                    raise NoKeyError("Triton's settings have changed since the forward graph")
+                self._save(compiled, record)
 
         try:
             with caching.autograd_records(keep):
@@ -103,13 +108,13 @@ class Slot:
         with _harmless("cached"):
             compiled.guards, has_guards = self._guards(), True
             for record in pending:
-                keep(record)
+                self._save(compiled, record)
 
     def _guards(self) -> str | None:
         env = caching.shape_environment()
         known = {symbol for size in self._sizes for symbol in size.node._expr.free_symbols}
         if any(guard.expr.free_symbols - known for guard in env.guards[self._guard_count :]):
-            raise graph_key.NoKeyError("it guards a number that is no integer input")
+            raise NoKeyError("it guards a number that is no integer input")
         guards = env.get_pruned_guards(self._sizes)
         return env.produce_guards_expression(self._sizes, guards=guards) if self._sizes else None
 
@@ -118,6 +123,30 @@ class Slot:
             compiled.record = None if compiled.is_bare else record()
             if self._key and cache.is_source_unchanged():
                 cache.write("graphs", self._key, pickle.dumps(compiled))
+
+
+def settings_of_now() -> Callable[[], AbstractContextManager[None]]:
+    """Gives a context that brings back the settings which a graph's import and passes read.
+
+    A backward graph is compiled at its first call, but serves every later one, and Dynamo's guards
+    and the key hold only the settings of the forward call.
+    """
+    accessors: list[Any] = [
+        (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
+        (torch.get_default_dtype, torch.set_default_dtype),
+    ]
+    wanted = [get() for get, _ in accessors]
+
+    @contextmanager
+    def restored() -> Iterator[None]:
+        with ExitStack() as undo:
+            for (get, put), value in zip(accessors, wanted):
+                if (found := get()) != value:
+                    undo.callback(put, found)
+                    put(value)
+            yield
+
+    return restored
 
 
 def _revive(compiled: Compiled, entry_of: Callable[[CompiledGraph], Entry]) -> Callable[..., Any]:

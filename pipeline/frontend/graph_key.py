@@ -1,41 +1,52 @@
 """The key of a graph of Dynamo's in the disk cache: all that decides what it compiles to."""
 
 import os
+import re
 import sys
 from collections.abc import Sequence
-from types import EllipsisType, NoneType
-from typing import Any
+from types import FunctionType
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate
 
 from pipeline import torch_private
+from pipeline.frontend import patches
+from pipeline.frontend.decompositions import decompositions
+from pipeline.frontend.patches import LITERALS, NoKeyError
+from pipeline.frontend.user_rules import USER_RULES
 from pipeline.options import Options
 from pipeline.passes.inserted import INSERTED
 from pipeline.runtime.tensors import PLAIN_TYPES
 from pipeline.targets import cache, triton_private
 from pipeline.torch_private import caching
 
-# Those whose `repr` tells any two values apart.
-_LITERALS = (
-    *(NoneType, EllipsisType, bool, int, float, complex, str),
-    *(torch.dtype, torch.device, torch.layout, torch.memory_format),
-)
-# A user's op may have another gradient or shape function tomorrow, under the same name.
-_NAMESPACES = ("aten", "prims", "_c10d_functional")
 _HIGHER_ORDER = ("cond", "while_loop", "tag_activation_checkpoint")
+# PyTorch's C++ reads some of these. Those that name a file, or only choose logs, decide no trace.
+_VARIABLE = re.compile(r"(PY)?TORCH_(?!LOGS|NCCL|SHOW|CPP_LOG)\w+=[^/]*")
 
 
-class NoKeyError(Exception):
-    """Something that no key can hold has a say in the compile."""
+class Compiler(NamedTuple):
+    """The code that compiles a graph, apart from this package's own."""
+
+    tracing: Any
+    triton: str
 
 
-def key_of(gm: GraphModule, inputs: Sequence[Any], options: Options) -> str:
+def compiler_state() -> Compiler:
+    """Raises unless a graph that is compiled now may be cached."""
     if torch.compiler.config.force_disable_caches or os.environ.get("PIPELINE_DUMP_DIR"):
         raise NoKeyError("every graph is to be compiled")
     if INSERTED:
         raise NoKeyError("a user's pass may do something else tomorrow")
+    if modes := caching.users_modes():
+        raise NoKeyError(f"it is compiled under a {type(modes[0]).__name__}")
+    table = {op: f for op, f in decompositions().items() if op not in USER_RULES}
+    return Compiler(patches.traced_code(table), triton_private.fingerprint())
+
+
+def key_of(gm: GraphModule, inputs: Sequence[Any], options: Options, compiler: Compiler) -> str:
     if (state := caching.tracing_state()) is None:
         raise NoKeyError("it is traced within another transformation")
     placeholders = gm.graph.find_nodes(op="placeholder")
@@ -43,7 +54,8 @@ def key_of(gm: GraphModule, inputs: Sequence[Any], options: Options) -> str:
     if any(type(x) not in (*PLAIN_TYPES, int, torch.SymInt) for x in inputs):
         raise NoKeyError("an input is no plain tensor or integer")
     given = list(map(_input, inputs))
-    return cache.key_of(_graph(gm), traced, given, options, state, _settings(), _machine())
+    graph, around = _graph(gm), (state, compiler, _homes(gm), _settings(), _machine())
+    return cache.key_of(graph, traced, given, options, around)
 
 
 def _input(x: Any) -> Any:
@@ -52,7 +64,7 @@ def _input(x: Any) -> Any:
     flags = x.requires_grad, x.is_leaf, x.is_conj(), x.is_neg(), x.is_inference()
     kind = isinstance(x, torch.nn.Parameter), torch_private.is_view(x), x.dtype, x.device
     storage = x.storage_offset(), x.untyped_storage().nbytes()
-    return kind, flags, x.shape, x.stride(), storage
+    return kind, flags, x.is_leaf and getattr(x, "grad_dtype", None), x.shape, x.stride(), storage
 
 
 def _graph(gm: GraphModule) -> list[Any]:
@@ -65,7 +77,7 @@ def _graph(gm: GraphModule) -> list[Any]:
     def leaf(value: Any) -> Any:
         if isinstance(value, Node):
             return {numbers[value]}  # no literal is a set
-        if type(value) not in _LITERALS:
+        if type(value) not in LITERALS:
             raise NoKeyError(f"an op takes a {type(value).__name__}")
         return value
 
@@ -99,12 +111,20 @@ def _target(gm: GraphModule, node: Node) -> Any:
         return target
     module = getattr(target, "__module__", None) or ""
     if module.startswith(("torch._ops", "torch.ops")):
-        if str(target).partition(".")[0] not in _NAMESPACES:
+        if str(target).partition(".")[0] not in caching.NAMESPACES:
             raise NoKeyError(f"it calls {target}")
         return str(target)
     if module.partition(".")[0] not in ("torch", "_operator", "math", "builtins"):
         raise NoKeyError(f"it calls {target}")
-    return module, target.__qualname__, target.__name__
+    return patches.described(target)
+
+
+def _homes(gm: GraphModule) -> dict[str, Any]:
+    """The modules of the Python functions that a graph calls, which hold those that these call."""
+    graphs = (module.graph for module in gm.modules() if isinstance(module, GraphModule))
+    targets = (node.target for graph in graphs for node in graph.nodes)
+    homes = {f.__globals__["__name__"]: f.__globals__ for f in targets if type(f) is FunctionType}
+    return {name: patches.names_in(names) for name, names in homes.items()}
 
 
 def _settings() -> Any:
@@ -122,6 +142,10 @@ def _settings() -> Any:
         (cudnn.enabled, cudnn.deterministic, cudnn.conv.fp32_precision),  # type: ignore[attr-defined]
         (torch.backends.mkldnn.enabled, torch.backends.opt_einsum.enabled),
         (torch.backends.opt_einsum.strategy, torch.compiler.config.cache_key_tag),
+        (cuda.matmul.allow_fp16_accumulation, cudnn.benchmark),
+        (torch.backends.mha.get_fastpath_enabled(), torch.is_anomaly_check_nan_enabled()),
+        patches.described(caching.configuration()),
+        sorted(item for item in os.environ.items() if _VARIABLE.fullmatch("=".join(item))),
     )
 
 
@@ -131,4 +155,4 @@ def _machine() -> Any:
         names = list(map(torch.cuda.get_device_name, range(torch.cuda.device_count())))
         gpus = names, torch.cuda.current_device(), torch.backends.cudnn.version()
     versions = sys.version, torch.__version__, torch.version.git_version
-    return gpus, versions, triton_private.fingerprint()
+    return gpus, versions, list(map(cache.version, ("sympy", "networkx", "opt_einsum")))

@@ -4,11 +4,15 @@
 """
 
 import hashlib
+import logging
 import os
 import re
+import stat
 import uuid
 import warnings
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
@@ -18,6 +22,7 @@ KINDS = ("graphs", "kernels", "schedules")
 _DEFAULT_MB = 2048
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _BLOCK_BYTES = 4096  # the least that a file takes
+_OTHERS_WRITE = stat.S_IWGRP | stat.S_IWOTH
 _OUR_NAMES = re.compile(r"[0-9a-f]{64}|[0-9a-f]{32}\.tmp")  # the folder may hold other files too
 
 
@@ -45,7 +50,8 @@ def _hash_source(root: Path = Path(__file__).parent.parent) -> str:
     return digest.hexdigest()
 
 
-def _version(distribution: str) -> str | None:
+@cache
+def version(distribution: str) -> str | None:
     try:
         return metadata.version(distribution)
     except metadata.PackageNotFoundError:
@@ -53,12 +59,21 @@ def _version(distribution: str) -> str | None:
 
 
 _SOURCE = _hash_source()
-_VERSIONS = _version("torch-ttir-pipeline"), _version("torch-mlir")
+_VERSIONS = version("torch-ttir-pipeline"), version("torch-mlir")
 
 
 def is_source_unchanged() -> bool:
     """If it has changed, modules that were imported late may not be those that keys stand for."""
     return _hash_source() == _SOURCE
+
+
+def stamp(path: str) -> tuple[object, ...]:
+    """For a key: a file's name, and what changes when the file does."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return (path,)
+    return path, status.st_size, status.st_mtime_ns
 
 
 def key_of(*parts: object) -> str:
@@ -70,31 +85,98 @@ def _checksum(key: str, payload: bytes) -> bytes:
     return hashlib.sha256(key.encode() + payload).digest()
 
 
-def read(kind: str, key: str) -> bytes | None:
-    path = directory() / kind / key
+def _is_trusted(status: os.stat_result) -> bool:
+    """Whether only this user, or root, can have written a file or a folder."""
+    return status.st_uid in (os.geteuid(), 0) and not status.st_mode & _OTHERS_WRITE
+
+
+@contextmanager
+def _opened(path: Path | str, flags: int, folder: int | None = None) -> Iterator[int]:
+    descriptor = os.open(path, flags, 0o644, dir_fd=folder)
     try:
-        entry = path.read_bytes()
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def _folder(kind: str, create: bool = False) -> Iterator[int]:
+    """Entries hold code, so a folder that others can write is not used.
+
+    What is checked is the open folder, which nobody can swap for another afterwards.
+    """
+    path = directory()
+    if create:
+        path.mkdir(0o700, parents=True, exist_ok=True)
+    with _opened(path, os.O_DIRECTORY) as root:
+        status = os.fstat(root)
+        if not (status.st_uid == 0 and status.st_mode & stat.S_ISVTX):  # such as /tmp
+            _require_trusted(status, path)
+        if create:
+            with suppress(FileExistsError):
+                os.mkdir(kind, 0o755, dir_fd=root)
+        with _opened(kind, os.O_DIRECTORY | os.O_NOFOLLOW, root) as folder:
+            status = os.fstat(folder)
+            if status.st_uid == os.geteuid() and not _is_trusted(status):
+                os.fchmod(folder, stat.S_IMODE(status.st_mode) & ~_OTHERS_WRITE)
+                _empty(folder)
+            _require_trusted(os.fstat(folder), path / kind)
+            yield folder
+
+
+def _empty(folder: int) -> None:
+    for name in filter(_OUR_NAMES.fullmatch, os.listdir(folder)):
+        with suppress(OSError):
+            os.unlink(name, dir_fd=folder)
+
+
+def _require_trusted(status: os.stat_result, path: Path) -> None:
+    if not _is_trusted(status):
+        _announce_distrust(path)
+        raise PermissionError(path)
+
+
+@cache
+def _announce_distrust(path: Path) -> None:
+    logging.getLogger("pipeline").warning(
+        "pipeline: nothing is cached in %s, because another user can write there. Run `chmod go-w` "
+        "on it, or set PIPELINE_CACHE_DIR to a folder of your own",
+        path,
+    )
+
+
+def read(kind: str, key: str) -> bytes | None:
+    flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+    try:
+        with _folder(kind) as folder, _opened(key, flags, folder) as descriptor:
+            if not _is_trusted(os.fstat(descriptor)):
+                return None
+            with open(descriptor, "rb", closefd=False) as file:
+                entry = file.read()
+            with suppress(OSError):
+                os.utime(descriptor)
     except OSError:
         return None
-    with suppress(OSError):
-        os.utime(path)
     checksum, payload = entry[:_CHECKSUM_BYTES], entry[_CHECKSUM_BYTES:]
     return payload if checksum == _checksum(key, payload) else None
 
 
 def write(kind: str, key: str, payload: bytes) -> None:
-    folder, unique, most = directory() / kind, uuid.uuid4(), limit()
+    unique, most = uuid.uuid4(), limit()
     if len(payload) >= most:
         return
-    draft = folder / f"{unique.hex}.tmp"
+    draft, flags = f"{unique.hex}.tmp", os.O_WRONLY | os.O_CREAT | os.O_EXCL
     try:
-        folder.parent.mkdir(0o700, parents=True, exist_ok=True)  # entries hold code
-        folder.mkdir(exist_ok=True)
-        draft.write_bytes(_checksum(key, payload) + payload)
-        draft.replace(folder / key)  # atomic, so that a reader sees all of an entry or none
+        with _folder(kind, create=True) as folder:
+            try:
+                with _opened(draft, flags, folder) as new, open(new, "wb", closefd=False) as file:
+                    file.write(_checksum(key, payload) + payload)
+                # This is atomic, so a reader sees all of an entry or none.
+                os.replace(draft, key, src_dir_fd=folder, dst_dir_fd=folder)
+            except OSError:
+                os.unlink(draft, dir_fd=folder)
     except OSError:
-        with suppress(OSError):
-            draft.unlink()
+        return
     # Listing the folder is slow. By lot, all processes together do so once in 1/64 of the limit.
     if unique.node * most < 64 * max(len(payload), _BLOCK_BYTES) << 48:
         trim(most * 7 // 8)

@@ -5,18 +5,22 @@ fail where its own cache cannot be written.
 """
 
 import re
+import shutil
 import subprocess
 import tempfile
 import threading
+import uuid
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partialmethod
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import triton
 from triton import knobs
+from triton._C import libtriton
 from triton._C.libtriton import get_cache_invalidating_env_vars, ir
 from triton.backends.compiler import GPUTarget, Language
 from triton.backends.nvidia.compiler import get_ptxas
@@ -27,7 +31,9 @@ from triton.runtime.driver import driver
 from triton.runtime.jit import JITFunction, create_function_from_signature
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from pipeline import forks
 from pipeline.targets.binary import Binary, Request
+from pipeline.targets.cache import stamp
 from pipeline.targets.gpu import MAX_EARLY_PROGRAMS, WARP, describe
 
 # Eager neither contracts a multiply with another op's add, nor flushes denormals.
@@ -46,12 +52,37 @@ _WAIT = f"""{{
 }}
 """
 
+# Triton releases Python's lock while it compiles, and takes locks of its own.
+_lock = forks.waited_for(threading.RLock())
+
 
 def fingerprint() -> str:
     """All that decides a binary, apart from the request."""
-    settings = sorted(get_cache_invalidating_env_vars().items())
-    tools = [knobs.getenv(f"TRITON_{t}_PATH") for t in ("PTXAS", "PTXAS_BLACKWELL", "LIBDEVICE")]
-    return repr((triton.__version__, _OPTIONS, _WAIT, settings, tools, knobs.nvidia.ptxas_options))
+    variables = sorted(get_cache_invalidating_env_vars().items())
+    groups = knobs.compilation, knobs.language, knobs.nvidia
+    settings = {name: _setting(group, name) for group in groups for name in group.knob_descriptors}
+    others = knobs.compilation.instrumentation_mode, knobs.runtime.override_arch
+    # A hook may do anything to Triton's stages, so under one no two fingerprints are equal.
+    hook = getattr(knobs.runtime, "add_stages_inspection_hook", None) and uuid.uuid4()
+    return repr((_build(), _OPTIONS, _WAIT, variables, settings, others, hook))
+
+
+def _setting(group: Any, name: str) -> Any:
+    """A file that a setting names may be replaced. A tool is not run to ask for its version."""
+    knob = group.knob_descriptors[name]
+    is_tool = isinstance(knob, knobs.env_nvidia_tool)
+    value = vars(group).get(name, knobs.getenv(knob.key)) if is_tool else getattr(group, name)
+    if value and (is_tool or name.endswith("_path")):
+        return stamp(shutil.which(value) or value)
+    return value
+
+
+@cache
+def _build() -> Any:
+    """Builds from source share a version, but not the sizes of their files."""
+    backend = Path(triton.__file__).parent / "backends" / "nvidia"
+    files = [Path(libtriton.__file__), backend / "compiler.py", *backend.glob("bin/ptxas*")]
+    return triton.__version__, [path.stat().st_size for path in sorted(files)]
 
 
 def _wait_first(ptx: str) -> str:
@@ -104,6 +135,11 @@ def _context(backend: Any) -> Any:
 
 def compile_ttir(request: Request) -> Binary:
     """On invalid TTIR, Triton writes the details to stderr and raises a bare RuntimeError."""
+    with _lock:
+        return _compile_ttir(request)
+
+
+def _compile_ttir(request: Request) -> Binary:
     target = _target(request.target)
     backend = make_backend(target)
     options = backend.parse_options(

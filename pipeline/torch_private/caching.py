@@ -6,7 +6,8 @@ such as autocast's type.
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -15,11 +16,25 @@ import torch
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis
 from torch._dynamo.symbolic_convert import TensorifyState
 from torch._guards import TracingContext
+from torch._inductor import config as inductor_config
+from torch.utils._device import DeviceContext
 
 from pipeline.torch_private import boxed, functorch_config, patched
 
 # Tracing raises this to have Dynamo start again, with more of the Python floats as constants.
 Restart = TensorifyScalarRestartAnalysis
+
+# A user's op may have another gradient or shape function tomorrow, under the same name.
+NAMESPACES = ("aten", "prims", "_c10d_functional")
+_TRACED_KEYS = re.compile("$|CPU|Auto|Composite|Func|Python|ADInplaceOrView|BackendSelect")
+_READ_FROM_DYNAMO = (
+    *("capture_scalar_outputs", "capture_dynamic_output_shape_ops", "specialize_float"),
+    *("fake_tensor_disable_inference_mode", "trace_autograd_ops"),
+)
+_READ_FROM_INDUCTOR = (
+    *("enable_auto_functionalized_v2", "fallback_random", "freezing"),
+    *("post_grad_fusion_options", "unbacked_symint_fallback"),
+)
 
 
 class _Loadable:
@@ -111,12 +126,71 @@ def tracing_state() -> Any:
         env.var_to_range,
         sorted(constant_floats()),
         env.var_to_hint_override,
-        functorch_config.save_config_portable(),
-        torch.fx.experimental._config.save_config_portable(),  # type: ignore[attr-defined]
         torch._C._get_sdp_priority_order(),
         torch.autograd.forward_ad._current_level,
-        [type(mode) for mode in torch.overrides._get_current_function_mode_stack()],
+        (torch._C._is_fwd_grad_enabled(), torch._C._is_view_replay_enabled()),
+        (torch._C._get_nnpack_enabled(), torch._C._is_torch_function_enabled()),
     )
+
+
+def configuration() -> list[dict[str, Any]]:
+    """The settings that PyTorch's tracing reads. Some of them may be a user's functions."""
+    fx: Any = torch.fx.experimental._config
+    return [
+        {name: getattr(functorch_config, name) for name in functorch_config._config},  # type: ignore[attr-defined]
+        fx.save_config_portable(),
+        {name: getattr(torch._dynamo.config, name, None) for name in _READ_FROM_DYNAMO},
+        {name: getattr(inductor_config, name, None) for name in _READ_FROM_INDUCTOR},
+    ]
+
+
+def users_modes() -> list[Any]:
+    """Dynamo sets them aside for its backend, but they are active while a backward compiles."""
+    functions = torch.overrides._get_current_function_mode_stack()
+    dispatches = torch.utils._python_dispatch._get_current_dispatch_mode_stack()
+    return [
+        *(mode for mode in functions if type(mode) is not DeviceContext),
+        *(mode for mode in dispatches if not mode.is_infra_mode()),
+    ]
+
+
+def traced_namespaces() -> list[Mapping[str, Any]]:
+    """Where the functions in a graph, and PyTorch's decompositions, find those that they call."""
+    modules = (
+        *(torch, torch.functional, torch.linalg, torch.fft, torch.special, torch._VF),
+        *(torch._tensor, torch.nn.functional, torch.nn.modules.utils, torch.nn._reduction),
+        *(torch._C._nn, torch._C._linalg, torch._C._fft, torch._C._special),  # type: ignore[attr-defined]
+    )
+    return [{**vars(torch._C.TensorBase), **vars(torch.Tensor)}, *map(vars, modules)]
+
+
+def is_op(value: Any) -> bool:
+    return isinstance(value, torch._ops.OperatorBase | torch._ops.OpOverloadPacket)
+
+
+def registered_functions() -> Iterator[Any]:
+    """The Python functions that stand for built-in ops, or give their shapes, under tracing."""
+    for module in (torch._refs, torch._decomp.decompositions, torch.autograd):  # they call these
+        yield from filter(inspect.isfunction, list(vars(module).values()))
+    for table in torch._decomp.global_decomposition_table.values():
+        yield from (f for op, f in table.items() if getattr(op, "namespace", "") in NAMESPACES)
+    for name, entry in list(torch._library.simple_registry.singleton._data.items()):
+        if name.partition("::")[0] in NAMESPACES and (kernel := entry.fake_impl.kernel):
+            yield kernel.func
+    for name in NAMESPACES:
+        for packet in filter(callable, list(vars(getattr(torch.ops, name)).values())):
+            yield packet
+            for overload in getattr(packet, "_dir", ()):
+                yield from getattr(packet, overload).py_kernels.values()
+
+
+def registered_kernels() -> tuple[list[str], list[str]]:
+    """The kernels that Python has given ATen's ops: those that tracing runs, and all of them.
+
+    PyTorch itself registers none of the first kind.
+    """
+    kernels = sorted(name for name in list(torch.library._impls) if name.startswith("aten/"))
+    return [name for name in kernels if _TRACED_KEYS.match(name.rpartition("/")[2])], kernels
 
 
 def constant_floats() -> set[str]:

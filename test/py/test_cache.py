@@ -6,17 +6,22 @@ import os
 import subprocess
 import sys
 import threading
+import warnings
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import wraps
+from unittest.mock import patch
 
 import pytest
 import torch
-from helpers import check
+import torch.nn.functional as F
+from helpers import check, recording
 
 import pipeline
-from pipeline import InternalError, progress
+from pipeline import InternalError, progress, torch_private
 from pipeline.cache import main
 from pipeline.frontend import backend
-from pipeline.targets import cache, cubin, workers
+from pipeline.targets import cache, cubin, triton_private, workers
 from pipeline.targets.binary import Request
 
 
@@ -58,6 +63,47 @@ def test_a_damaged_entry_is_a_miss(folder, damage):
     assert cache.read("kernels", "key") == b"the whole payload"
     (folder / "key").write_bytes(damage((folder / "key").read_bytes()))
     assert cache.read("kernels", "key") is None
+
+
+def _give_away(path):
+    if os.geteuid():
+        pytest.skip("only root can give a file away")
+    os.chown(path, 65534, 65534)
+
+
+EXPOSURES = {
+    "group": lambda path: path.chmod(0o770),
+    "others": lambda path: path.chmod(0o707),
+    "owner": _give_away,
+}
+
+
+@pytest.mark.parametrize("how", EXPOSURES)
+@pytest.mark.parametrize("level", ["entry", "kind", "cache"])
+def test_an_entry_that_another_user_could_have_written_is_a_miss(folder, caplog, how, level):
+    key = cache.key_of()
+    cache.write("kernels", key, b"code")
+    EXPOSURES[how]({"entry": folder / key, "kind": folder, "cache": folder.parent}[level])
+    assert cache.read("kernels", key) is None and cache.read("kernels", key) is None
+    cache.write("kernels", key, b"new")
+    recovers = level == "entry" or (level == "kind" and how != "owner")
+    assert cache.read("kernels", key) == (b"new" if recovers else None)
+    assert caplog.text.count("another user can write") == (not recovers)
+
+
+def test_a_link_is_not_followed(folder):
+    cache.write("kernels", "key", b"code")
+    (folder / "key").symlink_to((folder / "key").rename(folder / "elsewhere"))
+    assert cache.read("kernels", "key") is None
+
+
+def test_a_generous_umask_exposes_no_entry():
+    umask = os.umask(0)
+    try:
+        cache.write("kernels", "key", b"code")
+    finally:
+        os.umask(umask)
+    assert cache.read("kernels", "key") == b"code"
 
 
 def test_a_cache_that_cannot_be_written_fails_no_compile(folder):
@@ -208,6 +254,118 @@ def test_a_users_op_is_not_cached_and_a_bad_entry_is_replaced(device, traces, fo
     check_anew(function, x)
     check_anew(function, x)
     assert len(traces) == 3
+
+
+def test_a_backward_graph_is_compiled_in_the_mode_of_its_forward_call(device, traces):
+    table = torch.zeros(2, 4, device=device, requires_grad=True)
+    rows = torch.randint(2, (300,), device=device)
+    for is_deterministic in (False, True):
+        torch._dynamo.reset()
+        try:
+            torch.use_deterministic_algorithms(True)
+            with recording() as record:
+                picked = pipeline.compile(lambda table, rows: table[rows])(table, rows)
+                torch.use_deterministic_algorithms(is_deterministic)
+                (gradient,) = torch.autograd.grad(picked, table, torch.ones_like(picked))
+            assert torch.are_deterministic_algorithms_enabled() == is_deterministic
+        finally:
+            torch.use_deterministic_algorithms(False)
+        assert gradient[:, 0].tolist() == rows.bincount().tolist()
+        assert len(record.graphs) == 2 and not any("atomic" in k.ttir for k in record.kernels)
+    assert len(traces) == 1
+
+
+def test_a_backward_graph_that_a_users_pass_saw_is_not_kept(device, traces):
+    x = torch.ones(4, device=device, requires_grad=True)
+    y = pipeline.compile(lambda x: x.sin())(x)
+    registration = pipeline.register_pass(after="import")(lambda module: None)
+    try:
+        y.sum().backward()
+    finally:
+        registration.remove()
+    assert not [file for file in cache.files() if file.path.parent.name == "graphs"]
+
+
+def doubled(x, dim, *_, **__):
+    return (x * 2).log_softmax(dim).exp()
+
+
+@contextmanager
+def kernel_of(name, function, key):
+    library = torch.library.Library("aten", "IMPL")
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            library.impl(name, function, key)
+        yield
+    finally:
+        library._destroy()
+
+
+def python_kernel(op, function):
+    return torch_private.python_kernels({op: {"CompositeImplicitAutograd": function}})
+
+
+CHANGES = {
+    "method": lambda: patch.object(torch.Tensor, "softmax", doubled),
+    "another method": lambda: patch.object(torch.Tensor, "softmax", torch.Tensor.log_softmax),
+    "wrapped": lambda: patch.object(torch.Tensor, "softmax", wraps(torch.Tensor.softmax)(half)),
+    "decorated": lambda: patch.object(torch.Tensor, "softmax", torch.enable_grad()(doubled)),
+    "helper": lambda: patch.object(F, "_get_softmax_dim", lambda *_: 0),
+    "kernel": lambda: kernel_of("softmax.int", doubled, "CompositeImplicitAutograd"),
+    "python kernel": lambda: python_kernel(torch.ops.aten.softmax.int, doubled),
+}
+
+
+def half(x, dim):
+    return torch.softmax(x, dim) / 2
+
+
+@pytest.mark.filterwarnings("ignore:Implicit dimension")
+@pytest.mark.parametrize("change", CHANGES)
+def test_what_changes_the_code_beneath_a_function_shares_no_entry(device, traces, change):
+    def function(x):
+        return F.softmax(x)
+
+    def result(backend):
+        torch._dynamo.reset()
+        return torch.compile(function, backend=backend, fullgraph=True)(x)
+
+    x = torch.randn(2, 4, device=device)
+    for _ in range(2):
+        with CHANGES[change]():
+            changed = result(backend.backend)
+            torch.testing.assert_close(changed, result("aot_eager"))
+        torch.testing.assert_close(result(backend.backend), function(x))
+        assert not torch.allclose(changed, function(x))
+    assert len(traces) == (2 if change == "another method" else 3)
+
+
+def test_a_users_function_in_pytorchs_tables_and_settings_leaves_no_entry(device, traces):
+    table = torch._decomp.decomposition_table
+    for change in (
+        patch.dict(table, {torch.ops.aten.rot90.default: doubled}),
+        torch._functorch.config.patch(joint_custom_pass=lambda graph, inputs: graph),
+    ):
+        with change:
+            check_anew(lambda x: x + 1, torch.ones(4, device=device))
+        assert not [file for file in cache.files() if file.path.parent.name == "graphs"]
+
+
+@pytest.mark.parametrize(
+    "name", ["DISABLE_PTXAS_OPT", "PTXAS_OPTIONS", "TRITON_DISABLE_LINE_INFO", "TRITON_PTXAS_PATH"]
+)
+def test_tritons_variables_are_in_the_key(monkeypatch, name):
+    before = triton_private.fingerprint()
+    monkeypatch.setenv(name, "1")
+    assert triton_private.fingerprint() != before
+
+
+def test_a_replaced_tool_is_in_the_key(monkeypatch, tmp_path):
+    monkeypatch.setenv("TRITON_PTXAS_PATH", str(tool := tmp_path / "ptxas"))
+    tool.write_text("one")
+    before = triton_private.fingerprint()
+    tool.write_text("another")
+    assert triton_private.fingerprint() != before
 
 
 def train_once(device):
