@@ -5,6 +5,7 @@ that PyTorch's tracing has with no compiler behind it is set apart by name, and 
 """
 
 import argparse
+import faulthandler
 import gc
 import io
 import itertools
@@ -29,7 +30,7 @@ KINDS = (
     *("inference", "gradients", "checkpoints", "buffers", "sizes"),
     *("overlaps", "aliases", "attention", "indices", "export"),
 )
-SECONDS_PER_PROGRAM = 120
+SECONDS_PER_PROGRAM = 120  # after which a process prints its stack and ends
 SECONDS_PER_REPORT = 15
 
 
@@ -66,11 +67,14 @@ class Checker:
 
     def __call__(self, job: Job, announce: Callable[[Outcome], None]) -> Outcome:
         outcomes: dict[Any, Outcome] = {}
+        watch = partial(faulthandler.dump_traceback_later, SECONDS_PER_PROGRAM, exit=True)
+        watch()
 
         def fails(program: Any) -> bool:
             if any(outcome.status == "fatal" for outcome in outcomes.values()):
                 return False
             announce(Outcome(repr(program), "running"))
+            watch()
             with redirect_stderr(io.StringIO()):  # where a failed export prints its graph
                 outcome = Outcome(repr(program), *self.verdicts.judge(program, self.device))
             outcomes[program] = outcome
@@ -81,6 +85,8 @@ class Checker:
             smallest = self.search(job.seed, fails, self.shrink, self.verdicts.STRATEGIES[job.kind])
         except Exception:  # the generator's fault, which need not end the run
             return Outcome(f"# {job}", "failed", "no program was drawn", traceback.format_exc())
+        finally:
+            faulthandler.cancel_dump_traceback_later()
         if not outcomes:  # Hypothesis drew its simplest program twice
             return self(Job(job.kind, f"{job.seed}+"), announce)
         first, *_, last = 2 * list(outcomes.values())
@@ -107,27 +113,26 @@ class Worker:
         self.process = context.Process(target=serve, args=(theirs, device, shrink), daemon=True)
         self.process.start()
         theirs.close()
-        self.program, self.heard, self.is_busy = "", time.monotonic(), False
+        self.has_spoken, self.is_busy = False, False
 
     def begin(self, job: Job) -> None:
-        self.job, self.program, self.heard, self.is_busy = job, "", time.monotonic(), True
+        self.job, self.program, self.is_busy = job, f"# {job}", True
         self.pipe.send(job)
 
     def poll(self) -> Outcome | None:
         try:
             while self.pipe.poll():
                 outcome = self.pipe.recv()
-                self.program, self.heard = outcome.program, time.monotonic()
+                self.program, self.has_spoken = outcome.program, True
                 if outcome.status != "running":
                     self.is_busy = False
                     return outcome
         except (EOFError, ConnectionError):
             self.process.join()
-            if not self.program:
+            if not self.has_spoken:
                 sys.exit("a worker died before it had drawn a program")
-            return Outcome(self.program, "fatal", f"exit status {self.process.exitcode}")
-        if time.monotonic() - self.heard > SECONDS_PER_PROGRAM:
-            return Outcome(self.program, "fatal", f"no result in {SECONDS_PER_PROGRAM} s")
+            ending = f"the process hung or died, with exit status {self.process.exitcode}"
+            return Outcome(self.program, "fatal", ending)
         return None
 
 

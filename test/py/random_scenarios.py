@@ -81,7 +81,11 @@ class Rehearsal(Run):
     """An eager run that notes nothing, and has no checkpoint to hide a write from autograd."""
 
     def call(self, *inputs, reentrant=None, **settings):
-        return super().call(*inputs, **settings)
+        outputs = super().call(*inputs, **settings)
+        held = {x.untyped_storage() for x in self.model.state_dict().values()}
+        if reentrant and any(y.untyped_storage() in held for y in outputs):
+            raise Undefined("a returned parameter makes eager's backward pass call itself forever")
+        return outputs
 
     def note(self, when):
         pass
