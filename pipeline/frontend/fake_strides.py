@@ -18,6 +18,7 @@ from pipeline import torch_private
 from pipeline.frontend import strides
 from pipeline.frontend.editing import example_of, is_plain
 from pipeline.frontend.registry import aten
+from pipeline.frontend.rules.upsampling import MODES
 
 
 def with_eagers_strides() -> AbstractContextManager[None]:
@@ -59,7 +60,7 @@ def _case(op: Any, args: Any, kwargs: Any, result: Any) -> Hashable:
     tensors = {at: x for at, x in enumerate(operands) if isinstance(x, torch.Tensor)}
     if any(x is result or not is_plain(x) for x in tensors.values()):
         return None
-    case = [op]
+    case = [op, str(args[1:2]) if _way_of(op) in (_stacked, _as_fft) else None]  # their dimensions
     for at, x in [*tensors.items(), (None, result)]:
         numbers = tuple(map(example_of, (*x.shape, *x.stride())))
         if None in numbers or 0 in numbers[: x.ndim]:
@@ -115,10 +116,45 @@ def _contiguous(op: Any, args: Any, result: torch.Tensor) -> Sequence[Any]:
     return strides.contiguous(result.shape)
 
 
-def _in_format_on_cpu(op: Any, args: Any, result: torch.Tensor) -> Sequence[Any]:
-    if result.is_cuda or torch_private.suggest_memory_format(args[0]) == torch.contiguous_format:
+def _in_format(op: Any, args: Any, result: torch.Tensor) -> Sequence[Any]:
+    if torch_private.suggest_memory_format(args[0]) == torch.contiguous_format:
         return strides.contiguous(result.shape)
     return strides.channels_last(result.shape)
+
+
+def _in_format_on_cpu(op: Any, args: Any, result: torch.Tensor) -> Sequence[Any]:
+    return (_contiguous if result.is_cuda else _in_format)(op, args, result)
+
+
+def _stacked(op: Any, args: Any, result: torch.Tensor) -> Sequence[Any]:
+    """A view of a `cat`, unless the new dimension is the last."""
+    made, dim = strides.layout(result), args[1] if len(args) > 1 else 0
+    return made.strides if dim in (-1, result.ndim - 1) else strides.of_reshape(made, made)
+
+
+def _as_ldexp(op: Any, args: Any, result: torch.Tensor) -> Sequence[Any]:
+    x, exponent = args
+    if x.is_floating_point() and not exponent.is_floating_point():
+        if strides.same_sizes(x.shape, result.shape):
+            return _like_operand(op, args, result)
+        return strides.iterated(result.shape, [strides.layout(x), strides.layout(exponent)])
+    power = strides.Operand(exponent.shape, strides.contiguous(exponent.shape))
+    return strides.iterated(result.shape, [strides.layout(x), power])
+
+
+def _as_fft(op: Any, args: Any, result: torch.Tensor) -> Sequence[Any]:
+    """Tracing knows cuFFT's layouts but for the order of a complex transform, and not MKL's."""
+    x, (*others, last) = strides.layout(args[0]), args[1]
+    dims = strides.outermost_first(x, args[1])
+    if result.is_cuda:
+        passes = [dims[max(0, end - 3) : end] for end in range(len(dims), 0, -3)]
+        is_complex = op is aten._fft_c2c.default
+        return strides.of_transforms(x, passes, result.shape) if is_complex else result.stride()
+    if not torch.backends.mkl.is_available():
+        return strides.contiguous(result.shape)
+    others = strides.outermost_first(x, others)
+    ways = {aten._fft_r2c.default: [[*others, last]], aten._fft_c2r.default: [others, [last]]}
+    return strides.of_transforms(x, ways.get(op, [dims]), result.shape)
 
 
 def _like_operand_on_cuda(op: Any, args: Any, result: torch.Tensor) -> Sequence[Any]:
@@ -135,18 +171,27 @@ def _as_batch_norm(op: Any, args: Any, result: torch.Tensor) -> Sequence[Any]:
 
 
 _OPS = {
-    _elementwise: (aten.floor_divide, aten.hardswish, aten.leaky_relu, aten._prelu_kernel),
+    _elementwise: (
+        *(aten.floor_divide, aten.hardswish, aten.leaky_relu, aten._prelu_kernel),
+        *(aten.mse_loss, aten.smooth_l1_loss),
+    ),
     _indexed: (aten.index.Tensor,),
     _reshaped: (aten.view.default, aten._unsafe_view.default),
     _like_operand: (
         *(aten.clone, aten._to_copy, aten.flip, aten.hardtanh, aten.nan_to_num, aten.sort),
+        aten.index_fill,
         *(aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like),
         *(aten.rand_like, aten.randn_like, aten.native_dropout, aten.binary_cross_entropy),
     ),
     _contiguous: (
         *(aten.masked_fill, aten.tril, aten.triu, aten.pow.Scalar, aten.normal, aten.mvlgamma),
+        *(aten.index_add, aten.index_copy, aten.linalg_vector_norm),
         *(aten._log_softmax, aten.native_layer_norm, aten.grid_sampler_2d),
     ),
+    _stacked: (aten.stack.default,),
+    _as_ldexp: (aten.ldexp.Tensor,),
+    _as_fft: (aten._fft_c2c.default, aten._fft_r2c.default, aten._fft_c2r.default),
+    _in_format: tuple(getattr(aten, name).default for name in MODES),
     _in_format_on_cpu: (
         *(aten.native_group_norm, aten.max_unpool2d),
         *(aten.channel_shuffle, aten.pixel_unshuffle),

@@ -1,7 +1,7 @@
 """How eager works out the strides of a result, for sizes that may be symbolic."""
 
-from collections.abc import Sequence
-from functools import reduce
+from collections.abc import Iterable, Sequence
+from functools import cmp_to_key, reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -75,7 +75,7 @@ def of_elementwise(op: Any, args: Sequence[Any], result: torch.Tensor) -> Sequen
     takes_numbers = op in _WRAPPING and not all(isinstance(x, torch.Tensor) for x in args[:2])
     if takes_numbers or any(isinstance(x, torch.Tensor) and not x.ndim for x in args):
         operands.append(Operand((), ()))
-    return _iterated(result.shape, operands)
+    return iterated(result.shape, operands)
 
 
 def of_index(x: torch.Tensor, indices: Sequence[Any], result: torch.Tensor) -> Sequence[Any]:
@@ -94,7 +94,7 @@ def of_index(x: torch.Tensor, indices: Sequence[Any], result: torch.Tensor) -> S
         steps = [contiguous(block)]
     operands = [Operand(result.shape, [*kept[:start], *[0] * rank, *kept[start:]])]
     operands += [_between_ones(Operand(block, step), start, after) for step in steps]
-    return _iterated(result.shape, operands)
+    return iterated(result.shape, operands)
 
 
 def of_reshape(x: Operand, view: Operand) -> Sequence[Any]:
@@ -105,6 +105,23 @@ def of_reshape(x: Operand, view: Operand) -> Sequence[Any]:
         strides.insert(0, extent if guard_or_false(size == 1) else stride)
         extent = strides[0] * size
     return strides
+
+
+def of_transforms(
+    x: Operand, passes: Sequence[Sequence[int]], shape: Sequence[Any]
+) -> Sequence[Any]:
+    """For an FFT. Each pass puts its dimensions innermost, and keeps the others' order."""
+    order = outermost_first(x, range(len(shape)))
+    for dims in passes:
+        order = [*(dim for dim in order if dim not in dims), *dims]
+    return _dense(shape, order[::-1])
+
+
+def outermost_first(x: Operand, dims: Iterable[int]) -> list[int]:
+    def compare(a: int, b: int) -> int:
+        return -guard_or_false(x.strides[a] > x.strides[b])
+
+    return sorted(dims, key=cmp_to_key(compare))
 
 
 def _between_ones(x: Operand, before: int, after: int) -> Operand:
@@ -127,7 +144,7 @@ def _broadcast(x: Operand, shape: Sequence[Any]) -> Sequence[Any]:
     ]
 
 
-def _iterated(shape: Sequence[Any], operands: Sequence[Operand]) -> Sequence[Any]:
+def iterated(shape: Sequence[Any], operands: Sequence[Operand]) -> Sequence[Any]:
     """Dense strides, with the dimensions in the order that the operands have them in memory."""
     if all(len(x.shape) == len(shape) and agree(Operand(shape, x.shape), shape) for x in operands):
         for usual in (contiguous(shape), *([channels_last(shape)] if len(shape) == 4 else [])):

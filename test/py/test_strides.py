@@ -64,3 +64,24 @@ def test_an_expanded_operand_has_no_say(device, dynamic):
     x = torch.randn(4, 3, 1, device=device).half().expand(4, 3, 5)
     y = torch.randn(4, 5, 3, device=device).half().transpose(1, 2)
     check(lambda x, y: (x - y, x < y, x * y.float()), x, y, dynamic=dynamic, exact=True)
+
+
+@pytest.mark.parametrize(("shape", "strides"), [*AMBIGUOUS[:3], ([2, 1, 4, 5], [20, 1, 5, 1])])
+def test_the_format_guessed_after_an_op_with_a_layout_of_its_own(device, shape, strides):
+    def fn(x):
+        at = torch.arange(x.shape[1], device=device)
+        made = [F.interpolate(x, scale_factor=(1, 2), mode=m) for m in ("bilinear", "bicubic")]
+        made += torch.stack([x, x], 2), x.index_add(1, at, x), x.index_fill(1, at[:1], 2)
+        return [F.pad(y, [0, 1, 1, 0, 0, 1]) for y in (*made, torch.ldexp(x, x.sign()))]
+
+    check(fn, tensor(shape, strides, 0, torch.float32, device=device))
+
+
+@static_and_dynamic
+def test_transforms_and_one_hot_of_a_permuted_input(device, dynamic):
+    def fn(x):
+        complex_ones = torch.fft.fftn(x), torch.fft.ifftn(x, dim=(1, 2)), torch.fft.ihfft2(x)
+        return *complex_ones, F.one_hot((x > 0).long(), 2), torch.ldexp(x[:1, :1], x.sign())
+
+    x = torch.randn(2, 3, 4, 5, device=device).permute(2, 0, 3, 1)
+    check(fn, x, dynamic=dynamic, fallback="allow")
