@@ -187,8 +187,10 @@ def report(sides: Sequence[Path], results: Sequence[dict[str, Result]]) -> int:
     old, new = results[0], results[-1]
     differing = [name for name in old if old[name].text != new[name].text]
     for name in differing:
-        texts = (found[name].text.splitlines() for found in results)
-        lines = difflib.unified_diff(*texts, n=1, lineterm="")
+        texts = [old[name].text, new[name].text]
+        nameless = [re.sub(r"%\w+", "%", text) for text in texts]  # one new op renumbers the rest
+        texts = texts if nameless[0] == nameless[1] else nameless
+        lines = difflib.unified_diff(*(text.splitlines() for text in texts), n=1, lineterm="")
         shown = [line[:200] for line in itertools.islice(lines, 2, 2 + DIFF_LINES)]
         print(f"{name} differs", *shown, "", sep="\n")
     for side, found in zip(sides, results):
