@@ -7,7 +7,7 @@ in which `as_strided` counts from the start of an input's storage.
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from copy import deepcopy
 from typing import Any, NamedTuple
 
@@ -56,9 +56,10 @@ def anchored_positions(gm: GraphModule) -> list[int]:
 
 
 def is_dense(x: Any) -> bool:
-    return type(x) in PLAIN_TYPES and x.layout == torch.strided
+    return torch_private.owns_its_data(x) and x.layout == torch.strided and not x.is_nested
 
 
+@torch_private.without_overrides
 def share_memory(inputs: Sequence[Any]) -> bool:
     dense = list(filter(is_dense, inputs))
     return len({tensor.untyped_storage() for tensor in dense}) < len(dense)
@@ -85,40 +86,51 @@ class Guarded:
         may_fall_back: bool,
     ) -> None:
         self._gm, self._compile_again, self._may_fall_back = gm, compile_again, may_fall_back
+        self._anchored, self._last_apart = anchored_positions(gm), tuple[Any, ...]()
+        self._key_of: Function = self._key
+        if any(isinstance(x, Tensor) and type(x) not in PLAIN_TYPES for x in examples):
+            self._key_of = torch_private.without_overrides(self._key)
+        torch_private.without_overrides(self._watch)(examples, written)
+        key = self._key_of(examples)
+        self._graphs = {} if key is None else {key: compiled}
+
+    def _watch(self, examples: Sequence[Any], written: Written) -> None:
         memory = {at: x.untyped_storage() for at, x in enumerate(examples) if is_dense(x)}
         changed = {memory.get(at) for at in written.positions}
         self._written = [at for at in memory if memory[at] in changed]
         self._read = [at for at in memory if memory[at] not in changed]
         self._sizes = [at for at, x in enumerate(examples) if not isinstance(x, Tensor)]
-        self._last_apart: tuple[int, ...] = ()
         self._merged = self._places(examples) if written.is_merged else ()
-        self._anchored = anchored_positions(gm)
-        self._graphs = {self._overlaps(examples) + self._offsets(examples): compiled}
 
     def __call__(self, *inputs: Any) -> Any:
-        overlaps = self._overlaps(inputs)
-        if self._anchored:
-            overlaps += self._offsets(inputs)
-        return (self._graphs.get(overlaps) or self._new_graph(overlaps))(*inputs)
+        key = self._key_of(inputs)
+        return (self._graphs.get(key) or self._new_graph(key))(*inputs)
 
-    def _offsets(self, inputs: Sequence[Any]) -> Overlaps:
-        return tuple((inputs[at].storage_offset(),) for at in self._anchored)
+    def _key(self, inputs: Sequence[Any]) -> Overlaps | None:
+        """Empty if a graph for separate inputs will do, and None if no graph will."""
+        found: Overlaps | None = ()
+        apart = {inputs[at].untyped_storage() for at in self._read}
+        count = len(apart) + len(self._written)
+        for at in self._written:
+            if (storage := inputs[at].untyped_storage()).resizable():  # unlike one that NumPy has
+                apart.add(storage)
+        if len(apart) < count:
+            found = self._overlaps(inputs)
+        if self._anchored and found is not None:
+            found += tuple((inputs[at].storage_offset(),) for at in self._anchored)
+        return found
 
-    def _overlaps(self, inputs: Sequence[Any]) -> Overlaps:
-        """Nothing, if a graph for separate inputs will do."""
-        pick = inputs.__getitem__
-        changed = set(map(Tensor.untyped_storage, map(pick, self._written)))
-        others = map(Tensor.untyped_storage, map(pick, self._read))
-        if len(changed) == len(self._written) and changed.isdisjoint(others):
-            return ()
+    def _overlaps(self, inputs: Sequence[Any]) -> Overlaps | None:
         # Many views of one flat buffer tend to come again, and are slow to compare.
-        dense = list(map(pick, self._written + self._read))
+        dense = list(map(inputs.__getitem__, self._written + self._read))
         sizes = [x for at in self._sizes if type(x := inputs[at]) is int]
         key = *map(Tensor.data_ptr, dense), *map(Tensor.storage_offset, dense), *sizes
         if key == self._last_apart:
             return ()
-        found = self._places(inputs)
-        if found == self._merged or self._any_meet({at: inputs[at] for at, *_ in found}):
+        found, pairs = self._places(inputs), list(self._meeting(inputs))
+        if any(a.untyped_storage() is not b.untyped_storage() for a, b in pairs):
+            return None
+        if pairs or (found and found == self._merged):
             return found
         self._last_apart = key
         return ()
@@ -135,26 +147,28 @@ class Guarded:
             for at in group
         )
 
-    def _any_meet(self, tensors: dict[int, Tensor]) -> bool:
-        """Whether a written one reaches into the bytes of another."""
-        spans = {at: byte_range(x) for at, x in tensors.items() if x.numel()}
-        written = set(self._written)
+    def _meeting(self, inputs: Sequence[Any]) -> Iterator[tuple[Tensor, Tensor]]:
+        """The pairs in which one is written, and reaches into the bytes of the other."""
+        watched, written = self._written + self._read, set(self._written)
+        spans = {at: byte_range(x) for at in watched if (x := inputs[at]).numel() and not x.is_meta}
         reaching: list[int] = []
         for at in sorted(spans, key=lambda at: spans[at].start):
             reaching = [other for other in reaching if spans[other].stop > spans[at].start]
-            if reaching and not written.isdisjoint([at, *reaching]):
-                return True
+            yield from ((inputs[at], inputs[n]) for n in reaching if {at, n} & written)
             reaching.append(at)
-        return False
 
-    def _new_graph(self, overlaps: Overlaps) -> Function:
-        if len(self._graphs) < _MOST_GRAPHS:
+    def _new_graph(self, key: Overlaps | None) -> Function:
+        if key is None:
+            problem = "a mutated input overlaps one that is on another storage"
+        elif any(name_of(node) == "_enter_autocast" for node in self._gm.graph.nodes):
+            problem = "the inputs overlap in a new way, and autocast cannot be traced again"
+        elif len(self._graphs) >= _MOST_GRAPHS:
+            problem = f"a mutated input has overlapped the others in more than {_MOST_GRAPHS} ways"
+            problem += ", or one of as_strided has had as many offsets" * bool(self._anchored)
+        else:
             # Dynamo keeps its graphs by code object, so each needs one of its own.
-            self._graphs[overlaps] = self._compile_again(_as_new_function(self._gm))
-            return self._graphs[overlaps]
-        problem = f"a mutated input has overlapped the others in more than {_MOST_GRAPHS} ways"
-        if self._anchored:
-            problem += ", or one of as_strided has had as many offsets"
+            self._graphs[key] = self._compile_again(_as_new_function(self._gm))
+            return self._graphs[key]
         if not self._may_fall_back:
             raise UnsupportedError(f'fallback="error", but {problem}')
         log.info("PyTorch runs a graph, because %s", problem)

@@ -219,6 +219,12 @@ def is_plain_fake(value: Any) -> bool:
     return type(value) is torch._subclasses.FakeTensor and not value.is_nested
 
 
+def owns_its_data(value: Any) -> bool:
+    """Whether it is a real tensor, which neither wraps others nor has ops of its own."""
+    plain = torch.Tensor.__torch_dispatch__
+    return isinstance(value, torch.Tensor) and type(value).__torch_dispatch__ is plain
+
+
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 

@@ -261,6 +261,20 @@ def test_a_written_input_may_overlap_a_parameter_in_a_later_call(randn, grad):
         check_steps(steps, fn, fallback="allow" if grad else "error")
 
 
+@pytest.mark.parametrize("alias", [lambda weight: weight, torch.detach])
+def test_a_written_input_may_be_one_of_many_weights_in_a_later_call(randn, alias):
+    def fn(x, weights):
+        x.add_(1)
+        return x + sum(weights).flip(0)
+
+    @torch.no_grad()
+    def steps(fn):
+        x, *weights = (torch.nn.Parameter(randn(4)) for _ in range(12))
+        return fn(alias(x), weights), fn(alias(weights[5]), weights), weights
+
+    check_steps(steps, fn)
+
+
 def update_then_read(a, b):
     a.add_(1)
     return b * 2
@@ -284,6 +298,40 @@ def test_overlaps_that_tracing_refuses_go_to_pytorch(randn):
     with recording() as record:
         check_steps(steps, update_then_read, fallback="allow")
     assert len(record.graphs) == 1
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+def update_then_flip(a, b):
+    a.add_(1)
+    return a + b.flip(0)
+
+
+def test_inputs_of_a_subclass_may_overlap_in_a_later_call(randn):
+    def steps(fn):
+        a, b = (randn(4).as_subclass(Tagged) for _ in range(2))
+        return fn(a, b), fn(a, a[:])
+
+    check_steps(steps, update_then_flip)
+
+
+def test_inputs_may_overlap_on_two_storages(randn):
+    def steps(fn):
+        whole = randn(6)
+        a, b = (torch.from_dlpack(part) for part in (whole[:4], whole[2:]))
+        return fn(a, b), fn(a, randn(4)), fn(a, b), whole
+
+    check_steps(steps, update_then_flip, fallback="allow")
+
+
+def test_inputs_may_overlap_in_a_later_call_under_autocast(randn, device):
+    def fn(a, b):
+        with torch.autocast(device):
+            return update_then_flip(a, b)
+
+    check_steps(lambda fn: (fn(a := randn(4), randn(4)), fn(a, a[:])), fn, fallback="allow")
 
 
 def read_strided(*view):
