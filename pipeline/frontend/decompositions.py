@@ -11,6 +11,7 @@ from typing import Any
 import pipeline.frontend.rules  # noqa: F401 (registers them)
 from pipeline.frontend.fake_strides import decomposed
 from pipeline.frontend.registry import aten, rule_for
+from pipeline.frontend.rehearsal import refusal
 from pipeline.frontend.tracing import AMENDED
 from pipeline.frontend.user_rules import USER_RULES
 from pipeline.torch_private import get_decompositions
@@ -36,6 +37,18 @@ def _check_status(status: Any, name: str, is_matrix: bool) -> None:
     aten._assert_async.msg((status == 0).all(), f"{name} failed on a singular or indefinite matrix")
 
 
+def _assert_async(condition: Any) -> None:
+    """Tracing keeps only the form that has a message."""
+    aten._assert_async.msg(condition, "a false value")
+
+
+def _unless_refused(op: Any, decomposition: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A call that eager refuses stays whole, for PyTorch to raise its error."""
+    if refusal(op, args, kwargs):
+        return NotImplemented
+    return decomposed(op, decomposition, *args, **kwargs)
+
+
 def decompositions() -> dict[Any, Callable[..., Any]]:
     """The table for AOTAutograd and export."""
     return _own_decompositions() | USER_RULES
@@ -46,6 +59,7 @@ def _own_decompositions() -> dict[Any, Callable[..., Any]]:
     """A rule wins over a decomposition."""
     table = get_decompositions(_OPS)
     table[aten._unique.default] = _unique
+    table[aten._assert_async.default] = _assert_async
     table[aten._linalg_check_errors.default] = _check_status
     kept = (op for op in table if rule_for(op) is None)
-    return {op: partial(decomposed, op, table[op]) for op in kept} | AMENDED
+    return {op: partial(_unless_refused, op, table[op]) for op in kept} | AMENDED

@@ -106,6 +106,28 @@ def is_probability(x: Tensor) -> Tensor:
     return (x >= 0) & (x <= 1)
 
 
+def require_fit(g: Builder, value: Operand, mask: Tensor | None = None) -> None:
+    """Asserts that the result's dtype holds a 0-d tensor which eager takes as a scalar.
+
+    With the `mask` of the elements that get it, the assertion can share their kernel.
+    """
+    dtype = g.out.dtype
+    if not isinstance(value, Placed) or torch.bool in (dtype, value.dtype):
+        return
+    own, limits = (
+        torch.finfo(d) if d.is_floating_point else torch.iinfo(d) for d in (value.dtype, dtype)
+    )
+    if own.max <= limits.max:
+        return
+    x = value.to(torch.float64)
+    fits = (x >= (limits.min or -limits.max)) & (x <= limits.max)  # a negative integer may wrap
+    if dtype.is_floating_point:
+        fits |= ~(abs(x) < INF)
+    if mask is not None:
+        fits |= ~mask.to(torch.bool).expand(g.out.shape)
+    g.require(fits, f"a value that overflows {dtype}")
+
+
 def reciprocal_of(g: Builder, number: Operand, dtype: torch.dtype) -> Tensor:
     """The factor that eager multiplies by in order to divide by `number`."""
     if isinstance(number, int | float):

@@ -43,6 +43,7 @@ def _python_kernels() -> dict[Any, dict[str, Callable[..., Any] | None]]:
 
 def _dropout(x: torch.Tensor, p: float, train: bool) -> torch.Tensor:
     """Where nothing is dropped, eager gives `x` itself. Tracing's copy would miss later writes."""
+    torch_private.check(0 <= p <= 1, lambda: f"dropout's probability must be from 0 to 1, not {p}")
     return aten.native_dropout(x, p, train)[0] if train and p != 0 else x
 
 
@@ -51,6 +52,7 @@ def _one_hot(labels: torch.Tensor, classes: int = -1) -> torch.Tensor:
     if guard_or_false(classes == -1):
         classes = labels.max().item() + 1  # type: ignore[assignment]
     torch_private.check(labels.dtype == torch.int64, lambda: "one_hot takes labels of type int64")
+    torch_private.check(classes > 0, lambda: "one_hot needs at least one class")
     return labels.new_zeros([*labels.shape, classes]).scatter(-1, labels.unsqueeze(-1), 1)
 
 

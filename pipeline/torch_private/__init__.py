@@ -129,8 +129,9 @@ def written_arguments(target: Any, args: Any, kwargs: Any) -> list[Any]:
     ]
 
 
-def argument_names(op: Any) -> list[str]:
-    return [argument.name for argument in op._schema.arguments]
+def argument_types(op: Any) -> dict[str, str]:
+    """By name, in order. The type of a `Scalar` is "number"."""
+    return {argument.name: str(argument.type) for argument in op._schema.arguments}
 
 
 @contextmanager

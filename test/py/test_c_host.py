@@ -164,6 +164,23 @@ def test_sizes_of_0_and_1_give_eagers_result_or_are_refused(driver, tmp_path):
         library.prepare(torch.zeros(0, 4))
 
 
+def test_a_size_that_overflows_a_dtype_is_refused(driver, tmp_path):
+    def model(x, index):
+        return torch.full_like(x, x.shape[0]) + x[index]
+
+    def inputs(n):
+        return torch.ones(n, dtype=torch.int8), torch.zeros(n, dtype=torch.int64)
+
+    n = Dim("n")
+    library = Library(export(model, *inputs(4), shapes=({0: n}, {0: n})), tmp_path, driver)
+    loaded = library.load()
+    assert library.run(loaded, *library.prepare(*inputs(100)))[0].tolist() == [101] * 100
+    with pytest.raises(Refusal, match="to 127"):
+        library.run(loaded, *library.prepare(*inputs(200)))
+    here = bytes(Path(__file__).parent)
+    assert not any(here in file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())
+
+
 def test_refusals_name_the_cause_and_write_nothing(tmp_path):
     def sorts(x):
         return x.sort().values

@@ -57,6 +57,8 @@ BAD_DATA = {
     "bce_input": (lambda y, x: F.binary_cross_entropy(x, y), CHANCES, CHANCES, -CHANCES),
     "bernoulli": (lambda x, p: p.bernoulli() + x, CHANCES, torch.ones(3), CHANCES * 2),
     "normal": (lambda x, std: torch.normal(x, std), CHANCES, torch.zeros(3), -CHANCES),
+    "overflow": (lambda x, n: x.masked_fill(x > 1, n), TABLE.half(), tensor(-1e4), tensor(-1e9)),
+    "assertion": (lambda x, y: (torch._assert_async(y), x + y)[1], TABLE, tensor(1), tensor(0)),
     "cholesky": (lambda x, a: torch.linalg.cholesky(a) + x, CHANCES, torch.eye(3), -torch.eye(3)),
     "inverse": (lambda x, a: torch.linalg.inv(a) + x, CHANCES, torch.eye(3), torch.zeros(3, 3)),
 }
@@ -109,6 +111,7 @@ ONE_KERNEL = {
     "flipped_and_padded": lambda x, i: F.pad(x[i].flip(1), (0, 0, 1, 1)),
     "repeated": lambda x, i: x[i].repeat(2, 1, 1).repeat_interleave(2, 1),
     "one_hot": lambda x, i: F.one_hot(i, 20).float(),
+    "filled": lambda x, i: x.half().masked_fill(x > 0.5, x[0, 0]),
     "bce": lambda x, i: F.binary_cross_entropy(x.sigmoid(), x, reduction="none"),
 }
 
@@ -131,6 +134,14 @@ BAD_SETTINGS = {
     "celu": (lambda x, alpha: F.celu(x, alpha), torch.float, 1.0, 0.0),
     "integer_power": (lambda x, power: x**power, torch.long, 2, -1),
     "side": (lambda x, side: torch.searchsorted(x, x, side=side), torch.float, "left", "top"),
+    "dimension": (lambda x, dim: x.sum().softmax(dim), torch.float, 0, 3),
+    "index_type": (
+        lambda x, dtype: F.embedding(x.to(dtype), x.view(3, 1)),
+        torch.float,
+        torch.long,
+        torch.float,
+    ),
+    "padding": (lambda x, n: F.unfold(x.expand(1, 1, 3, 3), 1, padding=n), torch.float, 1, -1),
     "divisor": (
         lambda x, n: F.avg_pool3d(x.view(1, 1, 1, 3), 1, divisor_override=n),
         *(torch.float, 2, 0),
@@ -143,10 +154,10 @@ def test_a_bad_setting_raises_eagers_error(device, case):
     function, dtype, valid, invalid = BAD_SETTINGS[case]
     x = torch.arange(3, device=device).to(dtype)
     check(function, x, valid)
-    with pytest.raises(RuntimeError) as eagers:
+    with pytest.raises((RuntimeError, IndexError)) as eagers:
         function(x, invalid)
     torch._dynamo.reset()
-    with pytest.raises(RuntimeError) as ours:
+    with pytest.raises(eagers.type) as ours:
         pipeline.compile(function, fullgraph=True)(x, invalid)
     assert str(eagers.value).splitlines()[0] in str(ours.value)
 

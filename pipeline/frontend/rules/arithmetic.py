@@ -17,6 +17,7 @@ from pipeline.frontend.elementwise import (
     is_number,
     pointwise,
     reciprocal_of,
+    require_fit,
     rounded,
     widened,
 )
@@ -196,6 +197,7 @@ def where(g: Builder, condition: Tensor, a: Operand, b: Operand) -> Tensor:
 
 @rule(aten.masked_fill)
 def masked_fill(g: Builder, x: Tensor, mask: Tensor, value: Operand) -> Tensor:
+    require_fit(g, value, mask)
     return where(g, mask, value, x)
 
 

@@ -9,8 +9,8 @@ from pipeline.frontend.registry import aten, rule
 from pipeline.frontend.tensor import Tensor
 
 
-@rule(aten._assert_async)
-def assert_async(g: Builder, x: Placed, message: str = "a false value") -> list[Tensor]:
+@rule(aten._assert_async.msg)
+def assert_async(g: Builder, x: Placed, message: str) -> list[Tensor]:
     if x.numel != 1 or x.layout.device != g.device:
         raise UnsupportedError("an operand that is not one element on the kernels' device")
     g.require(x.to(torch.bool), message)

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import torch
 
+from pipeline.errors import UnsupportedError
 from pipeline.frontend.builder import Builder
 from pipeline.frontend.elementwise import INF, fma, is_half, known, reciprocal_of
 from pipeline.frontend.registry import aten, prims, rule
@@ -109,6 +110,8 @@ rule(aten.min.dim)(partial(_extreme_and_position, "argmin"))
 
 def _variance_and_mean(x: Tensor, dim: Dims, correction: Operand | None) -> tuple[Tensor, Tensor]:
     g, dims = x.g, _dims(x, dim)
+    if not x.dtype.is_floating_point:
+        raise UnsupportedError("the variance of integers, which eager refuses")
     if x.count(dims) == 0:
         undefined = g.full(x.reduced_shape(dims), math.nan, x.dtype).widen()
         return undefined, undefined

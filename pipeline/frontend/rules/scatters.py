@@ -11,6 +11,7 @@ from pipeline.dialects.graph import position
 from pipeline.errors import UnsupportedError
 from pipeline.frontend import dtypes
 from pipeline.frontend.builder import Builder
+from pipeline.frontend.elementwise import require_fit
 from pipeline.frontend.memory import Layout, Placed
 from pipeline.frontend.positions import (
     Selection,
@@ -208,6 +209,7 @@ def index_copy(g: Builder, base: Tensor, dim: int, index: Tensor, source: Tensor
 
 @rule(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
 def index_fill(g: Builder, base: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor:
+    require_fit(g, value)
     return _combine(base, by_slice(base.shape, dim, index, "wrap"), value, "set")
 
 
