@@ -138,6 +138,14 @@ def _guard_slices(base: torch.Tensor, dim: int, index: Any, source: Any, *_: Any
     return NotImplemented
 
 
+def _guard_select(x: torch.Tensor, dim: int, index: int) -> Any:
+    """Eager checks the index, and so does tracing for `x[index]`, but not for this op."""
+    size = x.shape[dim]
+    if guard_or_false(index >= size) or guard_or_false(index < -size):
+        raise IndexError(f"index {index} is out of range for a dimension of size {size}")
+    return NotImplemented
+
+
 def _guard_put(base: Any, index: torch.Tensor, source: torch.Tensor, *_: Any) -> Any:
     _require_equal([source.numel()], [index.numel()])
     return NotImplemented
@@ -169,6 +177,7 @@ _IMAGE_PADS = (
 # Decompositions that step aside, for the op's rule, unless they have something to amend.
 AMENDED: dict[Any, Callable[..., Any]] = {
     aten.put.default: _guard_put,
+    aten.select.int: _guard_select,
     aten.roll.default: _roll,
     aten.dropout.default: _dropout,
     aten.one_hot.default: _one_hot,

@@ -172,3 +172,21 @@ def test_a_dynamic_integer_is_checked_in_each_call(device, case, limits):
         torch.testing.assert_close(compiled(x, number), function(x, number))
     with pytest.raises(RuntimeError, match=limits):
         compiled(x, invalid)
+
+
+OUTSIDE = {
+    "select": lambda x, n: x.select(1, n) + 1,
+    "select_from_the_end": lambda x, n: x.select(1, -n) + 1,
+    "select_scatter": lambda x, n: x.select_scatter(x[:, 0], 1, n),
+    "as_strided": lambda x, n: (x + 1).as_strided((4,), (n * 4000,)) + 1,
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("case", OUTSIDE)
+def test_a_view_outside_its_source_is_refused(device, case, dynamic):
+    function, x = OUTSIDE[case], torch.randn(10000, 4, device=device)
+    compiled = pipeline.compile(function, fullgraph=True, dynamic=dynamic)
+    torch.testing.assert_close(compiled(x, 3), function(x, 3))
+    with pytest.raises((RuntimeError, IndexError), match=r"out of (range|bounds)"):
+        compiled(x, 5)
