@@ -23,7 +23,7 @@ from pipeline.frontend.aliases import is_forward, view_inputs
 from pipeline.frontend.builder import Builder
 from pipeline.frontend.call_importer import ITEM, OFFSET, CallImporter, CompileSubgraph
 from pipeline.frontend.calls import Constants
-from pipeline.frontend.editing import example_of, packet_of
+from pipeline.frontend.editing import packet_of
 from pipeline.frontend.in_place import mark_in_place, writable
 from pipeline.frontend.memory import Layout, Placed, Storage
 from pipeline.frontend.registry import aten, rule_for
@@ -69,15 +69,6 @@ def _is_known_number(node: Node, fake: Any) -> bool:
     if node.target is OFFSET and isinstance(fake, torch.SymInt) and not fake.node.has_hint():
         return False  # no buffer's type holds its offset, so nothing else binds it
     return not node.meta.get("unbacked_bindings") and node.target is not ITEM
-
-
-def _leaves_storage(fake: torch.Tensor) -> bool:
-    """Whether a view ends past its storage, at the example's sizes."""
-    reach = sum((size - 1) * stride for size, stride in zip(fake.shape, fake.stride()))
-    end = (fake.storage_offset() + reach + 1) * fake.itemsize
-    return (example_of(end - fake.untyped_storage().nbytes()) or 0) > 0 and bool(
-        example_of(fake.numel())
-    )
 
 
 class Importer:
@@ -201,8 +192,6 @@ class Importer:
         base_fake = base.meta["val"]
         if not all(is_strided(view) and shares_memory(view, base_fake) for view in views):
             return None
-        if node.target is aten.as_strided.default and _leaves_storage(fake):
-            return None  # tracing lets that through, and PyTorch will not
         computed: list[Any] = [None] * len(views)
         if source.storage.computed is not None:
             try:
@@ -218,6 +207,8 @@ class Importer:
             if tensor is not None:
                 placed = Placed(self.g, placed.storage, placed.layout, placed.offset, tensor.value)
             results.append(placed)
+            if node.target is aten.as_strided.default and placed.seems_to_leave_storage():
+                self.calls.call(node, "")  # only for its check, which tracing skips
         return results if isinstance(fake, list | tuple) else results[0]
 
     # Rules

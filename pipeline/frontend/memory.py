@@ -11,7 +11,7 @@ from pipeline import ir
 from pipeline.dialects import graph, host
 from pipeline.frontend import dtypes
 from pipeline.frontend.tensor import Tensor
-from pipeline.symbolic import Expr, ExprLike, expr
+from pipeline.symbolic import Expr, ExprLike, dot, expr
 
 if TYPE_CHECKING:
     from pipeline.frontend.builder import Builder
@@ -95,6 +95,16 @@ class Placed(Tensor):
         """A view of this memory, starting `offset` of its own elements after this tensor."""
         start = self.offset * self.dtype.itemsize // layout.dtype.itemsize
         return Placed(self.g, self.storage, layout, start + offset)
+
+    def seems_to_leave_storage(self) -> bool:
+        """Whether, at typical sizes, it ends past what this graph knows of its storage."""
+
+        def end(layout: Layout, start: ExprLike) -> int:
+            last = dot([size - 1 for size in layout.shape], layout.strides) + start
+            return (self.g.bounds.hint(last) + 1) * layout.dtype.itemsize
+
+        is_empty = self.g.bounds.hint(self.numel) == 0
+        return not is_empty and end(self.layout, self.offset) > end(self.storage.layout, 0)
 
     def same_memory(self, other: Tensor) -> bool:
         """Whether each element of `other` is at the very address of this tensor's."""

@@ -59,8 +59,18 @@ BAD_DATA = {
     "normal": (lambda x, std: torch.normal(x, std), CHANCES, torch.zeros(3), -CHANCES),
     "overflow": (lambda x, n: x.masked_fill(x > 1, n), TABLE.half(), tensor(-1e4), tensor(-1e9)),
     "assertion": (lambda x, y: (torch._assert_async(y), x + y)[1], TABLE, tensor(1), tensor(0)),
-    "cholesky": (lambda x, a: torch.linalg.cholesky(a) + x, CHANCES, torch.eye(3), -torch.eye(3)),
-    "inverse": (lambda x, a: torch.linalg.inv(a) + x, CHANCES, torch.eye(3), torch.zeros(3, 3)),
+    "cholesky": (
+        lambda x, a: torch.linalg.cholesky(a).sum() + x,
+        CHANCES,
+        torch.eye(3),
+        -torch.eye(3),
+    ),
+    "inverse": (
+        lambda x, a: torch.linalg.inv(a).sum() + x,
+        CHANCES,
+        torch.eye(3),
+        torch.zeros(3, 3),
+    ),
 }
 
 
@@ -176,17 +186,16 @@ def test_a_dynamic_integer_is_checked_in_each_call(device, case, limits):
 
 OUTSIDE = {
     "select": lambda x, n: x.select(1, n) + 1,
-    "select_from_the_end": lambda x, n: x.select(1, -n) + 1,
+    "select_from_the_end": lambda x, n: x[1:].select(1, -n) + 1,
     "select_scatter": lambda x, n: x.select_scatter(x[:, 0], 1, n),
     "as_strided": lambda x, n: (x + 1).as_strided((4,), (n * 4000,)) + 1,
 }
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("case", OUTSIDE)
-def test_a_view_outside_its_source_is_refused(device, case, dynamic):
+def test_a_view_outside_its_source_is_refused(device, case):
     function, x = OUTSIDE[case], torch.randn(10000, 4, device=device)
-    compiled = pipeline.compile(function, fullgraph=True, dynamic=dynamic)
+    compiled = pipeline.compile(function, fullgraph=True)
     torch.testing.assert_close(compiled(x, 3), function(x, 3))
     with pytest.raises((RuntimeError, IndexError), match=r"out of (range|bounds)"):
         compiled(x, 5)

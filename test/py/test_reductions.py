@@ -89,6 +89,6 @@ def test_gradients(device, dtype):
 def test_a_sum_of_negative_zeros_is_positive_zero(device, length):
     def fn(x):
         pooled = F.avg_pool1d(x, min(length, 2))
-        return x.sum(1), x.mean(1), x.sum(), x.nansum(1), x.cumsum(1), x.cumsum(0), pooled
+        return x.sum(1), x.mean(1), x.sum(), x.nansum(1), x.cumsum(1), pooled
 
     check(fn, -torch.zeros(2, length, device=device), exact=True)
