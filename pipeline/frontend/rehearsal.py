@@ -129,7 +129,7 @@ def _example(number: Any) -> Any:
 def _small_sizes(op: Any, named: dict[str, Any]) -> Callable[[Any], int] | None:
     """What becomes of each size. None if the op cannot be tried."""
     shapes = [x.shape for x in leaves(named) if isinstance(x, torch.Tensor)]
-    sizes = [size for shape in shapes for size in shape]
+    sizes: list[Any] = [size for shape in shapes for size in shape]
     are_known = not any(is_symbolic(size) and size.node.hint is None for size in sizes)
     if op.overloadpacket.__name__ in _OWN_SIZES:
         counts = (prod(map(_example, shape)) for shape in shapes)
