@@ -52,6 +52,8 @@ def backend(
     slot, is_strict = graph_cache.Slot(), settings.fallback == "error"
     if not overlaps.share_memory(example_inputs):  # for which tracing adds guards of another kind
         slot.find(gm, example_inputs, settings)
+    # A weight may be unfrozen, and a buffer may come to need a gradient through a write.
+    torch_private.guard_module_tensors(always=torch.is_grad_enabled())
     if _needs_gradients(example_inputs):
         # Checkpointing runs a call again, and needs the same tensors saved, so the same graph.
         torch_private.keep_graphs_in_order()

@@ -57,7 +57,7 @@ class _Tracer:
                     one = [x[at : at + 1] if isinstance(x, list | tuple) else x for x in args]
                     self.dispatch(proceed, op, one, kwargs)
                 return None
-            if op.__name__.startswith("_foreach_"):
+            if op.__name__.startswith("_foreach_") and torch.is_grad_enabled():
                 # Eager's kernels count these writes, by which autograd knows to renew a view.
                 torch.autograd.graph.increment_version(targets)
             with torch_private.intercepted(_Write(op, targets, bases).run):

@@ -6,7 +6,7 @@
 import inspect
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
@@ -444,6 +444,20 @@ def keep_version_counters() -> None:
 def keep_graphs_in_order() -> None:
     """Has Dynamo try a function's graphs from the oldest on, and not from the last one used."""
     torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
+
+
+_guarding_module_tensors = ExitStack()
+
+
+def guard_module_tensors(always: bool) -> None:
+    """Whether the guards that Dynamo builds next check a module's tensors on every call.
+
+    By default they check one only once it has been replaced, which saves 0.2 us a tensor.
+    """
+    _guarding_module_tensors.close()
+    if always:
+        setting = torch._dynamo.config.patch(skip_tensor_guards_with_matching_dict_tags=False)
+        _guarding_module_tensors.enter_context(setting)
 
 
 def refuse_donated_buffers() -> None:

@@ -103,7 +103,7 @@ class Input:
 class Call:
     sizes: dict
     settings: dict  # arguments of `Run.call`
-    texts: dict = field(default_factory=dict)  # of the inputs that are not made the usual way
+    texts: dict = field(default_factory=dict)  # what to assign, other than the usual inputs
     is_bad: bool = False
 
 
@@ -321,6 +321,10 @@ def _later_calls(d):
     if d.kind == "sizes":
         d.setup = f"compile(model, dynamic={d.pick(True, True, None)})"
         d.add_call(d.other_sizes(6, 2, 16, 33, 130, 1, 0), grad=grad if d.chance(80) else None)
+    elif d.trains and d.kind == "buffers" and d.named("Parameter") and d.chance(50):
+        weight, was_frozen = f"model.{d.pick(*d.named('Parameter'))}.requires_grad", d.chance(70)
+        calls = [replace(c, texts={weight: n == was_frozen}) for n, c in enumerate(d.calls)]
+        d.attempt(lambda: setattr(d, "calls", calls))
     elif d.kind == "overlaps":
         for _ in range(d.pick(1, 1, 2)):
             if texts := d.overlapping():
@@ -405,8 +409,10 @@ def scenarios(draw, kind):
             ending = d.pick("[-1:]", "[:1]", *[", x0"] * (not d.waits))
             d.attempt(lambda: setattr(d, "ending", ending))
         _later_calls(d)
-        if d.setup.startswith("compile") and (kind == "overlaps" or ".data =" in str(d.lines)):
-            d.setup = f'{d.setup[:-1]}, fallback="allow")'  # for `as_strided_scatter` and `set_`
+        # PyTorch runs `as_strided_scatter`, `set_`, and the remainder by a size of 0.
+        is_empty = any(0 in call.sizes.values() for call in d.calls)
+        if kind != "export" and (kind == "overlaps" or ".data =" in str(d.lines) or is_empty):
+            d.setup = f'{d.setup[:-1]}, fallback="allow")'
         try:
             _load(d.text())(Run("cpu"))
         except RuntimeError:  # under a checkpoint, which the rehearsals leave out

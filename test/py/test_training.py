@@ -186,3 +186,46 @@ def test_a_changing_number_is_a_kernel_argument(device):
                 assert_equal(got, want)
     assert len(record.graphs) == 2  # Dynamo first takes the numbers for constants
     assert len(record.variants) == len(record.kernels)
+
+
+def test_a_weight_that_is_unfrozen_later_gets_its_gradient(device):
+    model = torch.nn.Sequential(torch.nn.Linear(4, 2, device=device))
+    fast, x, weight = (
+        pipeline.compile(model, **STRICT),
+        torch.randn(4, device=device),
+        model[0].weight,
+    )
+    for is_learning in (False, True):
+        weight.requires_grad_(is_learning)
+        fast(x).sum().backward()
+        with torch.no_grad():
+            fast(x)
+    assert_equal(weight.grad, x.expand(2, 4))
+
+
+def test_a_buffer_carries_gradients_from_one_call_to_the_next(device):
+    class Recurrent(torch.nn.Module):
+        def forward(self, x):
+            y = x * (self.state + 1)
+            self.state.copy_(y)
+            return y.square()
+
+    def gradient(wrap):
+        model, x = Recurrent(), torch.ones(4, device=device, requires_grad=True)
+        model.state = torch.nn.Buffer(torch.ones(4, device=device))
+        step = wrap(model)
+        (step(x) + step(x)).sum().backward()
+        return x.grad
+
+    assert_equal(gradient(partial(pipeline.compile, **STRICT)), gradient(lambda model: model))
+
+
+@torch.no_grad()
+def test_a_view_of_a_weight_is_returned_after_a_foreach_write(device):
+    def fn(weight):
+        view = weight.view(2, 2)
+        torch._foreach_add_([view[0]], 1)
+        return view
+
+    weight = torch.nn.Parameter(torch.zeros(4, device=device))
+    assert pipeline.compile(fn, **STRICT)(weight).tolist() == [[1, 1], [0, 0]]
