@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from types import FunctionType
 from typing import Any
@@ -200,6 +201,8 @@ def _build(
             return graph.replaying_entry(place) if settings.replays else graph.entry(place)
         return fx_compile.compile_graph(gm, contract, settings, None, target).entry()
 
+    renewed = export_aliases.conflated_outputs(original.graph_module, graph.plan)
+    interface = replace(interface, renewed=renewed)
     text_after = compiler.stages_of(texts[0], target, settings)
     return Program(graph, state, interface, entry_on, text_after, target, settings.replays, small)
 

@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node, map_arg
 
+from pipeline import torch_private
 from pipeline.errors import UnsupportedError
 from pipeline.frontend import editing
 from pipeline.frontend.export_strides import storages, written_storages
 from pipeline.frontend.registry import aten
+from pipeline.runtime.plan import Plan
 from pipeline.torch_private.exporting import is_assignment
 
 
@@ -74,3 +76,28 @@ def on_argument(node: Any, copies: dict[Node, Node]) -> Node:
     args, output = (base, *node.args[1:]), node.graph.output_node()
     fakes, settings = map_arg((args, node.kwargs), lambda x: x.meta["val"])
     return editing.insert(output, node.target, args, node.target(*fakes, **settings), **node.kwargs)
+
+
+def conflated_outputs(gm: GraphModule, plan: Plan) -> tuple[int, ...]:
+    """The outputs for which `plan` gives an argument or an earlier output, and eager a view of it.
+
+    As one object, both would change under a caller's `t_` or `requires_grad_`.
+    """
+    results: Any = gm.graph.output_node().args[0]
+    owners: dict[int, Node] = {}
+    conflated = []
+    for at, (node, value) in enumerate(zip(results, plan.outputs, strict=True)):
+        if not storages(node):
+            continue
+        while (written := _returned_operand(node)) is not None:
+            node = written
+        is_argument = value < plan.argument_count
+        if node.op != "placeholder" and (is_argument or owners.setdefault(value, node) is not node):
+            conflated.append(at)
+    return tuple(conflated)
+
+
+def _returned_operand(node: Node) -> Node | None:
+    written = torch_private.written_arguments(node.target, node.args, node.kwargs)
+    is_one = len(written) == 1 and isinstance(written[0], Node)
+    return written[0] if is_one and storages(written) == storages(node) else None

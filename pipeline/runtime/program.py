@@ -25,6 +25,7 @@ class Interface:
     keywords: tuple[str, ...]
     names: tuple[str, ...]  # of the input's leaves
     fixed: dict[int, Any]  # the leaves that tracing took as constants, which the graph lacks
+    renewed: tuple[int, ...] = ()  # the outputs that must become objects of their own
 
 
 class Program:
@@ -111,6 +112,8 @@ class Program:
                 outputs = entry(arguments)
         finally:
             torch_private.set_grad_enabled(tracked)
+        for at in self._interface.renewed:
+            outputs[at] = outputs[at].detach()
         if self._returns_leaf:
             return outputs[0]
         return pytree.tree_unflatten(outputs, self._interface.outputs)

@@ -43,6 +43,7 @@ def _program(path: Any, manifest: Any, reader: "_Reader", replays: bool) -> Prog
         tuple(manifest["keywords"]),
         tuple(manifest["names"]),
         {number: reader.value(value) for number, value in manifest["fixed"]},
+        tuple(manifest.get("renewed", ())),
     )
 
     def entry_on(device: torch.device) -> Entry:

@@ -43,6 +43,7 @@ class _Writer:
             "keywords": interface.keywords,
             "names": interface.names,
             "fixed": [[n, self.value(v, interface.names[n])] for n, v in interface.fixed.items()],
+            "renewed": interface.renewed,
             "state": [self.value(value, "an attribute of the model") for value in program._state],
             "graph": self.graph(program._graph),
             "dimensions": program._small.dimensions,

@@ -93,6 +93,19 @@ def test_other_strides_are_refused_where_they_show(function, layouts, device):
         effects(program, other, device)
 
 
+def test_a_view_of_a_whole_tensor_is_another_object(device, tmp_path):
+    def function(x):
+        y = x + 1
+        return x.mul_(2), x.squeeze(0), y, y, y.view_as(y)
+
+    program, x = export(function, "contiguous", device), torch.ones(4, 4, device=device)
+    program.save(tmp_path / "program")
+    for each in (program, pipeline.load(tmp_path / "program")):
+        written, squeezed, y, same, view = each(x)
+        assert written is x and squeezed is not x and same is y and view is not y
+        assert squeezed.is_set_to(x) and view.is_set_to(y)
+
+
 def test_a_loaded_program_does_the_same(device, tmp_path):
     def function(x, y):
         return x.mul_(2)[1], y.as_strided((2,), (1,), 1)

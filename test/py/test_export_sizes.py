@@ -47,6 +47,15 @@ def test_a_size_at_which_eager_raises_is_refused(device, tmp_path):
             each(x[:1])
 
 
+def test_no_size_lets_a_read_pass_the_end(device):
+    program = with_dynamic_rows(lambda x: x.select(0, 3) * 2, device)
+    x = torch.randn(4, 4, device=device)
+    assert_equal(program(x), x[3] * 2)
+    for rows in range(4):
+        with pytest.raises(ValueError, match="dimension 0 of input 'x'"):
+            program(x[:rows])
+
+
 @pytest.mark.parametrize("least", [1, 2])
 def test_a_size_below_the_declared_range_is_refused(least, device):
     program, x = with_dynamic_rows(lambda x: x + 1, device, min=least), torch.ones(2, 4).to(device)
