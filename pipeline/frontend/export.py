@@ -150,12 +150,12 @@ def _decomposed(traced: ExportedProgram, target: str) -> ExportedProgram:
     table = {**exporting.composite_decompositions(), **decompositions()}
     # Whole, attention picks its kernel on the device where it runs.
     table.pop(aten.scaled_dot_product_attention.default, None)
-    try:
-        with _tracing(target):
+    with _tracing(target):
+        try:
             return traced.run_decompositions(table, decompose_custom_triton_ops=True)
-    except AssertionError:
-        export_aliases.explain_untraceable_writes(traced.graph_module)
-        raise
+        except AssertionError:
+            export_aliases.explain_untraceable_writes(traced.graph_module)
+            raise
 
 
 def _build(
@@ -167,7 +167,8 @@ def _build(
 ) -> Program:
     interface = _interface(original, keywords)
     inputs = [x for n, x in enumerate(_user_inputs(original)) if n not in interface.fixed]
-    pinned = pinned_inputs(original.graph_module, inputs)
+    with user_kernels.traceable(target):
+        pinned = pinned_inputs(original.graph_module, inputs)
     offsets = anchored_inputs(original.graph_module, inputs)
     export_aliases.keep_replaced_buffers(original.graph_module)
     aliasing = export_aliases.outputs_on_arguments(original.graph_module)

@@ -15,12 +15,13 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule, Node, map_arg
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from pipeline import torch_private
 from pipeline.errors import UnsupportedError
+from pipeline.frontend import user_kernels
 from pipeline.frontend.editing import example_of, packet_of, storage_of
 from pipeline.frontend.registry import aten
 from pipeline.torch_private import pytree
@@ -164,7 +165,9 @@ def _may_copy(node: Node) -> bool:
 
 def written_storages(node: Node) -> list[Storage]:
     if torch_private.higher_order_name(node.target) == "triton_kernel_wrapper_mutation":
-        return storages(node.kwargs)
+        given: Any = node.kwargs["kwargs"]
+        names = user_kernels.written_names(map_arg(node.kwargs, lambda x: x.meta["val"]))
+        return storages([given[name] for name in (given if names is None else names)])
     return storages(torch_private.written_arguments(node.target, node.args, node.kwargs))
 
 

@@ -55,7 +55,7 @@ def traceable(target: str, direct_calls: bool = False) -> Iterator[None]:
     with ExitStack() as stack:
         if not torch.cuda.is_available():
             stack.enter_context(triton_private.without_gpu(target))
-        stack.enter_context(torch_private.tracing_kernels(_on_bases, _written))
+        stack.enter_context(torch_private.tracing_kernels(_on_bases, written_names))
         if direct_calls:
             stack.enter_context(triton_private.redirected_launches(torch.library.wrap_triton))
         yield
@@ -106,7 +106,7 @@ def _surveys(call: Any, target: str) -> list[triton_private.Survey]:
     return surveys(function, [{k: stand_in(k, v) for k, v in each} for each in calls], target)
 
 
-def _written(call: Any) -> list[str] | None:
+def written_names(call: Any) -> list[str] | None:
     """PyTorch would look at the first config alone, and take every symbolic number to be 2."""
     found = _surveys(call, triton_private.current_target())
     return [n for n in call["kwargs"] if any(n in s.written for s in found)] if found else None
@@ -124,7 +124,7 @@ def _on_bases(call: Any) -> Any:
     if _VIEWS in call["kwargs"] or not all(x.dtype in dtypes.NAMES for x in tensors.values()):
         return call
     bases, views = {name: torch_private.base_of(x) for name, x in tensors.items()}, {}
-    for written in _written(call) or tensors:
+    for written in written_names(call) or tensors:
         base, size = bases[written], tensors[written].numel() * tensors[written].itemsize
         group = {name: x for name, x in tensors.items() if bases[name] is base}
         if len(group) > 1 or not statically_known_true(size == base.numel() * base.itemsize):

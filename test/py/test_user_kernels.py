@@ -171,6 +171,19 @@ def test_export_saves_kernels_for_every_size(device, tmp_path):
     )
 
 
+def test_an_exported_kernel_takes_other_strides_unless_it_writes_to_what_may_be_a_copy(device):
+    def scale(x, out):
+        x, out = x.contiguous(), out.contiguous()
+        affine[(1,)](x, 16, None, 2.0, out, x.stride(1), "none", tl.float32, BLOCK=16)
+
+    x, out = torch.randn(4, 4, device=device), torch.zeros(4, 4, device=device)
+    program = pipeline.export(scale, (x, out), options=STRICT)
+    program(x.t(), out)
+    torch.testing.assert_close(out, x.t() * 2)
+    with pytest.raises(ValueError, match="'out' must have the strides"):
+        program(x, out.t())
+
+
 def test_autotuning_leaves_one_run_in_the_results(device, tmp_path):
     example = torch.arange(300, dtype=torch.int32, device=device)
     program = pipeline.export(doubled_and_summed, (example,), None, [{0: Dim("n", max=9999)}])
