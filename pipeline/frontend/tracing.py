@@ -146,6 +146,14 @@ def _guard_select(x: torch.Tensor, dim: int, index: int) -> Any:
     return NotImplemented
 
 
+def _guard_extreme(x: torch.Tensor, dim: int | None = None, *_: Any, **__: Any) -> Any:
+    """Tracing checks this for `amax`, but not for `max` or `min`."""
+    if guard_or_false((x.numel() if dim is None or not x.ndim else x.shape[dim]) == 0):
+        error = RuntimeError if dim is None else IndexError
+        raise error("max and min need an element, but the reduced dimensions have none")
+    return NotImplemented
+
+
 def _guard_put(base: Any, index: torch.Tensor, source: torch.Tensor, *_: Any) -> Any:
     _require_equal([source.numel()], [index.numel()])
     return NotImplemented
@@ -182,6 +190,9 @@ AMENDED: dict[Any, Callable[..., Any]] = {
     aten.dropout.default: _dropout,
     aten.one_hot.default: _one_hot,
     aten.nll_loss2d_forward.default: _guard_nll_loss2d,
+    **dict.fromkeys(
+        (aten.max.default, aten.max.dim, aten.min.default, aten.min.dim), _guard_extreme
+    ),
     **{op.default: _guard_index_put for op in _INDEX_PUTS},
     **{op.default: _guard_slices for op in _SLICE_WRITES},
     **{getattr(aten, n).vec: partial(_upsample, getattr(aten, n).default) for n in MODES},

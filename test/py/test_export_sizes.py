@@ -56,6 +56,14 @@ def test_no_size_lets_a_read_pass_the_end(device):
             program(x[:rows])
 
 
+@pytest.mark.parametrize("function", [lambda x: x.max(0), lambda x: x.min()], ids=["max", "min"])
+def test_an_extreme_of_nothing_is_refused(function, device):
+    program, x = with_dynamic_rows(function, device), torch.randn(2, 4, device=device)
+    torch.testing.assert_close(program(x), function(x))
+    with pytest.raises(ValueError, match=r"is 0: .*need an element"):
+        program(x[:0])
+
+
 @pytest.mark.parametrize("least", [1, 2])
 def test_a_size_below_the_declared_range_is_refused(least, device):
     program, x = with_dynamic_rows(lambda x: x + 1, device, min=least), torch.ones(2, 4).to(device)
