@@ -101,7 +101,7 @@ def _trace(
         torch_private.refuse_donated_buffers()
         torch_private.keep_version_counters()
         note_aliases(graph.graph)
-        compiled.written = overlaps.written_by(graph.graph)
+        compiled.written = overlaps.written_by(graph.graph, example_inputs)
         return _compile(graph, Contract(), settings, compiled)
 
     def backward(graph: GraphModule, inputs: Sequence[Any]) -> Entry:

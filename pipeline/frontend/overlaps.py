@@ -16,7 +16,7 @@ from torch.fx import Graph, GraphModule
 
 from pipeline import torch_private
 from pipeline.errors import PipelineError, UnsupportedError
-from pipeline.frontend.editing import fake_of, name_of
+from pipeline.frontend.editing import example_of, fake_of, name_of
 from pipeline.frontend.functionalization import StorageError
 from pipeline.frontend.writes import Writes, storages
 from pipeline.runtime.tensors import PLAIN_TYPES, Tensor, byte_range
@@ -37,7 +37,17 @@ class Written(NamedTuple):
     is_merged: bool = False  # the trace needs them on one storage, even where they do not overlap
 
 
-def written_by(forward: Graph) -> Written:
+def written_by(forward: Graph, examples: Sequence[Any]) -> Written:
+    for base in filter(
+        torch_private.merges_inputs, torch_private.inputs_written_afterwards(forward)
+    ):
+        # The fake of a parameter has a storage that ends with it, which the real one may not.
+        x, size = (
+            examples[torch_private.input_position(base) or 0],
+            example_of(fake_of(base).numel()),
+        )
+        if not torch_private.is_view(x) and size != x.untyped_storage().nbytes() // x.itemsize:
+            raise StorageError("cannot trace a write to a parameter that overlaps another input")
     inputs = Writes(forward).written_inputs()
     positions = frozenset(at for at in map(torch_private.input_position, inputs) if at is not None)
     return Written(positions, any(map(torch_private.merges_inputs, inputs)))

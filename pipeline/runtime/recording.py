@@ -124,9 +124,9 @@ class _View(NamedTuple):
     offset: int  # from the start of its base, in its own elements
     dtype: torch.dtype
 
-    def of(self, base: Tensor) -> Tensor:
+    def of(self, base: Tensor, make: Any = torch_private.reinterpret_tensor) -> Tensor:
         if self.dtype == base.dtype:
-            return torch_private.reinterpret_tensor(base, self.shape, self.strides, self.offset)
+            return make(base, self.shape, self.strides, self.offset)
         return tensors.view_as_dtype(base, *self)
 
 
@@ -146,9 +146,10 @@ class _Passed(NamedTuple):
 
 
 class _Repeated(NamedTuple):
-    """An output that is the same tensor as an earlier one."""
+    """An output that is the same tensor as an earlier one, or a view of its memory."""
 
     output: int
+    view: _View | None = None
 
 
 class Recording:
@@ -215,6 +216,7 @@ class Recording:
         """How a replay makes each output. Numbers the new storages in `originals`."""
         owners = {x.untyped_storage(): n for n, x in enumerate(arguments) if isinstance(x, Tensor)}
         firsts: dict[int, int] = {}
+        sharers: dict[Any, int] = {}
         described: list[Any] = []
         for number, x in enumerate(outputs):
             if x is None or type(x) in (int, float, bool):
@@ -228,6 +230,9 @@ class Recording:
                 offset = x.storage_offset() - base.storage_offset() * base.itemsize // x.itemsize
                 view = _View(x.shape, x.stride(), offset, x.dtype)
                 described.append(_Passed(owner, None if x is base else view))
+            elif (first := sharers.setdefault((x.untyped_storage(), x.dtype), number)) != number:
+                offset = x.storage_offset() - outputs[first].storage_offset()
+                described.append(_Repeated(first, _View(x.shape, x.stride(), offset, x.dtype)))
             else:
                 storage = originals.setdefault(x.untyped_storage(), len(originals))
                 if storage == len(self._storages):
@@ -278,9 +283,10 @@ class Recording:
                     output = torch_private.reinterpret_tensor(x, view.shape, view.strides, 0)
             elif kind is _Passed:
                 x = arguments[output.argument]
-                output = x if output.view is None else output.view.of(x)
+                output = x if output.view is None else output.view.of(x, tensors.tracked_view)
             elif kind is _Repeated:
-                output = outputs[output.output]
+                x = outputs[output.output]
+                output = x if output.view is None else output.view.of(x, tensors.tracked_view)
             outputs.append(output)
         return outputs
 

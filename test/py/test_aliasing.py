@@ -300,6 +300,15 @@ def test_overlaps_that_tracing_refuses_go_to_pytorch(randn):
     assert len(record.graphs) == 1
 
 
+def test_a_written_parameter_within_a_larger_storage_overlaps_an_input(randn):
+    @torch.no_grad()
+    def steps(fn):
+        weight = torch.nn.Parameter(randn(9)[:4])
+        return fn(weight, weight.detach()), weight
+
+    check_steps(steps, update_then_read, fallback="allow")
+
+
 class Tagged(torch.Tensor):
     pass
 

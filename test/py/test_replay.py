@@ -370,3 +370,15 @@ def test_a_transformer_and_a_convolution_train_as_they_do_uncaptured(seen, dtype
 
     assert_close(train("default"), train("reduce-overhead"), rtol=1e-2, atol=0)
     assert len(seen.replays) == 2
+
+
+def test_autograd_sees_a_write_through_another_replayed_output(device, seen):
+    fast, x = compiled(lambda x: ((y := x.sin())[1], y)), torch.randn(2, 4, device=device)
+    for _ in range(3):
+        row, y = fast(x)
+        assert_close((row, y), (x[1].sin(), x.sin()))
+        loss = (y * torch.ones_like(y, requires_grad=True)).sum()
+        row.zero_()
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+    assert seen.replays
