@@ -129,7 +129,7 @@ def _tracing(target: str) -> Iterator[None]:
 
 def _trace(module: torch.nn.Module, example: Example, target: str) -> ExportedProgram:
     """Runs the model's Python. What becomes of the model afterwards does not change the result."""
-    with _tracing(target), marking_questions():
+    with _tracing(target), marking_questions(), export_aliases.tracing_data():
         traced = torch.export.export(module, *example[:2], dynamic_shapes=example.dynamic_shapes)
     aliases: dict[int, torch.Tensor] = {}  # moving or casting the model changes its own tensors
     for table in (traced.state_dict, traced.constants):

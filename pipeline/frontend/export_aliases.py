@@ -2,6 +2,7 @@
 
 import operator
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch.fx import GraphModule, Node, map_arg
@@ -9,10 +10,30 @@ from torch.fx import GraphModule, Node, map_arg
 from pipeline import torch_private
 from pipeline.errors import UnsupportedError
 from pipeline.frontend import editing
-from pipeline.frontend.export_strides import storages, written_storages
+from pipeline.frontend.export_strides import is_called_by_model, storages, written_storages
 from pipeline.frontend.registry import aten
 from pipeline.runtime.plan import Plan
-from pipeline.torch_private.exporting import is_assignment
+from pipeline.torch_private.exporting import FakeTensor, is_assignment
+
+
+def tracing_data() -> Any:
+    """A context in which `x.data` is traced, as the alias that it is. Export would not see it."""
+    original: Any = torch.Tensor.data
+
+    def read(x: torch.Tensor) -> torch.Tensor:
+        return x.detach() if is_called_by_model() else original.__get__(x)
+
+    def assign(x: torch.Tensor, new: torch.Tensor) -> None:
+        if not is_called_by_model():
+            original.__set__(x, new)
+        elif _place(x) != _place(new):
+            raise UnsupportedError("cannot export an assignment to a tensor's .data: use copy_")
+
+    return patch.object(FakeTensor, "data", property(read, assign))
+
+
+def _place(x: torch.Tensor) -> Any:
+    return x.untyped_storage(), x.dtype, str((x.shape, x.stride(), x.storage_offset()))
 
 
 def keep_replaced_buffers(gm: GraphModule) -> None:

@@ -53,10 +53,7 @@ def marking_questions() -> Iterator[None]:
     def marking(name: str) -> Callable[..., Any]:
         def method(x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
             result = getattr(torch.Tensor, name)(x, *args, **kwargs)
-            if torch.compiler.is_dynamo_compiling() or get_proxy_mode() is None:
-                return result
-            caller = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]
-            if caller not in ("torch", "pipeline") and (name != "contiguous" or result is x):
+            if is_called_by_model() and (name != "contiguous" or result is x):
                 _MARK.default(x, **{field: getattr(x, field) for field in _MARKED[name]})
             return result
 
@@ -66,6 +63,14 @@ def marking_questions() -> Iterator[None]:
         for name in _MARKED:
             stack.enter_context(patch.object(FakeTensor, name, marking(name)))
         yield
+
+
+def is_called_by_model() -> bool:
+    """Whether export is tracing the model's own call of the function that asks."""
+    if torch.compiler.is_dynamo_compiling() or get_proxy_mode() is None:
+        return False
+    package = sys._getframe(2).f_globals.get("__name__", "").partition(".")[0]
+    return package not in ("torch", "pipeline")
 
 
 def storages(nested: Any) -> list[Storage]:

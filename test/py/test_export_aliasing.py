@@ -59,6 +59,7 @@ def write_after_a_reshape(x):
         pytest.param(lambda x: x.mul_(2), id="the written input"),
         pytest.param(lambda x: x.mul_(2).unbind(1)[1:3], id="views of it"),
         pytest.param(lambda x: (x, x[1:], x.diagonal(), x.t()[1:3, ::2]), id="views"),
+        pytest.param(lambda x: x.data.mul_(2)[1], id="data"),
         pytest.param(lambda x: (x + 1, x + 1, x.clone()), id="equal values"),
         pytest.param(lambda x: x.contiguous().reshape(-1) * 2, id="a copy that is only read"),
         pytest.param(lambda x: (x * 2).flatten().add_(1), id="a copy of a dead value"),
@@ -142,3 +143,5 @@ def test_what_a_call_could_not_repeat_is_refused_at_export():
         pipeline.export(lambda x: x.as_strided((20,), (1,)) * 2, (x,))
     with pytest.raises(UnsupportedError, match="changes the shape or strides of 'x'"):
         pipeline.export(lambda x: x.t_() * 2, (x,))
+    with pytest.raises(UnsupportedError, match=r"assignment to a tensor's \.data"):
+        pipeline.export(lambda x: setattr(x, "data", x + 1), (x,))
