@@ -113,7 +113,7 @@ def conflated_outputs(gm: GraphModule, plan: Plan) -> tuple[int, ...]:
         while (written := _returned_operand(node)) is not None:
             node = written
         is_argument = value < plan.argument_count
-        if node.op != "placeholder" and (is_argument or owners.setdefault(value, node) is not node):
+        if node.op != "placeholder" if is_argument else owners.setdefault(value, node) is not node:
             conflated.append(at)
     return tuple(conflated)
 

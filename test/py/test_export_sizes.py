@@ -101,6 +101,12 @@ def test_a_size_that_is_derived_from_a_small_one(device):
         program(x[:3])
 
 
+def test_a_view_of_a_written_empty_input_is_another_object(device):
+    program = with_dynamic_rows(lambda x: (x.relu_(), x.squeeze(1)), device)
+    written, view = program(torch.ones(0, 4, device=device))
+    assert view is not written and view.shape == written.shape == (0, 4)
+
+
 class Total(torch.nn.Module):
     def __init__(self):
         super().__init__()
