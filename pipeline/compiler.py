@@ -19,7 +19,7 @@ from pipeline.errors import UnsupportedError
 from pipeline.options import Options
 from pipeline.passes.base import Pass
 from pipeline.passes.manager import run_passes
-from pipeline.passes.registry import graph_passes, kernel_passes
+from pipeline.passes.order import graph_passes, kernel_passes
 from pipeline.runtime import user_kernels
 from pipeline.runtime.codegen import Contract
 from pipeline.runtime.graph import CompiledGraph, observers
@@ -108,10 +108,15 @@ def _refuse_fallbacks(plan: Plan) -> None:
 def _kernel(function: ir.Op, target: str, options: Options, dump_folder: Path | None) -> Kernel:
     name = ir.get(function, "sym_name")
     alone = _module_of(function)
-    lower = partial(_lower, name, ir.text(alone, locations=True), dump_folder)
+    text = ir.text(alone, locations=True)
+
+    def lowering(choice: int) -> Callable[[tuple[kern.Facts, ...]], Variant]:
+        passes = kernel_passes(target, choice, shown=dump_folder is not None)
+        return partial(_lower, name, text, dump_folder, passes)
+
     # A timed choice could change the order of a sum from one machine's run to the next.
     tunes = options.autotunes and not torch.are_deterministic_algorithms_enabled()
-    ranks = range(1, _TUNED_SCHEDULES if tunes else 1)
+    choices = range(1, _TUNED_SCHEDULES if tunes else 1)
     return Kernel(
         name,
         ir.get(function, "flops"),
@@ -119,10 +124,10 @@ def _kernel(function: ir.Op, target: str, options: Options, dump_folder: Path | 
         target,
         tuple(ir.type_of(argument) for argument in ir.body(function).arguments),
         kern.facts_of(function),
-        partial(lower, kernel_passes(target, options.schedule)),
+        lowering(options.schedule),
         fine=ir.get(function, "fine", ()),
         written=_written(function),
-        alternatives=tuple(partial(lower, kernel_passes(target, rank)) for rank in ranks),
+        alternatives=tuple(map(lowering, choices)),
     )
 
 

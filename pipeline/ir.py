@@ -7,7 +7,7 @@ a native pass, so maps keyed on them never outlive either.
 import importlib
 import re
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache, lru_cache
 from typing import Any, TypeAlias
@@ -157,6 +157,12 @@ def constant_of(value: Value) -> Any:
     """The number that an `arith.constant` defines; None for any other value."""
     op = definition(value)
     return get(op, "value") if op is not None and op.name == "arith.constant" else None
+
+
+def names(op: Op) -> Callable[[Value], str]:
+    """Gives each value in `op` the name that it has when `op` is printed."""
+    state = mlir.AsmState(op, use_local_scope=True)
+    return lambda value: value.get_name(state)
 
 
 def is_used(value: Value) -> bool:

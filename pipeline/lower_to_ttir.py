@@ -11,24 +11,17 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pipeline import ir
+from pipeline import ir, symbolic
 from pipeline.analysis.uniformity import UNIFORM, Axes, Uniformity
 from pipeline.dialects import kern, tt
 from pipeline.dialects.base import is_float
 from pipeline.passes.base import KernelPass
 from pipeline.passes.combiners import combine
 from pipeline.passes.indexing import compare
+from pipeline.targets.target import DEFAULT, Target
 
 # Of Triton's `MemSemantic`, `MemSyncScope` and `EvictionPolicy`.
 _RELAXED, _DEVICE_SCOPE, _EVICT_FIRST = 1, 1, 2
-_LIBDEVICE_SPECIAL = {
-    ("sqrt", "f32"): "__nv_fsqrt_rn",
-    ("sqrt", "f64"): "__nv_dsqrt_rn",
-    ("int_to_float", "i32"): "__nv_int2float_rn",
-    ("int_to_float", "i64"): "__nv_ll2float_rn",
-    ("uint_to_float", "i32"): "__nv_uint2float_rn",
-    ("uint_to_float", "i64"): "__nv_ull2float_rn",
-}
 
 
 @dataclass(frozen=True)
@@ -36,11 +29,12 @@ class LowerToTtir(KernelPass):
     """Replaces each tiled `kern.func` by a `tt.func`."""
 
     name = "lower-to-ttir"
+    target: Target = DEFAULT
 
     def run_on_kernel(self, kernel: ir.Op) -> None:
         if not kern.is_tiled(kernel):
             raise ir.error(kernel, "must be tiled before it is lowered")
-        Lowering(kernel).run()
+        Lowering(kernel, self.target).run()
         ir.erase(kernel)
 
 
@@ -61,8 +55,9 @@ def _element(value: ir.Value) -> str:
 class Lowering:
     """`lowered` holds, for each value, its new one and the axes that this has."""
 
-    def __init__(self, kernel: ir.Op) -> None:
-        self.kernel, self.varies, self.tile = kernel, Uniformity(kernel), ir.get(kernel, "tile")
+    def __init__(self, kernel: ir.Op, target: Target) -> None:
+        self.kernel, self.target, self.launch = kernel, target, kern.launch_of(kernel)
+        self.varies, self.tile = Uniformity(kernel), self.launch.tile
         self.build = ir.Builder(kernel, kernel.location)
         self.lowered: dict[ir.Value, tuple[ir.Value, Axes]] = {}
 
@@ -74,11 +69,11 @@ class Lowering:
             "sym_name": ir.get(kernel, "sym_name"),
             "function_type": ir.function_type(types),
             "arg_attrs": [{"tt.divisibility": _i32(n)} if n > 1 else {} for n in claims],
-            "kern.grid": ir.get(kernel, "grid"),
-            "kern.warps": ir.get(kernel, "warps"),
+            "kern.grid": symbolic.join(self.launch.grid),
+            "kern.warps": self.launch.warps,
         }
         function = self.build.op("tt.func", attributes=attributes, regions=1)
-        if registers := ir.get(kernel, "registers"):
+        if registers := self.launch.registers:
             ir.put(function, **{"kern.registers": registers})
         if len(ir.ops(kernel.block)) == 2:  # this kernel, in its two forms
             limit_registers(function)
@@ -192,9 +187,8 @@ def _same_op(to: Lowering, op: ir.Op) -> Sequence[ir.Value]:
 
 def _libdevice(to: Lowering, op: ir.Op, fn: str) -> Sequence[ir.Value]:
     type = ir.type_of(op.operands[0])
-    if (fn, type) not in _LIBDEVICE_SPECIAL and type not in ("f32", "f64"):
+    if (symbol := to.target.math_symbol(fn, type)) is None:
         raise ir.error(op, f"has no function '{fn}' on {type}")
-    symbol = _LIBDEVICE_SPECIAL.get((fn, type), f"__nv_{fn}" + "f" * (type == "f32"))
     return to.elementwise(
         "tt.extern_elementwise", op, libname="", libpath="", symbol=symbol, pure=True
     )
@@ -399,10 +393,8 @@ def _loop(to: Lowering, op: ir.Op) -> Sequence[ir.Value]:
     operands, carried = list(op.operands), [to.varies[result] for result in op.results]
     values = [to.at(v, axes) for v, axes in zip(operands, [UNIFORM] * 3 + carried)]
     types = [value.type for value in values[2:]]
-    stages = ir.get(to.kernel, "stages")
-    loop = to.build.op(
-        "scf.for", values, types[1:], {"tt.num_stages": _i32(stages)} if stages else {}, 1
-    )
+    stages = {"tt.num_stages": _i32(to.launch.stages)} if to.launch.stages > 1 else {}
+    loop = to.build.op("scf.for", values, types[1:], stages, regions=1)
     block = to.build.block(loop, types)
     to.define(ir.body(op).arguments, block.arguments)
     to.block(ir.body(op), block, carried)

@@ -24,7 +24,7 @@ class Options:
     fallback: str = "allow"  # "error" refuses ops, library calls aside, that PyTorch would run
     interpret: bool = False  # CPU tensors go to the TTIR interpreter even where there is a GPU
     mode: str = "default"
-    schedule: int = 0  # each kernel takes the schedule that the cost model ranks here
+    schedule: int = 0  # each kernel takes the schedule of this number
 
     def __post_init__(self) -> None:
         rules = {

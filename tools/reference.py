@@ -12,7 +12,8 @@ from types import ModuleType
 
 from pipeline import ir
 from pipeline.passes import remarks
-from pipeline.passes.registry import PASSES, graph_passes, kernel_passes
+from pipeline.passes.order import graph_passes, kernel_passes
+from pipeline.passes.registry import PASSES
 from pipeline.passes.text import options_of, spelt
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"

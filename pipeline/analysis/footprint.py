@@ -8,6 +8,9 @@ from pipeline.analysis.uniformity import Axes, Uniformity
 from pipeline.dialects import kern
 from pipeline.dialects.base import ELEMENT_BYTES
 from pipeline.dialects.lanes import CROSS_LANE
+from pipeline.dialects.symbols import (
+    AXIS,
+)
 from pipeline.symbolic import Expr
 
 _UNKNOWN_SIZE = 1 << 30
@@ -22,7 +25,7 @@ class Access:
     stores: bool
 
     def stride(self, axis: int) -> Expr | None:
-        return self.address.stride(f"x{axis}")
+        return self.address.stride(AXIS(axis))
 
 
 class Footprint:

@@ -1,13 +1,20 @@
 """Each `index` value of a kernel as an expression, over symbols with known limits and divisors.
 
-The symbols are `a0, ...` (arguments), `x0, ...` (axes), `part`, `p0, ...` (program ids),
-`l0, ...` (lanes) and `u0, ...` (the rest). Limits hold in every lane, live or not.
+`dialects/symbols.py` names the kinds of symbols. Limits hold in every lane, live or not.
 """
 
 from math import gcd
 
 from pipeline import ir, symbolic
 from pipeline.dialects import kern
+from pipeline.dialects.symbols import (
+    ARGUMENT,
+    AXIS,
+    LANE,
+    OPAQUE,
+    PART,
+    PROGRAM,
+)
 from pipeline.symbolic import Bounds, Expr
 
 # For `arith.cmpi`'s signed predicates: a compares to b when `sign * (b - a) - gap >= 0`.
@@ -19,14 +26,14 @@ class Ranges:
     def __init__(self, kernel: ir.Op) -> None:
         self.bounds = Bounds()
         self.values: dict[str, ir.Value] = {}  # a value for each symbol
-        self._kernel = kernel
+        self._kernel, self._launch = kernel, kern.launch_of(kernel)
         self._exprs: dict[ir.Value, Expr] = {}
         self._exact: dict[str, Expr] = {}
         for number, (value, facts) in enumerate(
             zip(ir.body(kernel).arguments, kern.facts_of(kernel))
         ):
             if ir.type_of(value) == "index":
-                name = str(kern.argument(number))
+                name = ARGUMENT(number)
                 low = (
                     None if facts.min is None else -(-facts.min // facts.multiple) * facts.multiple
                 )
@@ -47,7 +54,7 @@ class Ranges:
         high: Expr | int | None = None,
         multiple: int = 1,
     ) -> Expr:
-        name = name or f"u{len(self.values)}"
+        name = name or OPAQUE(len(self.values))
         if name not in self.values:
             self.values[name] = value
             self.bounds.declare(name, low, high, multiple)
@@ -64,16 +71,16 @@ class Ranges:
                 operands = {f"v{at}": self[operand] for at, operand in enumerate(op.operands)}
                 return symbolic.parse(ir.get(op, "expr")).substitute(operands)
             case "kern.axis":
-                return self._declare(f"x{ir.get(op, 'number')}", value, 0, self[op.operands[0]] - 1)
+                return self._declare(AXIS(ir.get(op, "number")), value, 0, self[op.operands[0]] - 1)
             case "kern.part":
-                return self._declare("part", value, 0, ir.get(op, "count") - 1)
+                return self._declare(PART, value, 0, ir.get(op, "count") - 1)
             case "kern.lane":
                 axis = ir.get(op, "axis")
-                return self._declare(f"l{axis}", value, 0, ir.get(self._kernel, "tile")[axis] - 1)
+                return self._declare(LANE(axis), value, 0, self._launch.tile[axis] - 1)
             case "kern.program_id":
                 dim = ir.get(op, "dim")
-                size = symbolic.parse_list(ir.get(self._kernel, "grid"))[dim]
-                return self._declare(f"p{dim}", value, 0, size.substitute(self._exact) - 1)
+                size = self._launch.grid[dim].substitute(self._exact)
+                return self._declare(PROGRAM(dim), value, 0, size - 1)
             case "kern.clamp":
                 return self._declare(None, value, 0, self[op.operands[1]] - 1)
             case name if name in _ARITHMETIC:

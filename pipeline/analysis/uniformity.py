@@ -7,6 +7,7 @@ kernel's own, and after it the dimensions of its tile.
 from typing import TypeAlias
 
 from pipeline import ir
+from pipeline.dialects import kern
 from pipeline.dialects.lanes import cross_lane
 
 Axes: TypeAlias = frozenset[int]
@@ -16,7 +17,7 @@ UNIFORM: Axes = frozenset()
 class Uniformity:
     def __init__(self, kernel: ir.Op) -> None:
         self._axes: dict[ir.Value, Axes] = {}
-        self._tile = ir.get(kernel, "tile", ())
+        self._tile = kern.launch_of(kernel).tile
         self._visit(ir.body(kernel))
 
     def __getitem__(self, value: ir.Value) -> Axes:

@@ -6,8 +6,7 @@ from pathlib import Path
 
 from pipeline.c_host.expressions import string
 from pipeline.runtime.kernel import Variant
-from pipeline.targets.binary import Binary
-from pipeline.targets.gpu import MAX_EARLY_PROGRAMS
+from pipeline.targets.binary import MAX_EARLY_PROGRAMS, Binary
 
 LIBRARY = Path(__file__).with_name("library")
 

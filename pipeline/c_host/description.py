@@ -10,7 +10,7 @@ from pipeline.c_host.weights import Weights
 from pipeline.errors import UnsupportedError
 from pipeline.runtime.program import Program
 from pipeline.runtime.small_sizes import UNTRACED, Key
-from pipeline.targets.gpu import describe
+from pipeline.targets.target import describe
 
 
 def program_text(program: Program, weights: Weights, binaries: Binaries) -> str:

@@ -25,6 +25,9 @@ from pipeline.dialects.base import (
     checked,
     require,
 )
+from pipeline.dialects.symbols import (
+    ARGUMENT,
+)
 from pipeline.ir import ext, mlir
 from pipeline.symbolic import Expr
 
@@ -67,9 +70,27 @@ def set_facts(kernel: ir.Op, facts: "list[Facts] | tuple[Facts, ...]") -> None:
     ir.put(kernel, facts=[{k: v for k, v in asdict(f).items() if v is not None} for f in facts])
 
 
-def argument(number: int) -> Expr:
-    """The symbol for a kernel's argument in its `grid`."""
-    return symbolic.symbol(f"a{number}")
+@dataclass(frozen=True)
+class Launch:
+    """How a tiled kernel runs. Each field is an attribute of its `kern.func`."""
+
+    tile: tuple[int, ...]  # the lanes in each dimension
+    grid: tuple[Expr, ...]  # the programs in up to three dimensions, over the kernel's arguments
+    warps: int  # of each program
+    stages: int = 1  # the iterations of a loop whose loads are in flight at once
+    registers: int | None = None  # a limit for each thread
+
+    def attributes(self) -> dict[str, Any]:
+        always = {"tile": self.tile, "grid": symbolic.join(self.grid), "warps": self.warps}
+        stages = {"stages": self.stages} if self.stages > 1 else {}
+        return always | stages | ({"registers": self.registers} if self.registers else {})
+
+
+def launch_of(kernel: ir.Op) -> Launch:
+    """An untiled kernel has an empty tile and an empty grid."""
+    tile, grid = ir.get(kernel, "tile", ()), symbolic.parse_list(ir.get(kernel, "grid", ""))
+    warps, stages = ir.get(kernel, "warps", 1), ir.get(kernel, "stages", 1)
+    return Launch(tile, grid, warps, stages, ir.get(kernel, "registers"))
 
 
 def is_tiled(kernel: ir.Op) -> bool:
@@ -102,7 +123,7 @@ def _check_axes(op: ir.Op) -> None:
     kernel, axes = _kernel_around(op), ir.get(op, "axes")
     require(list(axes) == sorted(set(axes)), "expects distinct axes in rising order")
     if is_tiled(kernel):
-        known = list(range(len(ir.get(kernel, "tile"))))
+        known = list(range(len(launch_of(kernel).tile)))
     else:
         known = [ir.get(a, "number") for a in ir.body(kernel) if a.name == "kern.axis"]
     require(set(axes) <= set(known), f"names axes {list(axes)}, but the kernel has {known}")
@@ -144,8 +165,9 @@ class FuncOp(
 
     `fine` lists the arguments that are lengths of rows, whose facts are narrower.
     `backwards = true` is a hint to run the programs in falling order. A tiled one also has
-    `tile`, the lanes in each dimension; `warps`; and `grid`, the programs in
-    up to three dimensions, as expressions over the arguments `a0, a1, ...`.
+    `tile`, the lanes in each dimension; `warps`; and `grid`, the programs in up to three
+    dimensions, as expressions over the arguments `a0, a1, ...`. It may have `stages`, the
+    iterations of a loop whose loads are in flight at once, and `registers`, a thread's limit.
     """
 
     sym_name: String
@@ -163,14 +185,17 @@ class FuncOp(
         if not is_tiled(op):
             return
         require("grid" in op.attributes and "warps" in op.attributes, "expects a grid and warps")
-        for width in (*ir.get(op, "tile"), ir.get(op, "warps")):
+        launch = launch_of(op)
+        for width in (*launch.tile, launch.warps):
             require(
                 width > 0 and width & (width - 1) == 0, f"expects a power of two, found {width}"
             )
-        grid = symbolic.parse_list(ir.get(op, "grid"))
-        require(1 <= len(grid) <= 3, "expects a grid of one to three dimensions")
-        known = {str(argument(number)) for number in range(count)}
-        require(all(size.symbols <= known for size in grid), "expects a grid over its arguments")
+        for name, number in (("stages", launch.stages), ("registers", launch.registers)):
+            is_count = number is None or (type(number) is int and number > 0)
+            require(is_count, f"expects a positive integer as its {name}")
+        require(1 <= len(launch.grid) <= 3, "expects a grid of one to three dimensions")
+        known = set(map(ARGUMENT, range(count)))
+        require(all(n.symbols <= known for n in launch.grid), "expects a grid over its arguments")
 
 
 @checked
@@ -213,7 +238,7 @@ class ProgramIdOp(Dialect.Operation, name="program_id", traits=[Pure]):
 
     @staticmethod
     def check(op: ir.Op) -> None:
-        grid = symbolic.parse_list(ir.get(_kernel_around(op), "grid", ""))
+        grid = launch_of(_kernel_around(op)).grid
         require(0 <= ir.get(op, "dim") < len(grid), "names a dimension that the grid lacks")
         require(_is_integer(op.result), "expects an integer result")
 
@@ -227,7 +252,7 @@ class LaneOp(Dialect.Operation, name="lane", traits=[Pure]):
 
     @staticmethod
     def check(op: ir.Op) -> None:
-        tile = ir.get(_kernel_around(op), "tile", ())
+        tile = launch_of(_kernel_around(op)).tile
         require(0 <= ir.get(op, "axis") < len(tile), "names a dimension that the tile lacks")
         require(_is_integer(op.result), "expects an integer result")
 

@@ -31,7 +31,7 @@ from pipeline.runtime.codegen import Contract
 from pipeline.runtime.graph import CompiledGraph, Entry
 from pipeline.runtime.program import Interface, Program
 from pipeline.runtime.small_sizes import SmallSizes
-from pipeline.targets.gpu import describe
+from pipeline.targets.target import describe
 from pipeline.torch_private import exporting, pytree
 
 

@@ -22,7 +22,7 @@ from pipeline.frontend.rewrites.training import batch_normalized
 from pipeline.frontend.saved import save_old_values, separate_gradients, unsaved_state
 from pipeline.options import Options
 from pipeline.passes import cost
-from pipeline.targets.gpu import describe
+from pipeline.targets.target import describe
 
 _VIEWS = {
     *(aten.view, aten._unsafe_view, aten.alias, aten.detach, aten.squeeze, aten.unsqueeze),

@@ -18,6 +18,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar, statically_known
 from pipeline import symbolic, torch_private
 from pipeline.dialects import kern
 from pipeline.dialects.base import ELEMENT_BYTES
+from pipeline.dialects.symbols import ARGUMENT
 from pipeline.frontend import dtypes, higher_order
 from pipeline.frontend.calls import Call, Constants
 from pipeline.frontend.editing import insert, replace, results
@@ -213,7 +214,7 @@ def describe_call(args: Any, call: Any, symbols: Symbols, constants: Constants) 
 
     def over_arguments(size: Expr) -> Expr:
         names = sorted(size.symbols)
-        return size.substitute({n: kern.argument(argument(symbolic.symbol(n))) for n in names})
+        return size.substitute({n: ARGUMENT.symbol(argument(symbolic.symbol(n))) for n in names})
 
     numbers, known = {}, {}
     for name, value in given.items():

@@ -11,7 +11,7 @@ from pipeline.opt.limits import MAX_NESTING
 from pipeline.passes.base import KernelPass, Pass, Upstream
 from pipeline.passes.registry import PASSES
 from pipeline.passes.text import options_of, spelt
-from pipeline.targets.gpu import describe
+from pipeline.targets.target import Target, describe
 
 # The bindings cannot list MLIR's passes. Any other that they hold works too.
 UPSTREAM = {
@@ -125,18 +125,18 @@ class Reader:
             raise ValueError(f"'{cls.name}' cannot be nested in '{anchors[-1]}'")
         values = options_of(cls)
         if "target" in values:
-            values["target"] = self.target
+            values["target"] = describe(self.target)
         for key, _, value in (option.partition("=") for option in options.split()):
             if key not in values:
                 known = f"its options are {', '.join(values)}" if values else "it has none"
                 raise ValueError(f"'{cls.name}' has no option '{key}'; {known}")
             values[key] = _converted(key, value.strip("'\""), type(values[key]))
-        if "target" in values:
-            describe(str(values["target"]))
         return cls(**{key.replace("-", "_"): value for key, value in values.items()})
 
 
 def _converted(key: str, text: str, kind: type) -> object:
+    if kind is Target:
+        return describe(text)
     if kind is bool and text not in _BOOLEANS:
         raise ValueError(f"option '{key}' must be true or false, not '{text}'")
     if kind is int and not text.isdecimal():

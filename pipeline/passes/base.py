@@ -1,6 +1,8 @@
 """What a pass is."""
 
-from dataclasses import dataclass
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass, field, fields
 from typing import ClassVar
 
 from pipeline import ir
@@ -11,6 +13,12 @@ class Pass:
     """A rewrite of a module in place. Its fields are its options, and its module documents it."""
 
     name: ClassVar[str]
+
+    def __post_init__(self) -> None:
+        for option in fields(self):
+            value, words = getattr(self, option.name), option.metadata.get("words")
+            if words and value and value not in words:
+                raise ValueError(f"option '{option.name}' takes {', '.join(words)}; not '{value}'")
 
     def run(self, module: ir.Module) -> None:
         raise NotImplementedError
@@ -40,3 +48,13 @@ class Upstream(Pass):
 
     def run(self, module: ir.Module) -> None:
         ir.run_upstream(module, self.text)
+
+
+def one_of(*words: str) -> str:
+    """Declares an option that is one of `words`, or else empty."""
+    return field(default="", metadata={"words": words})
+
+
+def show(function: ir.Op, lines: Iterable[str]) -> None:
+    """Writes what a pass was asked to print about a function to standard error."""
+    print(f"@{ir.get(function, 'sym_name')}", *lines, sep="\n  ", file=sys.stderr)

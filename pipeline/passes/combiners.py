@@ -79,3 +79,12 @@ def _beats(op: Arithmetic, better: str, a: State, b: State, scan: bool) -> ir.Va
         wins = op("or", wins, op("and", b_nan, op("not", a_nan)))
         ties = op("or", ties, op("and", a_nan, b_nan))
     return op("or", wins, ties if scan else op("and", ties, op("lt", b[1], a[1])))
+
+
+def across_lanes(
+    build: ir.Builder, kind: str, state: State, axes: Sequence[int], op: str = "reduce"
+) -> State:
+    if not axes:
+        return state
+    attributes = {"kind": kind, "axes": sorted(axes)}
+    return list(build.op(f"kern.{op}", state, [value.type for value in state], attributes).results)

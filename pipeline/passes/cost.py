@@ -11,7 +11,7 @@ from typing import NamedTuple
 from pipeline.dialects import graph
 from pipeline.dialects.kern import SIZE_MULTIPLE
 from pipeline.symbolic import INF
-from pipeline.targets.gpu import Gpu
+from pipeline.targets.target import Target
 
 # For one element. Any other function takes one.
 INSTRUCTIONS = {
@@ -23,11 +23,9 @@ INSTRUCTIONS = {
 INDEXED_INSTRUCTIONS = 6  # for an element of a pad, a `cat` or a gather: its address and its mask
 MOST_STREAMS = 24  # tensors of which a thread's registers hold 8 elements each
 
-_PROGRAM_BYTES_PER_US = 27_000  # what one program streams, allowing for the wait on the last one
-_NARROW_SHARE = 0.6  # of that, where it loads one element at a time
+_NARROW_SHARE = 0.6  # of what a program streams, where it loads one element at a time
 _REDUCING_SHARE = 0.95  # of the memory's speed, for programs that stop to combine their lanes
 _L2_PRICE = 1 / 3  # of a byte from L2, against one from memory
-_INSTRUCTION_US = 0.003  # that an instruction waits for the one before it
 
 
 @dataclass(frozen=True)
@@ -46,35 +44,35 @@ class Work:
     row_bytes: float = 0  # of those, in all
 
 
-def kernel_us(work: Work, gpu: Gpu) -> float:
-    return gpu.launch_us + waiting_us(work.instructions) + running_us(work, gpu)
+def kernel_us(work: Work, target: Target) -> float:
+    return target.launch_us + waiting_us(work.instructions, target) + running_us(work, target)
 
 
-def waiting_us(instructions: float) -> float:
+def waiting_us(instructions: float, target: Target) -> float:
     """The time of one point alone, which is all that a tiny kernel takes."""
-    return instructions * _INSTRUCTION_US
+    return instructions * target.instruction_us
 
 
-def running_us(work: Work, gpu: Gpu) -> float:
-    alone = _PROGRAM_BYTES_PER_US * (_NARROW_SHARE if work.narrow else 1)
-    together = gpu.bytes_per_us * (_REDUCING_SHARE if work.reduces else 1)
-    memory = (work.bytes + _moved_again(work, gpu)) / min(together, alone * work.programs)
-    arithmetic = work.points * work.instructions / gpu.instructions_per_us
+def running_us(work: Work, target: Target) -> float:
+    alone = target.program_bytes_per_us * (_NARROW_SHARE if work.narrow else 1)
+    together = target.bytes_per_us * (_REDUCING_SHARE if work.reduces else 1)
+    memory = (work.bytes + _moved_again(work, target)) / min(together, alone * work.programs)
+    arithmetic = work.points * work.instructions / target.instructions_per_us
     return max(memory, arithmetic)
 
 
-def _moved_again(work: Work, gpu: Gpu) -> float:
+def _moved_again(work: Work, target: Target) -> float:
     """What registers cannot hold: spilled values, and rows that a second pass reads again."""
     spilled = 2 * work.bytes * max(0, 1 - MOST_STREAMS / max(work.streams, 1))
-    if work.row <= longest_held_row(gpu, work.row_loads):
+    if work.row <= longest_held_row(target, work.row_loads):
         return spilled
-    in_flight = work.row_bytes * min(1, gpu.multiprocessors * work.row / max(work.points, 1))
-    return spilled + work.row_bytes * (_L2_PRICE if in_flight <= gpu.l2_bytes else 1)
+    in_flight = work.row_bytes * min(1, target.multiprocessors * work.row / max(work.points, 1))
+    return spilled + work.row_bytes * (_L2_PRICE if in_flight <= target.l2_bytes else 1)
 
 
-def longest_held_row(gpu: Gpu, loads: int, value_bytes: int = 4) -> int:
+def longest_held_row(target: Target, loads: int, value_bytes: int = 4) -> int:
     """Half of a multiprocessor's registers can hold values from one pass to the next."""
-    return gpu.registers // 2 * 4 // value_bytes // (1, 1, 2, 2, 4)[min(loads, 4)]
+    return target.registers // 2 * 4 // value_bytes // (1, 1, 2, 2, 4)[min(loads, 4)]
 
 
 def whole_row_programs(width: int) -> int:
@@ -101,6 +99,6 @@ def ragged_row_programs(width: int) -> Waves:
     return Waves(1, 1, 8 if width <= 8192 else 16)
 
 
-def longest_nested_row(gpu: Gpu) -> int:
+def longest_nested_row(target: Target) -> int:
     """A row that is reduced in two ways is held beside the state of the second reduction."""
-    return longest_held_row(gpu, 2)
+    return longest_held_row(target, 2)

@@ -18,6 +18,9 @@ from dataclasses import dataclass
 from pipeline import ir, symbolic
 from pipeline.analysis.ranges import Ranges, conjuncts
 from pipeline.analysis.uniformity import Uniformity
+from pipeline.dialects.symbols import (
+    LANE,
+)
 from pipeline.passes.base import KernelPass
 from pipeline.passes.indexing import conjunction
 from pipeline.passes.remarks import MaskLog
@@ -85,7 +88,7 @@ def _needed_conditions(
     address = varies.joined(list(load.operands)[:2])
 
     def met_by_first_lane(condition: ir.Value) -> bool:
-        first = {f"l{axis}": symbolic.expr(0) for axis in varies[condition] - address}
+        first = {LANE(axis): symbolic.expr(0) for axis in varies[condition] - address}
         margin = ranges.margin(condition) if first else None
         return margin is not None and ranges.proves(margin.substitute(first), load)
 

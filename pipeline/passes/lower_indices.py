@@ -16,10 +16,13 @@ from pipeline.analysis.ranges import Ranges
 from pipeline.analysis.uniformity import Uniformity
 from pipeline.dialects import kern
 from pipeline.dialects.base import ELEMENT_BYTES
+from pipeline.dialects.symbols import (
+    LANE,
+)
 from pipeline.passes.base import KernelPass
 from pipeline.passes.indexing import build_index
 from pipeline.symbolic import Atom, Expr
-from pipeline.targets.gpu import WARP
+from pipeline.targets.target import DEFAULT, Target
 
 _REPLACED = ("arith.constant", "kern.index", "kern.clamp")
 
@@ -29,19 +32,17 @@ class LowerIndices(KernelPass):
     """Expands index arithmetic, in 32 bits where that is proved safe."""
 
     name = "lower-indices"
+    target: Target = DEFAULT
 
     def run_on_kernel(self, kernel: ir.Op) -> None:
-        if "tile" not in kernel.attributes:
+        if not kern.is_tiled(kernel):
             raise ir.error(kernel, "must be tiled before its indices are lowered")
         ops = list(ir.walk(kernel))
         if not any(op.name == "scf.for" for op in ops):  # LLVM would hoist each lane's offset
-            ranges, tile = Ranges(kernel), ir.get(kernel, "tile")
-            long = {f"l{axis}" for axis, width in enumerate(tile) if width > WARP}
+            ranges, tile = Ranges(kernel), kern.launch_of(kernel).tile
+            long = {LANE(axis) for axis, width in enumerate(tile) if width > self.target.warp}
             for op in ops:
-                if op.name in ("kern.load", "kern.store") and ir.get(op, "kind") in (
-                    None,
-                    "unique",
-                ):
+                if op.name == "kern.load" or ir.get(op, "kind") == "unique":
                     _advance_to_row(op, ranges, long)
         _Lowering(kernel).run()
 

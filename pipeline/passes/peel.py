@@ -18,11 +18,18 @@ from math import prod
 
 from pipeline import ir, symbolic
 from pipeline.analysis.ranges import Ranges, conjuncts
+from pipeline.dialects import kern
 from pipeline.dialects.lanes import CROSS_LANE
+from pipeline.dialects.symbols import (
+    ARGUMENT,
+    LANE,
+    PROGRAM,
+    only,
+)
 from pipeline.passes.base import KernelPass
 from pipeline.passes.indexing import build_guard, build_index, conjunction
 from pipeline.symbolic import Expr
-from pipeline.targets.gpu import WARP
+from pipeline.targets.target import DEFAULT, Target
 
 _MAX_OPS = 600  # past this, the copy costs more compile time than masks cost a kernel so long
 _MAX_SEGMENTS = 4
@@ -37,6 +44,7 @@ class Peel(KernelPass):
     """Separates whole tiles from the partial last one."""
 
     name = "peel"
+    target: Target = DEFAULT
 
     def run_on_kernel(self, kernel: ir.Op) -> None:
         ops = list(ir.walk(kernel))
@@ -47,7 +55,7 @@ class Peel(KernelPass):
             _peel_programs(kernel, ops, ranges, _regions(kernel, ops, ranges))
         elif not any(op.name.startswith("scf.") for op in ops):
             ranges = Ranges(kernel)
-            _peel_programs(kernel, ops, ranges, _whole_rows(kernel, ops, ranges))
+            _peel_programs(kernel, ops, ranges, _whole_rows(kernel, ops, ranges, self.target))
         for loop in ops:
             if loop.name == "scf.for" and not any(op.name == "scf.for" for op in ir.walk(loop)):
                 _peel_loop(kernel, loop)
@@ -58,7 +66,7 @@ def _in_worst_lane(kernel: ir.Op, ranges: Ranges, condition: ir.Value) -> Expr |
     margin, op = ranges.margin(condition), ir.definition(condition)
     if margin is None or op is None or ranges.proves(margin, op):
         return None
-    widths = {f"l{axis}": width for axis, width in enumerate(ir.get(kernel, "tile"))}
+    widths = {LANE(axis): width for axis, width in enumerate(kern.launch_of(kernel).tile)}
     worst = {}
     for lane in margin.symbols & widths.keys():
         if (step := margin.stride(lane)) is None or step.constant is None:
@@ -76,15 +84,18 @@ def _can_hold(margins: Sequence[Expr], ranges: Ranges) -> bool:
 def _limits(kernel: ir.Op, ranges: Ranges, access: ir.Op) -> tuple[Expr, ...]:
     """The margins under which a program needs the mask of an access in no lane."""
     found = (_in_worst_lane(kernel, ranges, part) for part in conjuncts(access.operands[2]))
-    return tuple(m for m in found if m is not None and all(s[0] in "ap" for s in m.symbols))
+    return tuple(m for m in found if m is not None and only(m.symbols, ARGUMENT, PROGRAM))
 
 
-def _whole_rows(kernel: ir.Op, ops: list[ir.Op], ranges: Ranges) -> list[tuple[Expr, ...]]:
+def _whole_rows(
+    kernel: ir.Op, ops: list[ir.Op], ranges: Ranges, target: Target
+) -> list[tuple[Expr, ...]]:
     """The programs whose rows are all live, if rows are ragged and each thread has many masks."""
-    if prod(ir.get(kernel, "tile")) < _MANY_LANES * WARP * ir.get(kernel, "warps"):
+    launch = kern.launch_of(kernel)
+    if prod(launch.tile) < _MANY_LANES * target.warp * launch.warps:
         return []
     for limits in (_limits(kernel, ranges, op) for op in ops if op.name == "kern.load"):
-        rows = tuple(m for m in limits if any(name[0] == "p" for name in m.symbols))
+        rows = tuple(m for m in limits if PROGRAM.numbers(m.symbols))
         ragged = any(ranges.bounds.multiple(m) % 2 for m in limits if m not in rows)
         if rows and ragged and _can_hold(rows, ranges):
             return [rows]

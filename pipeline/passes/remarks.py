@@ -9,13 +9,18 @@ Each is an attribute of a `kern.func`, and changes no code.
 | `masks` | `eliminate-masks` | For each `condition` of each `access`: whether it was `removed`, the `reason`, and the `file` and `line` |
 """  # noqa: E501
 
-import re
 from typing import Any
 
 from pipeline import ir
 from pipeline.analysis.ranges import Ranges, conjuncts
+from pipeline.dialects.symbols import (
+    ARGUMENT,
+    LANE,
+    OPAQUE,
+    in_words,
+    only,
+)
 
-_NAMES = {"a": "arg", "p": "program", "l": "lane", "u": "index"}
 _SIGNS = {2: "<", 3: "<=", 4: ">", 5: ">="}  # by `arith.cmpi`'s predicate
 
 
@@ -63,8 +68,7 @@ class MaskLog:
         if op is None or self._ranges.margin(condition) is None:
             return "a computed condition"
         left, right = (self._ranges[operand] for operand in op.operands)
-        text = f"{left} {_SIGNS[ir.get(op, 'predicate')]} {right}"
-        return re.sub(r"\b([aplu])(\d+)", lambda name: _NAMES[name[1]] + name[2], text)
+        return in_words(f"{left} {_SIGNS[ir.get(op, 'predicate')]} {right}")
 
     def _proof(self, condition: ir.Value, truth: bool) -> str:
         margin = self._ranges.margin(condition)
@@ -72,7 +76,7 @@ class MaskLog:
             return "it holds in no lane of this part, so the access touches nothing"
         if margin is not None and not self._ranges.bounds.nonnegative(margin):
             return "it holds throughout the interior, which `peel` split off"
-        if margin is not None and any(name[0] == "u" for name in margin.symbols):
+        if margin is not None and OPAQUE.numbers(margin.symbols):
             return "ranges and divisors prove it in every lane and iteration of this part"
         return "ranges and divisors prove it in every lane of every program"
 
@@ -80,8 +84,8 @@ class MaskLog:
         margin = self._ranges.margin(condition)
         if margin is None:
             return "it depends on data"
-        if any(name[0] == "a" for name in margin.symbols):
+        if ARGUMENT.numbers(margin.symbols):
             return "it may fail at some of the sizes that this variant serves"
-        if all(name[0] == "l" for name in margin.symbols):
+        if only(margin.symbols, LANE):
             return "some lanes of each tile lie outside"
         return "it may fail in a tile at the edge"

@@ -3,7 +3,8 @@
     %row = kern.lane {axis = 0}            ... {varies = [0]}
     %bias = kern.load %p, %c0, %true  ->   ... {varies = []}
 
-The marks are for reading. `canonicalize` may drop them, so other passes ask the analysis itself.
+The marks are for reading, so a compile that shows no IR skips this pass. `canonicalize` may drop
+them, and other passes ask the analysis itself.
 """
 
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ class ScalarAnalysis(KernelPass):
 
     def run_on_kernel(self, kernel: ir.Op) -> None:
         varies = Uniformity(kernel)
+        ir.put(kernel, varies=[])  # which tells that its ops have marks
         for op in ir.walk(kernel):
             if len(op.results) and op.name != "arith.constant":
                 ir.put(op, varies=sorted(varies.joined(list(op.results))))
@@ -28,6 +30,6 @@ class ScalarAnalysis(KernelPass):
 
 def remove_marks(kernel: ir.Op) -> None:
     """For a pass that outdates the marks. Stale ones would mislead, and keep `cse` from merging."""
-    for op in ir.walk(kernel):
+    for op in (kernel, *ir.walk(kernel)) if "varies" in kernel.attributes else ():
         if "varies" in op.attributes:
             del op.attributes["varies"]

@@ -18,7 +18,9 @@ def text_of(step: Pass) -> str:
     if isinstance(step, Upstream):
         return step.text
     given = (
-        f"{key}={spelt(value)}" for key, value in options_of(step).items() if value is not False
+        f"{key}={spelt(value)}"
+        for key, value in options_of(step).items()
+        if value not in (False, "") or type(value) is int
     )
     return f"{step.name}{{{options}}}" if (options := " ".join(given)) else step.name
 

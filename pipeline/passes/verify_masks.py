@@ -8,17 +8,15 @@ has no meaning to the checker is an error at its op. docs/proofs.md lists the ob
 from dataclasses import dataclass
 
 from pipeline import ir
-from pipeline.analysis.footprint import Footprint
 from pipeline.analysis.ranges import Ranges
-from pipeline.analysis.uniformity import Uniformity
 from pipeline.passes.base import KernelPass, Pass
+from pipeline.passes.order import graph_passes, remaining_kernel_passes
 from pipeline.passes.tile import Tile
-from pipeline.passes.tile.schedules import choose_schedule
 from pipeline.passes.tile.witness import Witness
 from pipeline.proofs import claims, machine, reading, rewrites, tiling
 from pipeline.proofs.ledger import Ledger, UnmodelledError
 from pipeline.proofs.solver import DEFAULT_LIMIT, import_z3
-from pipeline.targets.gpu import describe
+from pipeline.targets.target import DEFAULT, Target
 
 _COMPARED = ("peel", "eliminate-masks", "lower-indices")
 
@@ -28,17 +26,15 @@ class VerifyMasks(Pass):
     """Proves the removal of masks, and the rewriting and narrowing of indices, with z3."""
 
     name = "verify-masks"
-    target: str = "sm_90"
+    target: Target = DEFAULT
     choice: int = 0  # as for `tile`
     limit: int = DEFAULT_LIMIT  # z3's steps for each obligation
 
     def run(self, module: ir.Module) -> None:
-        from pipeline.passes.registry import graph_passes  # which lists this pass
-
         import_z3()
         copy = _copy(module.operation)
         if any(op.name.startswith("graph.") for op in ir.walk(copy.operation)):
-            for step in graph_passes(self.target):
+            for step in graph_passes(self.target.name):
                 step.run(copy)
         errors = []
         for kernel in ir.top_level(copy, "kern.func"):
@@ -54,10 +50,8 @@ class VerifyMasks(Pass):
 
     def prove(self, kernel: ir.Op) -> Ledger:
         """What was proved of one kernel, and what was not."""
-        from pipeline.passes.registry import remaining_kernel_passes
-
         ledger, module = Ledger(self.limit), _copy(kernel)
-        steps = remaining_kernel_passes([kernel], self.target, self.choice)
+        steps = remaining_kernel_passes([kernel], self.target.name, self.choice)
         try:
             ledger.settle(machine.of_input(kernel))
             for step in steps:
@@ -106,12 +100,8 @@ def _run_checked(step: Pass, module: ir.Module, ledger: Ledger) -> None:
 def _check_tiling(step: Tile, module: ir.Module, tiled: ir.Op, ledger: Ledger) -> None:
     """Tiles the kernel once more, this time with a witness."""
     kernel = _function(module)
-    ranges, varies = Ranges(kernel), Uniformity(kernel)
-    footprint = Footprint(kernel, ranges, varies)
-    schedule = choose_schedule(footprint, describe(step.target), step.choice)
-    witness = Witness(kernel, ranges, varies, schedule)
-    witness.run()
-    again = ir.ops(module.body)[0]
-    if ir.text(_copy(again)) != ir.text(_copy(tiled)):
+    ranges = Ranges(kernel)
+    witness = Witness(kernel, ranges, step.plan(kernel, ranges))
+    if ir.text(_copy(witness.tiled)) != ir.text(_copy(tiled)):
         raise UnmodelledError(kernel, "a tiling that has no witness")
-    tiling.check(kernel, again, witness.sites, ledger)
+    tiling.check(kernel, witness.tiled, witness.sites, ledger)

@@ -2,6 +2,7 @@
 
 from pipeline import ir
 from pipeline.dialects import kern
+from pipeline.dialects.symbols import ARGUMENT
 from pipeline.proofs import terms
 from pipeline.proofs.ledger import Ledger, Obligation, UnmodelledError
 from pipeline.proofs.reading import EXTREMES, permitted
@@ -12,7 +13,7 @@ _DIVISIBILITY = "tt.divisibility"
 
 def check(kernel: ir.Op, function: ir.Op, ledger: Ledger) -> None:
     arguments = list(ir.body(function).arguments)
-    values = {argument: terms.variable(f"a{at}") for at, argument in enumerate(arguments)}
+    values = {argument: terms.variable(ARGUMENT(at)) for at, argument in enumerate(arguments)}
     facts = terms.every(map(permitted, values.values(), kern.facts_of(kernel)))
     obligations = []
     for value, claims in zip(values.values(), ir.get(function, "arg_attrs"), strict=True):

@@ -1,8 +1,8 @@
 """What a kernel means: each value as a term, for any one lane of any program and iteration.
 
-The variables are `a0, ...` (arguments), `@0, ...` (where pointers point), `x0, ...` (axes), `part`,
-`p0, ...` (program ids), `l0, ...` (lanes) and `k0, ...` (loop counters). Indices and masks are
-exact. Data is opaque, a function of what it is computed from, except that +0 is the number 0.
+The variables are the symbols of `dialects/symbols.py`, and `@0, ...` for where pointers point.
+Indices and masks are exact. Data is opaque, a function of what it is computed from, except that +0
+is the number 0.
 """
 
 import operator
@@ -12,6 +12,14 @@ from typing import Any
 from pipeline import ir
 from pipeline.dialects import kern
 from pipeline.dialects.lanes import CROSS_LANE, LANE_WISE
+from pipeline.dialects.symbols import (
+    ARGUMENT,
+    AXIS,
+    COUNTER,
+    LANE,
+    PART,
+    PROGRAM,
+)
 from pipeline.proofs import terms
 from pipeline.proofs.ledger import Obligation, UnmodelledError
 from pipeline.proofs.terms import TRUE, ZERO, Term, choose, equal, every, within
@@ -101,13 +109,13 @@ class Reading:
 
     def __init__(self, kernel: ir.Op) -> None:
         self.kernel = kernel
-        self.tile: tuple[int, ...] = ir.get(kernel, "tile", ())
+        self.tile = kern.launch_of(kernel).tile
         self.values: dict[ir.Value, Term] = {}
         self.premises: dict[ir.Op, Term] = {}
         self.obligations: list[Obligation] = []
         self.sizes: dict[str, Term] = {}  # of each variable that counts from 0
         self.numbers = {op: ir.get(op, ORIGIN, at) for at, op in enumerate(ir.walk(kernel))}
-        self.counters = {op: f"k{n}" for op, n in self.numbers.items() if op.name == "scf.for"}
+        self.counters = {op: COUNTER(n) for op, n in self.numbers.items() if op.name == "scf.for"}
         self.facts = self._arguments()
         self.premise = self.facts
         self._declare_positions()
@@ -117,13 +125,13 @@ class Reading:
         known = []
         pairs = zip(ir.body(self.kernel).arguments, kern.facts_of(self.kernel))
         for number, (argument, facts) in enumerate(pairs):
-            value = terms.variable(f"a{number}")
+            value = terms.variable(ARGUMENT(number))
             if ir.type_of(argument) == "index" or bits(argument):
                 known += [permitted(value, facts), fits(value, bits(argument) or 64)]
             elif kern.pointee(argument):
                 value = terms.variable(f"@{number}")
             else:
-                value = opaque(f"a{number}", (), argument)
+                value = opaque(ARGUMENT(number), (), argument)
             self.values[argument] = value
         return every(known)
 
@@ -132,10 +140,10 @@ class Reading:
         grid = terms.parse(ir.get(self.kernel, "grid", ""), divisors=divisors)
         self._require_positive(self.kernel, divisors)
         for dim, size in enumerate(grid):
-            self._declare(f"p{dim}", size)
+            self._declare(PROGRAM(dim), size)
             self.premise &= size <= _MOST_PROGRAMS
         for axis, width in enumerate(self.tile):
-            self._declare(f"l{axis}", terms.term(width))
+            self._declare(LANE(axis), terms.term(width))
 
     def _declare(self, name: str, size: Term) -> Term:
         self.sizes[name] = size
@@ -155,10 +163,10 @@ class Reading:
     def lanes_of(self, values: Iterable[Term]) -> list[str]:
         """The lanes or axes that `values` may vary along."""
         names = frozenset().union(*(value.variables for value in values))
-        return sorted(name for name in names if name[0] in "lx")
+        return sorted(name for name in names if name in LANE or name in AXIS)
 
     def named_lanes(self, op: ir.Op) -> list[str]:
-        return [f"{'l' if kern.is_tiled(self.kernel) else 'x'}{a}" for a in ir.get(op, "axes")]
+        return list(map(LANE if kern.is_tiled(self.kernel) else AXIS, ir.get(op, "axes")))
 
     def result_lanes(self, op: ir.Op, *forms: Sequence[Term]) -> list[list[Term]]:
         """The lanes of each result of a cross-lane op, whose operands may have several `forms`."""
@@ -250,14 +258,14 @@ class Reading:
             case "arith.constant":
                 return _constant(ir.get(op, "value"), type)
             case "kern.program_id":
-                return terms.variable(f"p{ir.get(op, 'dim')}")
+                return terms.variable(PROGRAM(ir.get(op, "dim")))
             case "kern.lane":
                 axis = ir.get(op, "axis")
-                return terms.variable(f"l{axis}") if self.tile[axis] > 1 else ZERO
+                return terms.variable(LANE(axis)) if self.tile[axis] > 1 else ZERO
             case "kern.axis":
-                return self._declare(f"x{ir.get(op, 'number')}", operands[0])
+                return self._declare(AXIS(ir.get(op, "number")), operands[0])
             case "kern.part":
-                return self._declare("part", terms.term(ir.get(op, "count")))
+                return self._declare(PART, terms.term(ir.get(op, "count")))
             case "kern.index":
                 divisors: list[Term] = []
                 (index,) = terms.parse(ir.get(op, "expr"), lambda v: operands[int(v[1:])], divisors)

@@ -13,6 +13,10 @@ from pipeline import ir
 from pipeline.analysis.uniformity import Uniformity
 from pipeline.dialects import kern
 from pipeline.dialects.lanes import CROSS_LANE, DeadLanes
+from pipeline.dialects.symbols import (
+    LANE,
+    PROGRAM,
+)
 from pipeline.proofs import terms
 from pipeline.proofs.ledger import Ledger, UnmodelledError
 from pipeline.proofs.machine import Machine
@@ -110,7 +114,7 @@ class _Comparison(Machine):
 
     def _unknown(self, like: ir.Value) -> Term:
         self._unknowns += 1
-        lanes = [terms.variable(f"l{axis}") for axis in range(len(self.tile))]
+        lanes = [terms.variable(LANE(axis)) for axis in range(len(self.tile))]
         return opaque(f"unknown {self._unknowns}", lanes, like)
 
     def visit(self, op: ir.Op) -> Sequence[Term]:
@@ -176,7 +180,7 @@ class _Comparison(Machine):
             return
         self.require("mask", op, "each live lane still loads", implies(live, mask))
         self.dropped |= {c: None for c in terms.conjuncts(live) if c not in terms.conjuncts(mask)}
-        first = {f"l{a}": ZERO for a in range(len(self.tile)) if a not in self.varies[op.result]}
+        first = {LANE(a): ZERO for a in range(len(self.tile)) if a not in self.varies[op.result]}
         was_read = terms.substitute(live, first) & equal(terms.substitute(was, first), address)
         claim = "it reads only addresses that live lanes read"
         self.require("mask", op, claim, implies(mask, live | was_read))
@@ -276,6 +280,6 @@ class _Comparison(Machine):
     def _weaken(self, trust: Term, carried: Term) -> Term:
         """Leaves out the lanes in which loads now give data, and at last all."""
         fixed = self.premise.variables - set(self.sizes) | carried.variables
-        fixed |= {name for name in self.sizes if name[0] == "p"}
+        fixed |= {name for name in self.sizes if name in PROGRAM}
         weaker = trust & every(c for c in self.dropped if not c.is_opaque and c.variables <= fixed)
         return FALSE if weaker is trust else weaker

@@ -10,6 +10,12 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from pipeline import ir
+from pipeline.dialects.lanes import CROSS_LANE
+from pipeline.dialects.symbols import (
+    ARGUMENT,
+    LANE,
+    PART,
+)
 from pipeline.proofs import terms
 from pipeline.proofs.ledger import Ledger, Obligation, UnmodelledError
 from pipeline.proofs.reading import EFFECTS, Reading
@@ -64,6 +70,11 @@ def check(untiled: ir.Op, tiled: ir.Op, sites: Sequence[Site], ledger: Ledger) -
     ledger.settle([*tiling.new.obligations, *tiling.obligations])
 
 
+def _is_fixed(name: str) -> bool:
+    """Whether a variable is an argument, or the cofactor that `permitted` names for one."""
+    return name.partition("/")[0] in ARGUMENT
+
+
 class _Tiling:
     def __init__(self, untiled: ir.Op, tiled: ir.Op) -> None:
         self.old, self.new = Reading(untiled), Reading(tiled)
@@ -104,7 +115,7 @@ class _Tiling:
         ]
         if site.copy is not None:
             self._access(site, self.new.operands(site.copy), wanted, positions)
-        elif op.name == "kern.reduce":
+        elif op.name in CROSS_LANE:
             self._reduction(site, positions)
         else:
             index = self.old.values[op.result]
@@ -138,7 +149,7 @@ class _Tiling:
 
     def _reduction(self, site: Site, positions: dict[str, Term]) -> None:
         own, live = self.old.named_lanes(site.op), self._named(site.place, site.place.live)
-        others, combined = [axis for axis in live if axis not in own], [f"l{n}" for n in site.lanes]
+        others, combined = [axis for axis in live if axis not in own], list(map(LANE, site.lanes))
         kept = self.new.lanes_of(positions[axis] for axis in others)
         if set(kept) & set(combined):
             raise UnmodelledError(site.op, "a reduction across the lanes of another axis")
@@ -149,13 +160,13 @@ class _Tiling:
         self, site: Site, axes: list[str], lanes: list[str], runs: Term, positions: dict[str, Term]
     ) -> None:
         if self.split and self.split.isdisjoint(axes):
-            axes = [*axes, "part"]
+            axes = [*axes, PART]
         premise = terms.conjuncts(self._premise(site.place))
         # The rest of the premise is about the arguments alone.
-        exists = every(c for c in premise if any(name[0] != "a" for name in c.variables))
-        names = sorted(name for name in exists.variables if name[0] != "a")
+        exists = every(c for c in premise if not all(map(_is_fixed, c.variables)))
+        names = sorted(name for name in exists.variables if not _is_fixed(name))
         lane_of = dict.fromkeys(names, ZERO) | self._named(site.place, site.place.lane_of)
-        variables = [name for name in names if name[0] != "l" or name in lanes]
+        variables = [name for name in names if name not in LANE or name in lanes]
         lane_of = {name: lane_of[name] if name in variables else ZERO for name in names}
         point = {axis: positions[axis] for axis in axes}
         takes = every(site.place.takes.get(axis, TRUE) for axis in axes)

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 from pipeline import ir
 from pipeline.frontend.fx_compile import Origin
 from pipeline.passes.manager import run_passes
-from pipeline.passes.registry import graph_passes, kernel_passes
+from pipeline.passes.order import graph_passes, kernel_passes
 from pipeline.report.capture import Capture
 from pipeline.report.places import Place
 from pipeline.runtime.graph import CompiledGraph, Subgraph
 from pipeline.runtime.kernel import Kernel
 from pipeline.runtime.plan import Step
-from pipeline.targets.gpu import describe
+from pipeline.targets.target import describe
 
 # These have the place of whichever op first needed the data, which may be in another kernel.
 _PLUMBING = ("kern.axis", "kern.part", "kern.pick", "kern.index", "kern.load", "kern.store")

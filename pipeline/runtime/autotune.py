@@ -18,12 +18,12 @@ from pipeline.errors import InternalError, PipelineError
 from pipeline.runtime import cuda, tensors
 from pipeline.runtime.kernel import Kernel, Situation, Variant, assemble
 from pipeline.targets import cache
-from pipeline.targets.gpu import describe
+from pipeline.targets.target import describe
 
 log = logging.getLogger(__name__)
 
 _ROUNDS = 11
-_MARGIN = 0.985  # a smaller gain over the cost model's choice is noise
+_MARGIN = 0.985  # a smaller gain over the default schedule is noise
 _MOST_REMEMBERED = 1024
 
 _lock = threading.Lock()  # trials that overlap would time each other

@@ -20,8 +20,7 @@ from pipeline import torch_private
 from pipeline.dialects.kern import ALIGNMENT
 from pipeline.errors import PipelineError, UnsupportedError
 from pipeline.runtime.kernel import Kernel, Variant
-from pipeline.targets.binary import Binary
-from pipeline.targets.gpu import MAX_EARLY_PROGRAMS
+from pipeline.targets.binary import MAX_EARLY_PROGRAMS, Binary
 
 # CUlaunchConfig: the geometry (grid, block, shared bytes, padding), the stream, and the attributes.
 _GEOMETRY = struct.Struct("@7I4x")

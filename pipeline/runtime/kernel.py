@@ -13,7 +13,7 @@ from pipeline.runtime.tensors import Tensor
 from pipeline.symbolic import Expr
 from pipeline.targets import cubin
 from pipeline.targets.binary import Binary, Request
-from pipeline.targets.gpu import describe
+from pipeline.targets.target import describe
 
 # The launches that autotuning treats as one: their facts, and the values of the `keyed` arguments.
 Situation: TypeAlias = tuple[tuple[Facts, ...], tuple[Any, ...]]

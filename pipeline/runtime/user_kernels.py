@@ -20,7 +20,7 @@ from pipeline.runtime.plan import Plan
 from pipeline.runtime.tensors import DTYPES
 from pipeline.symbolic import Expr
 from pipeline.targets import triton_private
-from pipeline.targets.gpu import describe
+from pipeline.targets.target import describe
 
 _SCALARS = ("i1", "i8", "i16", "i32", "i64", "f32", "f64")
 

@@ -22,7 +22,7 @@ from pipeline.runtime.small_sizes import Dimension, SmallSizes
 from pipeline.saving import archive, structures
 from pipeline.saving.writer import MODULES
 from pipeline.targets.binary import Binary
-from pipeline.targets.gpu import WARP
+from pipeline.targets.target import DEFAULT
 
 
 def load(path: str | os.PathLike[str]) -> Program:
@@ -144,7 +144,7 @@ class _Reader:
             ttir.decode(),
             tuple(item["signature"]),
             tuple(map(symbolic.parse, item["grid"])),
-            item["threads"] // WARP,
+            item["threads"] // DEFAULT.warp,
             binaries={self.target: Binary(item["entry"], ptx.decode(), cubin, *launch)},
             sources=tuple(map(self.value, item["sources"])),
         )

@@ -2,6 +2,9 @@
 
 from typing import NamedTuple
 
+# Starting early halves the rate at which programs start, so only grids up to this size do.
+MAX_EARLY_PROGRAMS = 16384
+
 
 class Request(NamedTuple):
     ttir: str

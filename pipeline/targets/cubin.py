@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pipeline.errors import UnsupportedError
 from pipeline.targets import cache, triton_private, workers
 from pipeline.targets.binary import Binary, Request
-from pipeline.targets.gpu import GPUS
+from pipeline.targets.target import TARGETS
 
 # A worker takes about as long to start as this many kernels take to compile.
 _KERNELS_PER_START = 4
@@ -32,7 +32,7 @@ def compile_all(requests: Iterable[Request]) -> list[Binary]:
         if entry := cache.read("kernels", key):
             binaries[key] = _decode(entry)
             continue
-        if request.target not in GPUS and not triton_private.compiles_for(request.target):
+        if request.target not in TARGETS and not triton_private.compiles_for(request.target):
             raise UnsupportedError(f"this release of Triton cannot compile for {request.target}")
         pool.start(len(jobs) + 1 - _KERNELS_PER_START)
         jobs[key] = request, pool.offer(request)

@@ -32,9 +32,9 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from pipeline import forks
-from pipeline.targets.binary import Binary, Request
+from pipeline.targets.binary import MAX_EARLY_PROGRAMS, Binary, Request
 from pipeline.targets.cache import stamp
-from pipeline.targets.gpu import MAX_EARLY_PROGRAMS, WARP, describe
+from pipeline.targets.target import describe
 
 # Eager neither contracts a multiply with another op's add, nor flushes denormals.
 _OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
@@ -123,7 +123,7 @@ def compiles_for(target: str) -> bool:
 
 
 def _target(name: str) -> Any:
-    return GPUTarget("cuda", describe(name).capability, WARP)
+    return GPUTarget("cuda", describe(name).capability, describe(name).warp)
 
 
 def _context(backend: Any) -> Any:
@@ -165,7 +165,7 @@ def _compile_ttir(request: Request) -> Binary:
         made[name] = code
     if metadata["global_scratch_size"] or metadata["profile_scratch_size"]:
         raise RuntimeError("the kernel needs scratch memory, which launches do not provide")
-    threads = metadata["num_warps"] * WARP
+    threads = metadata["num_warps"] * target.warp_size
     waits = describe(request.target).starts_early
     return Binary(metadata["name"], made["ptx"], made["cubin"], threads, metadata["shared"], waits)
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 import pipeline
 from pipeline.runtime import kernel
-from pipeline.targets.gpu import describe
+from pipeline.targets.target import describe
 
 STRICT = {"fallback": "error"}
 # Of IR. One step of each program below takes about a thousand characters.

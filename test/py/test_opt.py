@@ -13,7 +13,8 @@ import pytest
 from pipeline import ir
 from pipeline.opt import driver, source
 from pipeline.opt.bytecode import nests_deeper
-from pipeline.passes.registry import PASSES, graph_passes, kernel_passes
+from pipeline.passes.order import graph_passes, kernel_passes
+from pipeline.passes.registry import PASSES
 
 TOOL = Path(__file__).parents[2] / "tools" / "opt.py"
 

@@ -7,27 +7,30 @@
 
 1. `program` reads the function.
 2. `anchors` picks the values that are computed in one place; each user recomputes the others.
-3. `steps` and `nodes` turn each anchor and each write into scalar steps over axes of its own, and
-   `splitting` shares out the reductions that have too few rows.
+3. `evaluator` and `nodes` turn each anchor and each write into a nest: scalar `steps` over axes of
+   its own. `splitting` shares out the reductions that have too few rows.
 4. `groups` merges those nests, the largest saving of time first. `matching` says whether two can
    share a kernel, and `estimates` describes them to the cost model.
 5. `kernels` settles each group's axes and arguments, `emit` builds each distinct kernel once, and
    `launches` rewrites the function.
+
+The option `print` writes the `anchors`, the `nests` or the merged `groups` to standard error.
 """
 
 from dataclasses import dataclass
 
 from pipeline import ir
 from pipeline.passes import remarks
-from pipeline.passes.base import Pass
+from pipeline.passes.base import Pass, one_of, show
 from pipeline.passes.fuse.anchors import choose_anchors
 from pipeline.passes.fuse.emit import KernelTable
 from pipeline.passes.fuse.groups import Pair, merge_groups
 from pipeline.passes.fuse.launches import rewrite_function
 from pipeline.passes.fuse.nest import Nest
 from pipeline.passes.fuse.nodes import build_nodes
+from pipeline.passes.fuse.printing import Printer
 from pipeline.passes.fuse.program import Program
-from pipeline.targets.gpu import describe
+from pipeline.targets.target import DEFAULT, Target
 
 
 @dataclass(frozen=True)
@@ -35,20 +38,28 @@ class Fuse(Pass):
     """Groups graph ops into untiled kernels."""
 
     name = "fuse"
-    target: str = "sm_90"
+    target: Target = DEFAULT
     remarks: bool = False
+    print: str = one_of("anchors", "nests", "groups")
 
     def run(self, module: ir.Module) -> None:
-        gpu, table = describe(self.target), KernelTable(module)
+        table = KernelTable(module)
         for function in ir.top_level(module, "func.func"):
             program = Program(function)
-            if program.graph_ops:
-                choose_anchors(program, gpu)
-                dag = build_nodes(program, gpu)
-                apart = merge_groups(dag, gpu)
-                names = rewrite_function(program, dag.schedule(), table, gpu)
-                if self.remarks:
-                    _remark(module, apart, names)
+            if not program.graph_ops:
+                continue
+            choose_anchors(program, self.target)
+            dag = build_nodes(program, self.target)
+            if self.print == "anchors":
+                show(function, Printer(program).anchors())
+            if self.print == "nests":
+                show(function, Printer(program).nests(dag, {}))
+            apart = merge_groups(dag, self.target)
+            if self.print == "groups":
+                show(function, Printer(program).nests(dag, apart))
+            names = rewrite_function(program, dag.schedule(), table, self.target)
+            if self.remarks:
+                _remark(module, apart, names)
 
 
 def _remark(module: ir.Module, apart: dict[Pair, str], names: dict[Nest, str]) -> None:

@@ -12,9 +12,9 @@ from functools import cached_property
 from pipeline import symbolic
 from pipeline.dialects.base import ELEMENT_BYTES
 from pipeline.passes import cost
-from pipeline.passes.fuse.program import Def, HostOp, Program
+from pipeline.passes.fuse.program import Anchored, Def, HostOp, Program
 from pipeline.symbolic import INF, Bounds
-from pipeline.targets.gpu import Gpu
+from pipeline.targets.target import Target
 
 _STORED_SHARE = 0.5  # of anchors; the others share a kernel with all their users
 _USER_BYTES = 4  # that a user of a broadcast value moves at each of its points
@@ -23,7 +23,7 @@ _OWN_INSTRUCTIONS = {
     **dict.fromkeys(("view", "constant", "scalar"), 0),
     **dict.fromkeys(("pad", "cat", "gather"), cost.INDEXED_INSTRUCTIONS),
 }
-_MAX_DEPTH = 64  # bounds the recursion in `steps`
+_MAX_DEPTH = 64  # bounds the recursion in `evaluator`
 _MAX_COPIES = 16  # of a value in one nest, where the ops that repeat it are themselves repeated
 _LEAVES = ("read", "constant", "scalar", "iota")
 
@@ -46,10 +46,10 @@ class _Recipe:
         return sum(self.inputs.values())
 
 
-def choose_anchors(program: Program, gpu: Gpu) -> None:
+def choose_anchors(program: Program, target: Target) -> None:
     defs = [item for item in program.items if isinstance(item, Def)]
     _find_homes(defs)
-    chooser = _Chooser(program, defs, gpu)
+    chooser = _Chooser(program, defs, target)
     for value in defs:
         chooser.visit(value)
     _bound_copies(defs)
@@ -67,7 +67,7 @@ def _bound_copies(defs: list[Def]) -> None:
         own = paths.pop(value, set())
         copies = max(Counter(nest for nest, _ in own).values(), default=1)
         if value.kind not in ("view", *_LEAVES) and 1 < of_users[value] < copies > _MAX_COPIES:
-            value.anchor = True
+            value.anchor = value.anchor or Anchored.REPEATED
         if value.anchor or not value.dtype:
             own, copies = {(value, 0)}, 1
         elif value.kind == "view":
@@ -82,8 +82,8 @@ def _bound_copies(defs: list[Def]) -> None:
 
 
 class _Chooser:
-    def __init__(self, program: Program, defs: list[Def], gpu: Gpu) -> None:
-        self.bounds, self.gpu = program.bounds, gpu
+    def __init__(self, program: Program, defs: list[Def], target: Target) -> None:
+        self.bounds, self.target = program.bounds, target
         self.calls = [*(item.order for item in program.items if isinstance(item, HostOp)), INF]
         self.uses, self.reach = _count_uses(defs, self.bounds)
         self.recipes: dict[Def, _Recipe] = {}
@@ -94,22 +94,26 @@ class _Chooser:
         if not value.dtype:
             return
         recipe = _recipe(value, self.recipes, self.bounds)
-        overwritten = any(user.order >= recipe.expires for user in value.users)
-        computes = value.kind != "read" and not _passes_on(value) and recipe.instructions > 0
-        value.anchor = overwritten or recipe.depth > _MAX_DEPTH
-        value.anchor = value.anchor or (computes and self._pays(value, recipe))
+        value.anchor = self._reason(value, recipe)
         stored = _Recipe({value: _bytes(value, self.bounds)})
         self.recipes[value] = stored if value.anchor else recipe
 
-    def _pays(self, value: Def, recipe: _Recipe) -> bool:
+    def _reason(self, value: Def, recipe: _Recipe) -> Anchored | None:
+        if any(user.order >= recipe.expires for user in value.users):
+            return Anchored.OVERWRITTEN
+        if recipe.depth > _MAX_DEPTH:
+            return Anchored.DEEP
+        if value.kind == "read" or _passes_on(value) or not recipe.instructions:
+            return None
         if len(recipe.inputs) > cost.MOST_STREAMS:
-            return True
+            return Anchored.WIDE
         if self.reach[value] >= 2 * _elements(value, self.bounds):
-            return self._pays_when_broadcast(value, recipe)
-        return self.uses[value] > 1 and self._pays_when_shared(value, recipe)
+            return Anchored.BROADCAST if self._pays_when_broadcast(value, recipe) else None
+        is_shared = self.uses[value] > 1
+        return Anchored.SHARED if is_shared and self._pays_when_shared(value, recipe) else None
 
     def _running_us(self, moved: float, points: int = 0, instructions: int = 0) -> float:
-        return cost.running_us(cost.Work(moved, points, instructions), self.gpu)
+        return cost.running_us(cost.Work(moved, points, instructions), self.target)
 
     def _pays_when_broadcast(self, value: Def, recipe: _Recipe) -> bool:
         """Its users cannot share its kernel. Waiting for memory hides a little repeated work."""
@@ -117,9 +121,9 @@ class _Chooser:
         own = points * _USER_BYTES
         repeated = recipe.instructions + len(recipe.inputs) * _LOAD_INSTRUCTIONS
         recomputing = self._running_us(own + read, points, repeated)
-        recomputing += self.uses[value] * cost.waiting_us(repeated)
+        recomputing += self.uses[value] * cost.waiting_us(repeated, self.target)
         work = cost.Work(read + size, _elements(value, self.bounds), recipe.instructions)
-        making = 0 if value.home else cost.kernel_us(work, self.gpu)
+        making = 0 if value.home else cost.kernel_us(work, self.target)
         return making + self._running_us(own + size) < recomputing
 
     def _pays_when_shared(self, value: Def, recipe: _Recipe) -> bool:

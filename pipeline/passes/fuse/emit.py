@@ -6,9 +6,28 @@ from typing import Any
 from pipeline import ir
 from pipeline.dialects import kern
 from pipeline.dialects.base import is_float
+from pipeline.dialects.symbols import (
+    AXIS,
+    PART,
+)
 from pipeline.passes import scalars
-from pipeline.passes.fuse.kernels import Instruction, Kernel, Launch
-from pipeline.passes.fuse.steps import PART
+from pipeline.passes.combiners import across_lanes
+from pipeline.passes.fuse.kernels import SIZE, Call, Instruction, Kernel
+from pipeline.passes.fuse.steps import (
+    Assert,
+    Combine,
+    Constant,
+    Guard,
+    Indirect,
+    Load,
+    Pointwise,
+    Position,
+    Reduce,
+    Result,
+    Scalar,
+    Scan,
+    Store,
+)
 from pipeline.passes.indexing import build_guard, build_index, compare, conjunction
 from pipeline.symbolic import Bounds, Expr
 
@@ -21,9 +40,9 @@ class KernelTable:
         self._names: dict[Kernel, str] = {}
         self._first = len(ir.top_level(module, "kern.func"))
 
-    def name(self, launch: Launch, bounds: Bounds, flops: int, traffic: int) -> str:
-        """Adds the launch's kernel to the module unless it is there, and returns its name."""
-        kernel = launch.kernel
+    def name(self, call: Call, bounds: Bounds, flops: int, traffic: int) -> str:
+        """Adds the call's kernel to the module unless it is there, and returns its name."""
+        kernel = call.kernel
         if kernel not in self._names:
             self._names[kernel] = f"{_label(kernel)}_{self._first + len(self._names)}"
             attributes = {"sym_name": self._names[kernel], "flops": flops, "bytes_moved": traffic}
@@ -31,7 +50,7 @@ class KernelTable:
             op = _Emitter(kernel).run(self._module, attributes)
             facts = [kern.Facts(kern.ALIGNMENT)] * len(kernel.pointers)
             lengths = _row_lengths(kernel)
-            for at, (type, value) in enumerate(zip(kernel.scalars, launch.scalars)):
+            for at, (type, value) in enumerate(zip(kernel.scalars, call.scalars)):
                 is_size = type == "index"
                 facts.append(
                     kern.Facts.of_size(bounds.hint(value), at in lengths)
@@ -47,19 +66,17 @@ class KernelTable:
 def _row_lengths(kernel: Kernel) -> list[int]:
     """The size arguments of the innermost axis, if it is reduced whole: they decide its tiles."""
     inner = len(kernel.sizes) - 1
-    reduced = any(step.op == "reduce" and inner in _axes(step.exprs[0]) for step in kernel.body)
-    whole = reduced and not (kernel.split and inner in _axes(kernel.split[0]))
-    return sorted(int(name[1:]) for name in kernel.sizes[inner].symbols) if whole else []
+    reduced = (op.axes for op, *_ in kernel.body if isinstance(op, Reduce))
+    whole = any(AXIS(inner) in axes - kernel.split for axes in reduced)
+    return SIZE.numbers(kernel.sizes[inner].symbols) if whole else []
 
 
 def _label(kernel: Kernel) -> str:
     """The PyTorch ops behind the kernel's work, reductions first."""
-    ranks = {"reduce": 0, "scan": 0, "indirect": 1, "guard": 1, "pointwise": 2}
-    steps = sorted(
-        zip(kernel.body, kernel.locations),
-        key=lambda s: ranks.get(s[0].op, 3) + (s[0].data == "cast") * 2,
-    )
-    work = [location for step, location in steps if step.op in ranks]
+    ranks = {Reduce: 0, Scan: 0, Indirect: 1, Guard: 1, Pointwise: 2}
+    steps = [(op, at) for (op, *_), at in zip(kernel.body, kernel.locations) if type(op) in ranks]
+    steps.sort(key=lambda step: ranks[type(step[0])] + (step[0] == Pointwise("cast")))
+    work = [location for _, location in steps]
     labels = (
         re.sub(r"[^A-Za-z0-9]+", "_", ir.source_of(location)[0]).strip("_") for location in work
     )
@@ -83,92 +100,66 @@ class _Emitter:
         self.build = ir.Builder(block, top.location)
         arguments, sizes = list(block.arguments), kernel.scalars.count("index")
         self.pointers, self.numbers = arguments, arguments[len(pointers) + sizes :]
-        self.symbols = {f"n{at}": arguments[len(pointers) + at] for at in range(sizes)}
+        self.symbols = {SIZE(at): arguments[len(pointers) + at] for at in range(sizes)}
         for at, size in enumerate(kernel.sizes):
-            self.symbols[f"x{at}"] = self.build.value(
+            self.symbols[AXIS(at)] = self.build.value(
                 "kern.axis", [self.index(size)], "index", number=at
             )
-        if kernel.split:
-            axes, count = kernel.split
-            self.symbols[PART] = self.build.value(
-                "kern.part", [], "index", axes=_axes(axes), count=count
-            )
+        if kernel.parts:
+            split = {"axes": AXIS.numbers(kernel.split), "count": kernel.parts}
+            self.symbols[PART] = self.build.value("kern.part", [], "index", **split)
         for step, location in zip(kernel.body, kernel.locations):
             self.build.location = location
-            self.values.append(
-                getattr(self, f"_{step.op}")(step, *(self.values[at] for at in step.args))
-            )
+            self.values.append(self._value(step))
         return op
 
     def index(self, value: Expr) -> ir.Value:
         return build_index(self.build, value, self.symbols)
 
-    def _constant(self, step: Instruction) -> ir.Value:
-        number = float(step.data) if is_float(step.dtype) else int(step.data)
-        return scalars.constant(self.build, number, step.dtype)
+    def _value(self, step: Instruction) -> Any:
+        build, dtype, args = self.build, step.dtype, [self.values[at] for at in step.args]
+        mask = [] if step.mask is None else [self.values[step.mask]]
+        match op := step.op:
+            case Constant(text):
+                return scalars.constant(build, (float if is_float(dtype) else int)(text), dtype)
+            case Scalar():
+                return self.numbers[step.argument]
+            case Position(value):
+                return build.value("arith.index_cast", [self.index(value)], "i64")
+            case Pointwise(fn):
+                source = self.kernel.body[step.args[-1]].dtype
+                return scalars.pointwise(build, fn, args, source, dtype)
+            case Guard(margins):
+                own = [build_guard(build, margin, self.symbols) for margin in margins]
+                return conjunction(build, [*mask, *own])
+            case Load(_, address):
+                access = self.pointers[step.argument], self.index(address), conjunction(build, mask)
+                loaded = build.value("kern.load", access, scalars.memory_type(dtype))
+                return scalars.from_memory(build, loaded, dtype)
+            case Store(_, address, axes, kind):
+                offset, stored = self.index(address), scalars.to_memory(build, args[0], dtype)
+                operands = [self.pointers[step.argument], offset, conjunction(build, mask), stored]
+                build.op("kern.store", operands, [], {"kind": kind, "axes": AXIS.numbers(axes)})
+            case Indirect():
+                self.symbols[op.name] = self._checked(op, args[0], mask)
+            case Assert(text):
+                build.op("kern.assert", [*args, conjunction(build, mask)], [], {"message": text})
+            case Combine(kind, axes):
+                name = "reduce" if isinstance(op, Reduce) else "scan"
+                return across_lanes(build, kind, args, AXIS.numbers(axes), name)
+            case Result(number):
+                return args[0][number]
+            case _:
+                raise AssertionError(f"{op} has no place in a kernel")
 
-    def _scalar(self, step: Instruction) -> ir.Value:
-        return self.numbers[step.data]
-
-    def _index(self, step: Instruction) -> ir.Value:
-        return self.build.value("arith.index_cast", [self.index(step.exprs[0])], "i64")
-
-    def _pointwise(self, step: Instruction, *args: ir.Value) -> ir.Value:
-        source = self.kernel.body[step.args[-1]].dtype
-        return scalars.pointwise(self.build, step.data, args, source, step.dtype)
-
-    def _guard(self, step: Instruction, *outer: ir.Value) -> ir.Value:
-        own = [build_guard(self.build, margin, self.symbols) for margin in step.exprs]
-        return conjunction(self.build, [*outer, *own])
-
-    def _load(self, step: Instruction, *mask: ir.Value) -> ir.Value:
-        operands = [
-            self.pointers[step.data],
-            self.index(step.exprs[0]),
-            conjunction(self.build, mask),
-        ]
-        loaded = self.build.value("kern.load", operands, scalars.memory_type(step.dtype))
-        return scalars.from_memory(self.build, loaded, step.dtype)
-
-    def _store(self, step: Instruction, value: ir.Value, *mask: ir.Value) -> None:
-        pointer, kind, _ = step.data
-        address, stored = (
-            self.index(step.exprs[0]),
-            scalars.to_memory(self.build, value, step.dtype),
-        )
-        operands = [self.pointers[pointer], address, conjunction(self.build, mask), stored]
-        self.build.op("kern.store", operands, [], {"kind": kind, "axes": _axes(step.exprs[1])})
-
-    def _indirect(self, step: Instruction, value: ir.Value, *mask: ir.Value) -> None:
-        (name, policy, message), build = step.data, self.build
-        limit = self.index(step.exprs[0])
+    def _checked(self, op: Indirect, value: ir.Value, mask: list[ir.Value]) -> ir.Value:
+        build, limit = self.build, self.index(op.limit)
         end = build.value("arith.index_cast", [limit], "i64")
-        if policy == "wrap":
+        if op.policy == "wrap":
             negative = compare(build, "slt", value, build.constant(0, "i64"))
-            value = build.value(
-                "arith.select",
-                [negative, build.value("arith.addi", [value, end], "i64"), value],
-                "i64",
-            )
-        if policy != "clamp":
+            wrapped = build.value("arith.addi", [value, end], "i64")
+            value = build.value("arith.select", [negative, wrapped, value], "i64")
+        if op.policy != "clamp":
             operands = [compare(build, "ult", value, end), conjunction(build, mask)]
-            build.op("kern.assert", operands, [], {"message": message})
-        self.symbols[name] = build.value("kern.clamp", [value, limit], "index")
-
-    def _assert(self, step: Instruction, condition: ir.Value) -> None:
-        operands = [condition, conjunction(self.build, [])]
-        self.build.op("kern.assert", operands, [], {"message": step.data})
-
-    def _reduce(self, step: Instruction, *states: ir.Value) -> list[ir.Value]:
-        attributes = {"kind": step.data, "axes": _axes(step.exprs[0])}
-        types = [state.type for state in states]
-        return list(self.build.op(f"kern.{step.op}", states, types, attributes).results)
-
-    _scan = _reduce
-
-    def _result(self, step: Instruction, results: list[ir.Value]) -> ir.Value:
-        return results[step.data]
-
-
-def _axes(total: Expr) -> list[int]:
-    return sorted(int(name[1:]) for name in total.symbols if name[0] == "x")
+            build.op("kern.assert", operands, [], {"message": op.message})
+        return build.value("kern.clamp", [value, limit], "index")

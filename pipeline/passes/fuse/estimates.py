@@ -3,19 +3,25 @@
 from collections import Counter
 from collections.abc import Iterable
 from math import ceil
-from typing import Any
 
 from pipeline.dialects.kern import SIZE_MULTIPLE
 from pipeline.passes import cost
 from pipeline.passes.cost import Work
-from pipeline.passes.fuse.nest import Access, Nest
+from pipeline.passes.fuse.nest import Access, Nest, Touched
 from pipeline.passes.fuse.program import Def
-from pipeline.passes.fuse.steps import Step
+from pipeline.passes.fuse.steps import (
+    Axes,
+    Combine,
+    Fetch,
+    Guard,
+    Indirect,
+    Pointwise,
+    Step,
+)
 from pipeline.symbolic import INF
-from pipeline.targets.gpu import Gpu
+from pipeline.targets.target import Target
 
-_COLUMN_BYTES = 128  # the width of a program that reduces down columns
-_LEAST_COLUMN_BYTES = 32  # to which `tile` narrows one, if it is not split
+_LEAST_COLUMN_BYTES = 32  # to which `tile` narrows a program that reduces down whole columns
 _LARGE = 8  # a tensor counts as a stream if it has this share of the points
 
 
@@ -25,13 +31,13 @@ def largest_read(nest: Nest) -> Access | None:
 
 
 def is_adjacent(read: Access, axis: str) -> bool:
-    step = read.step
-    follows_sources = step.op == "fetch" and step.data.inner >= 0
-    return (step.exprs[step.data.inner] if follows_sources else read.address).stride(axis) == 1
+    if isinstance(op := read.step.op, Fetch) and op.anchor.inner >= 0:
+        return op.index[op.anchor.inner].stride(axis) == 1
+    return read.address.stride(axis) == 1
 
 
-def spread(nest: Nest, reduced: frozenset[str], width: int = _COLUMN_BYTES) -> tuple[int, bool]:
-    """How many programs the axes that are kept can occupy, and whether their loads are narrow."""
+def spread(nest: Nest, reduced: Axes, width: int) -> tuple[int, bool]:
+    """How many programs of `width` bytes the kept axes occupy, and whether loads are narrow."""
     kept, read = [axis for axis in nest.axes if axis not in reduced], largest_read(nest)
     across = next((axis for axis in kept if read and is_adjacent(read, axis)), None)
     if read is None or across is None:
@@ -42,17 +48,17 @@ def spread(nest: Nest, reduced: frozenset[str], width: int = _COLUMN_BYTES) -> t
 
 
 def _instructions(step: Step) -> int:
-    if step.op == "pointwise":
-        return cost.INSTRUCTIONS.get(step.data, 1)
-    return cost.INDEXED_INSTRUCTIONS if step.op in ("guard", "indirect") else 0
+    if isinstance(step.op, Pointwise):
+        return cost.INSTRUCTIONS.get(step.op.fn, 1)
+    return cost.INDEXED_INSTRUCTIONS if isinstance(step.op, Guard | Indirect) else 0
 
 
 class Estimates:
     """An anchor moves no bytes once all its accesses are in one nest."""
 
-    def __init__(self, nests: Iterable[Nest], gpu: Gpu) -> None:
-        self.gpu = gpu
-        self._accesses: Counter[Any] = Counter()
+    def __init__(self, nests: Iterable[Nest], target: Target) -> None:
+        self.target = target
+        self._accesses: Counter[Touched] = Counter()
         self._work: dict[Nest, Work] = {}
         for nest in nests:
             self._accesses.update({key: len(group) for key, group in nest.accesses.items()})
@@ -65,7 +71,7 @@ class Estimates:
     def __setitem__(self, nest: Nest, work: Work) -> None:
         self._work[nest] = work
 
-    def is_private(self, key: Any, *nests: Nest) -> bool:
+    def is_private(self, key: Touched, *nests: Nest) -> bool:
         inside = sum(len(nest.accesses.get(key, ())) for nest in nests)
         return isinstance(key, Def) and inside == self._accesses[key]
 
@@ -76,14 +82,14 @@ class Estimates:
             if not self.is_private(key, nest):
                 moved += sum({(a.address, a.writes): nest.bytes(a) for a in group}.values())
                 streams += nest.elements(group[0].address) * _LARGE > points
-        combined = next((s for s in nest.steps() if s.op in ("reduce", "scan")), None)
+        combined = next(nest.ops(Combine), None)
         programs, narrow = INF, False
         if combined and not nest.counts:
-            programs, narrow = spread(nest, combined.exprs[0].symbols, _LEAST_COLUMN_BYTES)
+            programs, narrow = spread(nest, combined.axes, _LEAST_COLUMN_BYTES)
         instructions = sum(map(_instructions, nest.steps()))
         return Work(moved, points, instructions, streams, bool(combined), programs, narrow)
 
-    def together(self, a: Nest, b: Nest, shared: dict[Any, Access]) -> Work:
+    def together(self, a: Nest, b: Nest, shared: dict[Touched, Access]) -> Work:
         """`shared` has an access of `a` to each thing that `b` touches at the same address."""
         first, second = self[a], self[b]
         points = max(first.points, second.points, 1)
@@ -115,5 +121,5 @@ class Estimates:
         )
 
     def saving_us(self, a: Nest, b: Nest, merged: Work) -> float:
-        apart = cost.kernel_us(self[a], self.gpu) + cost.kernel_us(self[b], self.gpu)
-        return apart - cost.kernel_us(merged, self.gpu)
+        apart = cost.kernel_us(self[a], self.target) + cost.kernel_us(self[b], self.target)
+        return apart - cost.kernel_us(merged, self.target)

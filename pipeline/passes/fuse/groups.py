@@ -13,9 +13,9 @@ from pipeline import symbolic
 from pipeline.passes.fuse.dag import Dag, Vertex
 from pipeline.passes.fuse.estimates import Estimates
 from pipeline.passes.fuse.matching import match_nests
-from pipeline.passes.fuse.nest import Access, Nest
+from pipeline.passes.fuse.nest import Access, Nest, Touched
 from pipeline.passes.fuse.program import Def
-from pipeline.targets.gpu import Gpu
+from pipeline.targets.target import Target
 
 _NEIGHBOURS = 6  # readers of one value that each is paired with, which keeps the work linear
 _ROUNDS = 3  # a refused pair may be right once other merges have grown its nests
@@ -24,17 +24,19 @@ _TOLERANCE = 0.5  # the share of the next pair's hope that a priced pair must re
 Pair = tuple[Vertex, Vertex]
 
 
-def merge_groups(dag: Dag, gpu: Gpu) -> dict[Pair, str]:
+def merge_groups(dag: Dag, target: Target) -> dict[Pair, str]:
     """Returns why each pair of nests that touch the same data stays apart."""
-    merger = _Merger(dag, gpu)
-    apart = merger.run(_hopes(dag, gpu))
-    return apart | merger.run(dict.fromkeys(_finishers(dag), gpu.launch_us))
+    merger = _Merger(dag, target)
+    apart = merger.run(_hopes(dag, target))
+    return apart | merger.run(dict.fromkeys(_finishers(dag), target.launch_us))
 
 
 class _Merger:
-    def __init__(self, dag: Dag, gpu: Gpu) -> None:
-        self.dag, self.gpu = dag, gpu
-        self.estimates = Estimates((v.item for v in dag.vertices if isinstance(v.item, Nest)), gpu)
+    def __init__(self, dag: Dag, target: Target) -> None:
+        self.dag, self.target = dag, target
+        self.estimates = Estimates(
+            (v.item for v in dag.vertices if isinstance(v.item, Nest)), target
+        )
         self.refused: dict[tuple[Any, ...], str] = {}
 
     def run(self, hopes: dict[Pair, float]) -> dict[Pair, str]:
@@ -55,7 +57,7 @@ class _Merger:
     def _try(self, a: Vertex, b: Vertex, next_hope: float) -> str | float | None:
         """Merges, or returns why not, or returns a saving that must wait for better ones."""
         state = (a, b, len(a.item.nodes), len(b.item.nodes))
-        match = self.refused.get(state) or match_nests(a.item, b.item, self.gpu)
+        match = self.refused.get(state) or match_nests(a.item, b.item, self.target)
         if isinstance(match, str):
             return self.refused.setdefault(state, match)
         if not self.dag.can_merge(a, b):
@@ -72,17 +74,17 @@ class _Merger:
         return None
 
 
-def _hopes(dag: Dag, gpu: Gpu) -> dict[Pair, float]:
+def _hopes(dag: Dag, target: Target) -> dict[Pair, float]:
     """For pairs that touch the same data: the time of a launch, and of moving that data."""
-    touching: dict[Any, list[tuple[Vertex, Access]]] = defaultdict(list)
+    touching: dict[Touched, list[tuple[Vertex, Access]]] = defaultdict(list)
     for vertex in dag.vertices:
         if isinstance(vertex.item, Nest):
             for key, accesses in vertex.item.accesses.items():
                 touching[key].append((vertex, accesses[0]))
-    hopes: dict[Pair, float] = defaultdict(lambda: gpu.launch_us)
+    hopes: dict[Pair, float] = defaultdict(lambda: target.launch_us)
     for key, users in touching.items():
         for at, (vertex, access) in enumerate(users):
-            moving = vertex.item.bytes(access) / gpu.bytes_per_us
+            moving = vertex.item.bytes(access) / target.bytes_per_us
             for earlier, _ in users[max(0, at - _NEIGHBOURS) : at]:
                 hopes[earlier, vertex] += moving
             if at and isinstance(key, Def):  # the anchor may need no memory at all

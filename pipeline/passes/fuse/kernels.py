@@ -1,28 +1,42 @@
 """Settles a nest's axes and arguments, in a form that is equal for kernels that are the same."""
 
-from dataclasses import dataclass, field
-from functools import cmp_to_key
+from dataclasses import dataclass, field, replace
+from functools import cmp_to_key, partial
 from math import prod
-from pathlib import PurePath
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pipeline import ir, symbolic
+from pipeline.dialects.symbols import (
+    AXIS,
+    PART,
+    Kind,
+)
 from pipeline.passes.fuse.nest import Nest
-from pipeline.passes.fuse.steps import PART, Step
+from pipeline.passes.fuse.steps import (
+    Axes,
+    Combine,
+    Indirect,
+    Load,
+    Op,
+    Pointwise,
+    Reduce,
+    Scalar,
+    Step,
+    Store,
+)
 from pipeline.symbolic import Atom, Expr
+
+SIZE, INDIRECT = Kind("n", "size"), Kind("y", "index")
 
 
 class Instruction(NamedTuple):
-    """A step whose `args` are positions in the body, and whose `Place` is an argument's number.
+    """A step whose inputs are positions in the body, with symbols of the kinds above or `AXIS`."""
 
-    Its expressions name the axes `x0, x1, ...`, the sizes `n0, n1, ...` and indices `y0, y1, ...`.
-    """
-
-    op: str
+    op: Op
     dtype: str
-    data: Any
-    exprs: tuple[Expr, ...]
     args: tuple[int, ...]
+    mask: int | None
+    argument: int  # the number of the pointer that it accesses, or of the `Scalar` that it is
 
 
 @dataclass(frozen=True)
@@ -30,14 +44,15 @@ class Kernel:
     pointers: tuple[str, ...]  # their dtypes
     scalars: tuple[str, ...]  # their types: "index" for each size, then those of numbers
     sizes: tuple[Expr, ...]  # of the axes
-    split: tuple[Expr, int] | None  # the axes and the number of parts
+    split: Axes
+    parts: int  # of those
     body: tuple[Instruction, ...]
     backwards: bool
     locations: list[ir.Location] = field(compare=False)
 
 
 @dataclass(frozen=True)
-class Launch:
+class Call:
     kernel: Kernel
     buffers: list[ir.Value]
     scalars: list[Expr]
@@ -48,15 +63,16 @@ def count_flops(kernel: Kernel, sizes: list[int]) -> int:
     varies: list[set[str]] = []
     indices: dict[str, set[str]] = {}
     total = 0
-    for step in kernel.body:
-        names = set().union(*(varies[at] for at in step.args))
-        for name in (name for e in step.exprs for name in e.symbols):
+    for op, _, args, mask, _ in kernel.body:
+        names = set().union(*(varies[at] for at in (*args, mask) if at is not None))
+        for name in (name for e in op.exprs for name in e.symbols):
             names |= indices.get(name, {name})
-        if step.op in ("pointwise", "reduce", "scan") and step.data != "cast":
-            total += prod(size for at, size in enumerate(sizes) if f"x{at}" in names)
-        if step.op == "indirect":
-            indices[step.data[0]] = names
-        varies.append(names - step.exprs[0].symbols if step.op == "reduce" else names)
+        names |= op.axes if isinstance(op, Combine) else set()
+        if isinstance(op, Pointwise | Combine) and op != Pointwise("cast"):
+            total += prod(sizes[axis] for axis in AXIS.numbers(names))
+        if isinstance(op, Indirect):
+            indices[op.name] = names
+        varies.append(names - op.axes if isinstance(op, Reduce) else names)
     return total
 
 
@@ -85,31 +101,26 @@ def flatten_axes(nest: Nest, steps: list[Step]) -> None:
         outer, inner = nest.axes[at - 1 : at + 1]
         whole = symbolic.symbol(outer) * sizes[inner] + symbolic.symbol(inner)
         joint = {outer: symbolic.expr(0), inner: whole}
-        agrees = (
-            (outer in e.symbols) == (inner in e.symbols) if names_axes else e.substitute(joint) == e
-            for step in steps
-            for e, names_axes in _expressions(step)
-        )
-        if not scanned & {outer, inner} and all(agrees):
+        sets = (step.op.axes for step in steps if isinstance(step.op, Combine | Store))
+        if (
+            not scanned & {outer, inner}
+            and all((outer in axes) == (inner in axes) for axes in sets)
+            and all(e.substitute(joint) == e for step in steps for e in step.op.exprs)
+        ):
             axis = nest.symbols.new(sizes[outer] * sizes[inner])
             values = {outer: symbolic.expr(0), inner: symbolic.symbol(axis)}
+            new_axes = partial(nest.symbols.substituted, values=values)
             for step in steps:
-                step.exprs = tuple(e.substitute(values) for e in step.exprs)
-            nest.split = nest.split.substitute(values)
+                step.rewrite(partial(Expr.substitute, values=values), new_axes)
+            nest.split = new_axes(nest.split)
             nest.axes[at - 1 : at + 1] = [axis]
         at -= 1
-
-
-def _expressions(step: Step) -> list[tuple[Expr, bool]]:
-    """Each expression, and whether it only stands for the set of axes that it names."""
-    has_axes = step.op in ("reduce", "scan", "store")
-    return [(e, has_axes and at == len(step.exprs) - 1) for at, e in enumerate(step.exprs)]
 
 
 class _Sizes:
     """Replaces the products of the host's symbols in expressions by a kernel's arguments."""
 
-    def __init__(self, local: dict[str, Expr], exprs: list[Expr]) -> None:
+    def __init__(self, local: dict[str, str], exprs: list[Expr]) -> None:
         self._local = local
         self.arguments: list[tuple[Atom, ...]] = []
         self._products: dict[tuple[Atom, ...], Expr] = {(): symbolic.expr(1)}
@@ -134,9 +145,9 @@ class _Sizes:
             return symbolic.expr(1)
         for number, known in enumerate(self.arguments):
             if (rest := Expr({factors: 1}).exact_quotient(Expr({known: 1}))) is not None:
-                return symbolic.symbol(f"n{number}") * self._factorise(*rest.terms)
+                return SIZE.symbol(number) * self._factorise(*rest.terms)
         self.arguments.append(factors)
-        return symbolic.symbol(f"n{len(self.arguments) - 1}")
+        return SIZE.symbol(len(self.arguments) - 1)
 
     def rename(self, value: Expr) -> Expr:
         total = symbolic.expr(0)
@@ -144,65 +155,57 @@ class _Sizes:
             outside = self._outside(monomial)
             term = self._products[outside] * coefficient
             for atom in (atom for atom in monomial if atom not in outside):
-                args = map(self.rename, atom.args)
-                term *= symbolic.APPLY[atom.kind](*args) if atom.args else self._local[atom]
+                if atom.args:
+                    term *= symbolic.APPLY[atom.kind](*map(self.rename, atom.args))
+                else:
+                    term *= symbolic.symbol(self._local[atom])
             total += term
         return total
 
 
-def _message(failure: str, step: Step) -> str:
-    """It names no folder, since it becomes part of a binary that may be given away."""
-    label, file, line = ir.source_of(step.location)
-    place = f" at {PurePath(file).name}:{line}" if file else ""
-    return failure + (f" in {label}" if label else "") + place
-
-
-def describe_launch(nest: Nest, steps: list[Step], parts: int, backwards: bool) -> Launch:
-    """`steps` hold no fetch and no definition."""
-    local = {axis: symbolic.symbol(f"x{at}") for at, axis in enumerate(nest.axes)}
-    indirect = [step.data[0] for step in steps if step.op == "indirect"]
-    local |= {name: symbolic.symbol(f"y{at}") for at, name in enumerate(indirect)}
-    local[PART] = symbolic.symbol(PART)
+def describe_call(nest: Nest, steps: list[Step], parts: int, backwards: bool) -> Call:
+    """Consumes `steps`, which hold no fetch and no definition."""
+    indirect = [step.op.name for step in steps if isinstance(step.op, Indirect)]
+    local = {axis: AXIS(at) for at, axis in enumerate(nest.axes)} | {PART: PART}
+    local |= {name: INDIRECT(at) for at, name in enumerate(indirect)}
     extents = [nest.symbols.sizes[axis] for axis in nest.axes]
-    sizes = _Sizes(local, extents + [e for step in steps for e in step.exprs])
+    sizes = _Sizes(local, extents + [e for step in steps for e in step.op.exprs])
+
+    def renamed(axes: Axes) -> Axes:
+        return frozenset(local[axis] for axis in axes)
+
     pointers: dict[tuple[ir.Value, str], int] = {}
     numbers: dict[tuple[str, str], int] = {}
-    body: dict[Instruction, int] = {}
-    positions: dict[Step, int] = {}
+    body: list[Instruction] = []
+    known: dict[Instruction, int] = {}
+    positions: dict[Step | None, int] = {}
     locations = []
     for step in steps:
-        data = step.data
-        if step.op == "load":
-            data = pointers.setdefault((data.root, step.dtype), len(pointers))
-        elif step.op == "store":
-            data = (
-                pointers.setdefault((data[0].root, step.dtype), len(pointers)),
-                data[1],
-                len(body),
-            )
-        elif step.op == "scalar":
-            data = numbers.setdefault((data, step.dtype), len(numbers))
-        elif step.op == "indirect":
-            data = (str(local[data[0]]), data[1], _message("index out of range", step))
-        elif step.op == "assert":
-            data = _message(data, step)
-        elif step.op == "constant":
-            data = repr(data)  # tells -0.0 from 0.0, and equals itself for NaN
+        step.rewrite(sizes.rename, renamed)
+        op, argument = step.op, 0
+        if isinstance(op, Load | Store):
+            argument = pointers.setdefault((op.place.root, step.dtype), len(pointers))
+        elif isinstance(op, Scalar):
+            argument = numbers.setdefault((op.name, step.dtype), len(numbers))
+        elif isinstance(op, Indirect):
+            op = replace(op, name=local[op.name])
         args = tuple(positions[arg] for arg in step.args)
-        new = Instruction(step.op, step.dtype, data, tuple(map(sizes.rename, step.exprs)), args)
-        if new not in body:
-            body[new] = len(body)
+        new = Instruction(op, step.dtype, args, positions.get(step.mask), argument)
+        if new not in known or isinstance(op, Store):
+            known[new] = len(body)
+            body.append(new)
             locations.append(step.location)
-        positions[step] = body[new]
+        positions[step] = known[new]
     kernel = Kernel(
         tuple(dtype for _, dtype in pointers),
         ("index",) * len(sizes.arguments) + tuple(dtype for _, dtype in numbers),
         tuple(map(sizes.rename, extents)),
-        (nest.split.substitute(local), parts) if parts else None,
+        renamed(nest.split),
+        parts,
         tuple(body),
         backwards,
         locations,
     )
     scalars = [Expr({factors: 1}) for factors in sizes.arguments]
     scalars += [symbolic.symbol(name) for name, _ in numbers]
-    return Launch(kernel, [root for root, _ in pointers], scalars)
+    return Call(kernel, [root for root, _ in pointers], scalars)

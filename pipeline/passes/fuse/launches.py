@@ -1,24 +1,41 @@
 """Rewrites the function: gives anchors their memory, and launches each nest in its turn."""
 
+from collections.abc import Iterator
+
 from pipeline import ir, symbolic
 from pipeline.dialects import host
 from pipeline.dialects.base import ELEMENT_BYTES
+from pipeline.dialects.symbols import (
+    PART,
+)
 from pipeline.passes.fuse.dag import Vertex
 from pipeline.passes.fuse.emit import KernelTable
-from pipeline.passes.fuse.kernels import count_flops, describe_launch, flatten_axes, order_axes
+from pipeline.passes.fuse.kernels import count_flops, describe_call, flatten_axes, order_axes
 from pipeline.passes.fuse.nest import Nest
 from pipeline.passes.fuse.program import Def, Memory, Place, Program
 from pipeline.passes.fuse.splitting import count_parts
-from pipeline.passes.fuse.steps import PART, Step, needed
+from pipeline.passes.fuse.steps import (
+    Combine,
+    Define,
+    Fetch,
+    Index,
+    Load,
+    Pointwise,
+    Step,
+    Store,
+    needed,
+)
 from pipeline.symbolic import Expr
-from pipeline.targets.gpu import Gpu
+from pipeline.targets.target import Target
 
 
 def rewrite_function(
-    program: Program, order: list[Vertex], table: KernelTable, gpu: Gpu
+    program: Program, order: list[Vertex], table: KernelTable, target: Target
 ) -> dict[Nest, str]:
     """Returns the name of each nest's kernel."""
-    rewriter = _Rewriter(program, [v.item for v in order if isinstance(v.item, Nest)], table, gpu)
+    rewriter = _Rewriter(
+        program, [v.item for v in order if isinstance(v.item, Nest)], table, target
+    )
     for vertex in order:
         if isinstance(vertex.item, Nest):
             rewriter.launch(vertex.item)
@@ -32,8 +49,10 @@ def rewrite_function(
 class _Rewriter:
     """Builds the new order just before the terminator, moving over the host ops that it needs."""
 
-    def __init__(self, program: Program, nests: list[Nest], table: KernelTable, gpu: Gpu) -> None:
-        self.program, self.table, self.gpu = program, table, gpu
+    def __init__(
+        self, program: Program, nests: list[Nest], table: KernelTable, target: Target
+    ) -> None:
+        self.program, self.table, self.target = program, table, target
         self.end = ir.ops(ir.body(program.function))[-1]
         self.build = ir.Builder(self.end)
         self.moved: set[ir.Op] = set()
@@ -41,16 +60,8 @@ class _Rewriter:
         self.names: dict[Nest, str] = {}
         self.counts: dict[str, Expr] = {}
         self.cached: dict[ir.Value, bool] = {}  # the buffers last touched, and if backwards
-        self.device = next(
-            (
-                a.step.data[0].buffer.device
-                for nest in nests
-                for group in nest.accesses.values()
-                for a in group
-                if a.step.op == "store"
-            ),
-            ir.get(program.function, "device", ""),
-        )
+        devices = (store.place.buffer.device for nest in nests for store in nest.ops(Store))
+        self.device = next(devices, ir.get(program.function, "device", ""))
         self.shared = {
             key
             for nest in nests
@@ -76,7 +87,7 @@ class _Rewriter:
                 ir.erase(op)
 
     def launch(self, nest: Nest) -> None:
-        parts = count_parts(nest, self.gpu) if nest.counts else 0
+        parts = count_parts(nest, self.target) if nest.counts else 0
         self.counts |= {name: symbolic.expr(parts) for name in nest.counts}
         sizes = nest.symbols.sizes
         sizes |= {axis: sizes[axis].substitute(self.counts) for axis in nest.axes}
@@ -92,33 +103,31 @@ class _Rewriter:
         steps = _stores_last(needed(self._resolve_anchors(nest)))
         if not steps:
             return
-        if not any(step.op in ("load", "store") for step in steps):
+        if not any(isinstance(step.op, Load | Store) for step in steps):
             steps.append(self._any_load(nest, steps[-1].location))
         traffic = self._traffic(nest, steps)
         backwards = self._runs_backwards(nest, steps)
         flatten_axes(nest, steps)
-        launch = describe_launch(nest, steps, parts, backwards)
-        flops = count_flops(launch.kernel, [nest.points([axis]) for axis in nest.axes])
-        name = self.table.name(launch, nest.symbols.bounds, flops, traffic)
+        call = describe_call(nest, steps, parts, backwards)
+        flops = count_flops(call.kernel, [nest.points([axis]) for axis in nest.axes])
+        name = self.table.name(call, nest.symbols.bounds, flops, traffic)
         self.names[nest] = name
-        self.need(launch.buffers)
+        self.need(call.buffers)
         # A store has the line of the op that wants the result, so the last computation's is used.
-        work = [step for step in steps if step.op in ("pointwise", "reduce", "scan")]
+        work = [step for step in steps if isinstance(step.op, Pointwise | Combine)]
         self.build.location = (work or steps)[-1].location
-        attributes = {"kernel": name, "scalars": symbolic.join(launch.scalars)}
-        self.moved.add(self.build.op("host.launch", launch.buffers, [], attributes))
+        attributes = {"kernel": name, "scalars": symbolic.join(call.scalars)}
+        self.moved.add(self.build.op("host.launch", call.buffers, [], attributes))
 
     def _any_load(self, nest: Nest, location: ir.Location) -> Step:
         """A launch takes its device from a buffer, so one that only asserts loads an unused one."""
         place = self._allocate(Def("result", 0, location, (), "i32"), (), nest)
-        return Step("load", "i32", place, (symbolic.expr(0),), (), location)
+        return Step(Load(place, symbolic.expr(0)), "i32", location)
 
     def _runs_backwards(self, nest: Nest, steps: list[Step]) -> bool:
         """Data too large for L2 is best read from the end that was touched last."""
         large = [
-            step.data.root if step.op == "load" else step.data[0].root
-            for step in steps
-            if step.op in ("load", "store") and _bytes(nest, step) > self.gpu.l2_bytes // 4
+            op.place.root for op, size in _sized(nest, steps) if size > self.target.l2_bytes // 4
         ]
         backwards = any(self.cached.get(root) is False for root in large)
         self.cached = dict.fromkeys(large, backwards) or self.cached
@@ -127,9 +136,8 @@ class _Rewriter:
     def _fetch_from_memory(self, nest: Nest) -> None:
         """Turns each fetch of another kernel's anchor into a load."""
         for step in nest.steps():
-            if step.op == "fetch" and (place := self.places.get(step.data)):
-                address = nest.symbols.bounds.simplify(place.address(step.exprs))
-                step.op, step.data, step.exprs = "load", place, (address,)
+            if isinstance(step.op, Fetch) and (place := self.places.get(step.op.anchor)):
+                step.op = Load(place, nest.symbols.bounds.simplify(place.address(step.op.index)))
         del nest.accesses
 
     def _resolve_anchors(self, nest: Nest) -> list[Step]:
@@ -139,27 +147,24 @@ class _Rewriter:
         steps, orders = [], {node.order for node in nest.nodes}
         for step in nest.steps():
             step.args = tuple(alias.get(arg, arg) for arg in step.args)
-            if step.op == "fetch":
-                alias[step] = values[step.data]
-            elif step.op != "define":
+            step.mask = step.mask and alias.get(step.mask, step.mask)
+            if isinstance(step.op, Fetch):
+                alias[step] = values[step.op.anchor]
+            elif not isinstance(step.op, Define):
                 steps.append(step)
             else:
-                anchor = step.data
+                anchor, index = step.op.anchor, step.op.index
                 values[anchor] = step.args[0]
                 if anchor.home and anchor.home.place and anchor.home.order in orders:
                     self.places[anchor] = anchor.home.place
                 elif anchor in self.shared:
-                    place = self.places[anchor] = self._allocate(anchor, step.exprs, nest)
-                    address = nest.symbols.bounds.simplify(place.address(step.exprs))
-                    exprs = (address, sum(step.exprs, symbolic.expr(0)))
-                    steps.append(
-                        Step(
-                            "store", step.dtype, (place, "unique"), exprs, step.args, step.location
-                        )
-                    )
+                    place = self.places[anchor] = self._allocate(anchor, index, nest)
+                    address = nest.symbols.bounds.simplify(place.address(index))
+                    store = Store(place, address, nest.symbols.axes_in(index))
+                    steps.append(Step(store, step.dtype, step.location, step.args))
         return steps
 
-    def _allocate(self, anchor: Def, index: tuple[Expr, ...], nest: Nest) -> Place:
+    def _allocate(self, anchor: Def, index: Index, nest: Nest) -> Place:
         """A temporary whose dimensions lie in the order of the kernel's axes."""
         depth = {PART: -1} | {axis: at for at, axis in enumerate(nest.axes)}
         dims = sorted(
@@ -177,11 +182,9 @@ class _Rewriter:
 
     def _traffic(self, nest: Nest, steps: list[Step]) -> int:
         """The bytes moved, counting no buffer more than once in each direction."""
-        moved: dict[tuple[str, ir.Value], dict[Expr, int]] = {}
-        for step in steps:
-            if step.op in ("load", "store"):
-                place, address = step.data if step.op == "load" else step.data[0], step.exprs[0]
-                moved.setdefault((step.op, place.root), {})[address] = _bytes(nest, step)
+        moved: dict[tuple[type, ir.Value], dict[Expr, int]] = {}
+        for op, size in _sized(nest, steps):
+            moved.setdefault((type(op), op.place.root), {})[op.address] = size
         total = 0
         for (_, root), sizes in moved.items():
             buffer = host.buffer_of(root)
@@ -190,10 +193,13 @@ class _Rewriter:
         return total
 
 
-def _bytes(nest: Nest, step: Step) -> int:
-    return nest.elements(step.exprs[0]) * ELEMENT_BYTES[step.dtype]
+def _sized(nest: Nest, steps: list[Step]) -> Iterator[tuple[Load | Store, int]]:
+    """Each access to memory, with its bytes."""
+    for step in steps:
+        if isinstance(step.op, Load | Store):
+            yield step.op, nest.elements(step.op.address) * ELEMENT_BYTES[step.dtype]
 
 
 def _stores_last(steps: list[Step]) -> list[Step]:
     position = {step: at for at, step in enumerate(steps)}
-    return sorted(steps, key=lambda s: (1, position[s.args[0]]) if s.op == "store" else (0, 0))
+    return sorted(steps, key=lambda s: position[s.args[0]] if isinstance(s.op, Store) else -1)

@@ -1,20 +1,26 @@
 """Whether one kernel can run two nests, and how their axes then correspond."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from pipeline import symbolic
 from pipeline.passes import cost
-from pipeline.passes.fuse.nest import Access, Nest, split_axis
+from pipeline.passes.fuse.nest import Access, Nest, Touched, split_axis
+from pipeline.passes.fuse.steps import (
+    Axes,
+    Combine,
+    Define,
+    Load,
+    Store,
+)
 from pipeline.symbolic import Expr
-from pipeline.targets.gpu import Gpu
+from pipeline.targets.target import Target
 
 # These bound the time that a kernel takes to compile.
 _MAX_NODES = 64
 _MAX_TOUCHED = 96  # buffers and anchors
 
 
-def match_nests(a: Nest, b: Nest, gpu: Gpu) -> "Match | str":
+def match_nests(a: Nest, b: Nest, target: Target) -> "Match | str":
     """How to run `b` over the axes of `a`, or why that cannot be done."""
     if len(a.nodes) + len(b.nodes) > _MAX_NODES or len(a.accesses) + len(b.accesses) > _MAX_TOUCHED:
         return "the kernel would be too long"
@@ -32,7 +38,7 @@ def match_nests(a: Nest, b: Nest, gpu: Gpu) -> "Match | str":
             return "one touches elements that other programs of the other write"
         if equal or match.equal_but_for_indices(x.address, y.address):
             match.shared.setdefault(key, x)
-    return match.obstacle(gpu) or match
+    return match.obstacle(target) or match
 
 
 def _conflict(x: Access, y: Access) -> bool:
@@ -41,13 +47,11 @@ def _conflict(x: Access, y: Access) -> bool:
 
 def _can_forward(x: Access, y: Access) -> bool:
     """Whether two accesses to one address, one of them a write, can be in one kernel."""
-    first, second = sorted((x, y), key=lambda access: access.node.order)
-    if first.step.op == "define":
-        return True
-    if first.step.op != "load":
-        return False
-    source, (target, kind) = first.step.data, second.step.data
-    return kind == "unique" and source.root == target.root and x.step.dtype == y.step.dtype
+    first, second = (access.step.op for access in sorted((x, y), key=lambda a: a.node.order))
+    if isinstance(first, Load) and isinstance(second, Store):
+        is_same = first.place.root == second.place.root and x.step.dtype == y.step.dtype
+        return is_same and second.kind == "unique"
+    return isinstance(first, Define)
 
 
 class Match:
@@ -58,7 +62,7 @@ class Match:
         self.axes = (list(a.axes), list(b.axes))
         self.free = (list(a.axes), list(b.axes))
         self.values: dict[str, Expr] = {}
-        self.shared: dict[Any, Access] = {}  # what both touch at one address, with `a`'s access
+        self.shared: dict[Touched, Access] = {}  # what both touch at one address, with `a`'s access
         self._unsplittable = a.scanned() | b.scanned()
 
     def align(self, x: Expr, y: Expr) -> None:
@@ -113,22 +117,22 @@ class Match:
         zeros = dict.fromkeys(indices, symbolic.expr(0))
         return bool(zeros) and self.equal(x.substitute(zeros), y.substitute(zeros))
 
-    def _names(self, axes: Expr) -> frozenset[str]:
-        return self.symbols.axes_in(axes.substitute(self.values)).symbols
+    def _names(self, axes: Axes) -> Axes:
+        return self.symbols.substituted(axes, self.values)
 
-    def obstacle(self, gpu: Gpu) -> str | None:
+    def obstacle(self, target: Target) -> str | None:
         """Why `tile` would have no schedule for the two nests together, at some size."""
         if all(self.free):
             return "their shapes do not line up"
         every = frozenset(self.axes[0] + self.free[1])
-        reduced: list[set[frozenset[str]]] = [set(), set()]  # by whole reductions, partial ones
+        reduced: list[set[Axes]] = [set(), set()]  # by whole reductions, partial ones
         lacking = set()
         for nest in (self.a, self.b):
             for node in nest.nodes:
                 lacking.add(every - self._names(node.domain))
                 for step in node.steps:
-                    if step.op in ("reduce", "scan"):
-                        reduced[node.partial].add(self._names(step.exprs[0]))
+                    if isinstance(step.op, Combine):
+                        reduced[node.partial].add(self._names(step.op.axes))
         whole, split = reduced
         row = frozenset().union(*whole)
         if not lacking - {frozenset()} <= whole:
@@ -139,7 +143,7 @@ class Match:
         size = symbolic.product(self.symbols.sizes[axis] for axis in row)
         if self._unsplittable or row not in whole or (split and split != {every - row}):
             return "they combine along different axes"
-        if not self.symbols.bounds.less(size, cost.longest_nested_row(gpu) + 1):
+        if not self.symbols.bounds.less(size, cost.longest_nested_row(target) + 1):
             return "registers may not hold a row beside the second reduction"
         return None
 

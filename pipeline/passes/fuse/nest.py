@@ -4,15 +4,29 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias, TypeVar
 
 from pipeline import symbolic
 from pipeline.dialects.base import ELEMENT_BYTES
-from pipeline.passes.fuse.program import Def
-from pipeline.passes.fuse.steps import Step, Symbols
+from pipeline.passes.fuse.evaluator import Symbols
+from pipeline.passes.fuse.program import Def, Memory
+from pipeline.passes.fuse.steps import (
+    Axes,
+    Define,
+    Fetch,
+    Index,
+    Load,
+    Op,
+    Scan,
+    Step,
+    Store,
+)
 from pipeline.symbolic import Expr
+
+Touched: TypeAlias = Memory | Def  # the `Def` is an anchor
+_Op = TypeVar("_Op", bound=Op)
 
 
 @dataclass(eq=False)
@@ -21,7 +35,7 @@ class Node:
 
     order: float
     steps: list[Step]
-    domain: Expr  # the sum of those axes, which follows them through substitutions
+    domain: Axes
     partial: bool = False  # it reduces one part of the split axes
 
 
@@ -39,34 +53,36 @@ class Nest:
     symbols: Symbols
     axes: list[str]
     nodes: list[Node]
-    split: Expr = field(default_factory=lambda: symbolic.expr(0))  # a sum of axes
+    split: Axes = frozenset()
     counts: list[str] = field(default_factory=list)  # symbols, which get one value in the end
 
     def steps(self) -> Iterator[Step]:
         return (step for node in self.nodes for step in node.steps)
 
+    def ops(self, kind: type[_Op]) -> Iterator[_Op]:
+        return (step.op for step in self.steps() if isinstance(step.op, kind))
+
     @cached_property
-    def accesses(self) -> dict[Any, list[Access]]:
-        """What the nest touches, by `Memory` or by anchor."""
-        found: dict[Any, list[Access]] = {}
+    def accesses(self) -> dict[Touched, list[Access]]:
+        found: dict[Touched, list[Access]] = {}
+        key: Touched
         for node in self.nodes:
             for step in node.steps:
-                if step.op in ("load", "store"):
-                    place = step.data if step.op == "load" else step.data[0]
-                    key, address = place.memory, step.exprs[0]
-                elif step.op in ("fetch", "define"):
-                    key, address = step.data, self._position(step.data, step.exprs)
+                if isinstance(op := step.op, Load | Store):
+                    key, address = op.place.memory, op.address
+                elif isinstance(op, Fetch | Define):
+                    key, address = op.anchor, self._position(op.anchor, op.index)
                 else:
                     continue
-                writes = step.op in ("store", "define")
+                writes = isinstance(op, Store | Define)
                 found.setdefault(key, []).append(Access(step, node, address, writes))
         return found
 
-    def _position(self, anchor: Def, index: tuple[Expr, ...]) -> Expr:
+    def _position(self, anchor: Def, index: Index) -> Expr:
         flat = symbolic.dot(index, symbolic.dense_strides(anchor.shape))
         return self.symbols.bounds.simplify(flat)
 
-    def points(self, axes: frozenset[str] | list[str]) -> int:
+    def points(self, axes: Axes | list[str]) -> int:
         """The typical number of points in `axes`."""
         return prod(self.symbols.bounds.hint(self.symbols.sizes[axis]) for axis in axes)
 
@@ -85,15 +101,15 @@ class Nest:
 
     def substitute(self, values: Mapping[str, Expr]) -> None:
         """Rewrites the steps, but not `axes`."""
-        simplify, axes_in = self.symbols.bounds.simplify, self.symbols.axes_in
+        simplify, axes = (
+            self.symbols.bounds.simplify,
+            partial(self.symbols.substituted, values=values),
+        )
         for node in self.nodes:
-            node.domain = axes_in(node.domain.substitute(values))
+            node.domain = axes(node.domain)
             for step in node.steps:
-                if step.op == "reduce":
-                    step.exprs = (axes_in(step.exprs[0].substitute(values)),)
-                elif step.exprs:
-                    step.exprs = tuple(simplify(e.substitute(values)) for e in step.exprs)
-        self.split = axes_in(self.split.substitute(values))
+                step.rewrite(lambda e: simplify(e.substitute(values)), axes)
+        self.split = axes(self.split)
         self.__dict__.pop("accesses", None)
 
     def absorb(self, other: Nest) -> None:
@@ -102,11 +118,11 @@ class Nest:
             for key, accesses in other.accesses.items():
                 self.accesses.setdefault(key, []).extend(accesses)
         self.nodes = sorted(self.nodes + other.nodes, key=lambda node: node.order)
-        self.split += other.split
+        self.split |= other.split
         self.counts += other.counts
 
-    def scanned(self) -> frozenset[str]:
-        return frozenset().union(*(s.exprs[0].symbols for s in self.steps() if s.op == "scan"))
+    def scanned(self) -> Axes:
+        return frozenset().union(*(scan.axes for scan in self.ops(Scan)))
 
     def refine(self) -> None:
         """Splits axes until no division that a split could remove is left."""
@@ -123,7 +139,7 @@ class Nest:
 
     def _cuts(self) -> Iterator[tuple[str, Expr]]:
         for step in self.steps():
-            for atom in (atom for e in step.exprs for atom in e.atoms()):
+            for atom in (atom for e in step.op.exprs for atom in e.atoms()):
                 if atom.kind not in ("//", "%"):
                     continue
                 dividend, divisor = atom.args

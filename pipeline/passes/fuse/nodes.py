@@ -5,15 +5,30 @@ from typing import Any
 
 from pipeline import symbolic
 from pipeline.dialects import host
+from pipeline.dialects.symbols import (
+    PART,
+)
 from pipeline.passes.fuse.dag import Dag, Vertex
+from pipeline.passes.fuse.evaluator import Evaluator, Symbols, broadcast, message
 from pipeline.passes.fuse.nest import Nest, Node
-from pipeline.passes.fuse.program import EFFECTS, Def, HostOp, Program
+from pipeline.passes.fuse.program import EFFECTS, Anchored, Def, HostOp, Program
 from pipeline.passes.fuse.splitting import note_inner_dimensions, wants_split
-from pipeline.passes.fuse.steps import PART, Evaluator, Index, Symbols, needed
-from pipeline.targets.gpu import Gpu
+from pipeline.passes.fuse.steps import (
+    Assert,
+    Define,
+    Fetch,
+    Index,
+    Reduce,
+    Result,
+    Scalar,
+    Scan,
+    Store,
+    needed,
+)
+from pipeline.targets.target import Target
 
 
-def build_nodes(program: Program, gpu: Gpu) -> Dag:
+def build_nodes(program: Program, target: Target) -> Dag:
     symbols, order = Symbols(program.bounds), _Dependences()
     program.bounds.declare(PART, 0, None, hint=0)
     nests = _live_nests(program, symbols)
@@ -26,8 +41,8 @@ def build_nodes(program: Program, gpu: Gpu) -> Dag:
             priority = item.operands[0].order + 0.5 if is_home else item.order
             if not item.results:
                 note_inner_dimensions(nest)
-            split = item.kind == "reduce" and wants_split(nest, gpu)
-            for part in [nest, _split(nest, item, gpu)] if split else [nest]:
+            split = item.kind == "reduce" and wants_split(nest, target)
+            for part in [nest, _split(nest, item, target)] if split else [nest]:
                 order.add_nest(part, priority)
     order.dag.schedule()
     return order.dag
@@ -45,7 +60,7 @@ def _live_nests(program: Program, symbols: Symbols) -> dict[Def, Nest]:
     fetched: set[Def] = set()
     for op, nest in sorted(nests.items(), key=lambda item: -item[0].order):
         if op.kind in EFFECTS or not fetched.isdisjoint(op.results or [op]):
-            fetched.update(step.data for step in nest.steps() if step.op == "fetch")
+            fetched.update(fetch.anchor for fetch in nest.ops(Fetch))
         else:
             del nests[op]
     return nests
@@ -57,10 +72,6 @@ def _axes(shape: Index, symbols: Symbols) -> tuple[list[str], Index]:
     return [name for name in names if name], index
 
 
-def _total(index: Index) -> symbolic.Expr:
-    return sum(index, symbolic.expr(0))
-
-
 def _nest(op: Def, symbols: Symbols) -> Nest:
     axes, index = _axes(op.shape, symbols)
     body = Evaluator(symbols)
@@ -68,9 +79,8 @@ def _nest(op: Def, symbols: Symbols) -> Nest:
         dims = op.attributes["dims"] if op.kind == "reduce" else [op.attributes["dim"]]
         _combine(body, op, op.operands, index, dims)
     elif op.kind == "assert":
-        body.add(
-            "assert", op, "", op.attributes["message"], (), body.operand(op.operands[0], index)
-        )
+        condition = body.operand(op.operands[0], index)
+        body.add(Assert(message(op.attributes["message"], op)), op, "", condition)
     elif op.place and op.kind != "read":
         mask, kind, target = None, op.attributes.get("kind", "unique"), index
         if op.kind == "scatter":
@@ -78,47 +88,43 @@ def _nest(op: Def, symbols: Symbols) -> Nest:
             mask = None if always else body.operand(op.operands[1], index)
             target = body.mapped(op, op.operands[2:], index, mask)
         value = body.operand(op.operands[0], index)
-        exprs = (symbols.bounds.simplify(op.place.address(target)), _total(index))
-        body.add("store", op, value.dtype, (op.place, kind), exprs, value, mask)
+        address = symbols.bounds.simplify(op.place.address(target))
+        body.add(Store(op.place, address, frozenset(axes), kind), op, value.dtype, value, mask=mask)
     else:
-        body.add("define", op, op.dtype, op, index, body.compute(op, index))
-    nest = Nest(symbols, axes, [Node(op.order, needed(body.steps), _total(index))])
+        body.add(Define(op, index), op, op.dtype, body.compute(op, index))
+    nest = Nest(symbols, axes, [Node(op.order, needed(body.steps), frozenset(axes))])
     nest.refine()
     return nest
 
 
 def _combine(body: Evaluator, op: Def, inputs: list[Def], index: Index, dims: list[int]) -> None:
     states = [body.operand(operand, index) for operand in inputs]
-    axes = _total(tuple(index[dim] for dim in dims))
-    if axes != 0:
-        combined = body.add(op.kind, op, "", op.attributes["kind"], (axes,), *states)
-        states = [body.add("result", op, s.dtype, at, (), combined) for at, s in enumerate(states)]
+    if axes := body.symbols.axes_in(index[dim] for dim in dims):
+        how = (Reduce if op.kind == "reduce" else Scan)(op.attributes["kind"], axes)
+        combined = body.add(how, op, "", *states)
+        states = [body.add(Result(at), op, s.dtype, combined) for at, s in enumerate(states)]
     for result, state in zip(op.results, states):
-        kept = zip(index[len(index) - len(result.shape) :], result.shape)
-        at = tuple(symbolic.expr(0) if size == 1 else entry for entry, size in kept)
-        body.add("define", op, result.dtype, result, at, state)
+        body.add(Define(result, broadcast(index, result.shape)), op, result.dtype, state)
 
 
-def _split(nest: Nest, op: Def, gpu: Gpu) -> Nest:
+def _split(nest: Nest, op: Def, target: Target) -> Nest:
     """Makes `nest` reduce each of its parts, and returns the nest that combines those."""
     count = f"parts_{op.order}"
-    nest.symbols.bounds.declare(count, 1, None, hint=gpu.multiprocessors)
-    nest.counts, nest.nodes[0].partial = [count], True
+    nest.symbols.bounds.declare(count, 1, None, hint=target.multiprocessors)
+    nest.counts, nest.nodes[0].partial, nest.split = [count], True, next(nest.ops(Reduce)).axes
     shape = (symbolic.symbol(count), *op.results[0].shape)
-    partials = [
-        Def("result", op.order, op.location, shape, r.dtype, anchor=True) for r in op.results
-    ]
+    partials = {
+        result: Def("result", op.order, op.location, shape, result.dtype, anchor=Anchored.COMBINED)
+        for result in op.results
+    }
     for step in nest.steps():
-        if step.op == "reduce":
-            nest.split = step.exprs[0]
-        elif step.op == "define":
-            step.data = partials[op.results.index(step.data)]
-            step.exprs = (symbolic.symbol(PART), *step.exprs)
+        if isinstance(step.op, Define):
+            step.op = Define(partials[step.op.anchor], (symbolic.symbol(PART), *step.op.index))
     del nest.accesses
     axes, index = _axes(shape, nest.symbols)
     body = Evaluator(nest.symbols)
-    _combine(body, op, partials, index, [0])
-    return Nest(nest.symbols, axes, [Node(op.order + 0.5, body.steps, _total(index))])
+    _combine(body, op, list(partials.values()), index, [0])
+    return Nest(nest.symbols, axes, [Node(op.order + 0.5, body.steps, frozenset(axes))])
 
 
 class _Dependences:
@@ -135,11 +141,11 @@ class _Dependences:
     def add_nest(self, nest: Nest, priority: float) -> None:
         names = set().union(*(nest.symbols.sizes[axis].symbols for axis in nest.axes))
         for step in nest.steps():
-            names.update(*(e.symbols for e in step.exprs))
-            if step.op == "scalar":
-                names.add(step.data)
-            elif step.op == "store":  # its buffer may be allocated just before
-                names |= host.symbols_of(step.data[0].root)
+            names.update(*(e.symbols for e in step.op.exprs))
+            if isinstance(step.op, Scalar):
+                names.add(step.op.name)
+            elif isinstance(step.op, Store):  # its buffer may be allocated just before
+                names |= host.symbols_of(step.op.place.root)
         written = [key for key, group in nest.accesses.items() if any(a.writes for a in group)]
         self._add(nest, priority, [*nest.accesses, *sorted(names & self._writer.keys())], written)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from enum import Enum
 from typing import Any
 
 from pipeline import ir, symbolic
@@ -34,6 +35,19 @@ class Place:
         return symbolic.dot(index, self.buffer.strides) + self.offset
 
 
+class Anchored(Enum):
+    """Why a value is an anchor, which is computed in one place and not by each of its users."""
+
+    COMBINED = "a reduction or a scan gives it"
+    OVERWRITTEN = "what it reads is overwritten before its last use"
+    DEEP = "the chain of ops behind it is too long"
+    WIDE = "it reads more tensors than registers hold"
+    BROADCAST = "its users would compute each element many times"
+    SHARED = "several users would each spend more on computing it than on loading it"
+    REPEATED = "its copies in one nest would multiply"
+    LONG_INDEX = "a chain of views has made its index too long"
+
+
 @dataclass(eq=False)
 class Def:
     """A `graph` op. A reduction or a scan has a `Def` of the kind "result" for each result."""
@@ -48,7 +62,7 @@ class Def:
     place: Place | None = None  # what it reads or writes
     results: list[Def] = field(default_factory=list)
     users: list[Def] = field(default_factory=list)  # the last one first
-    anchor: bool = False
+    anchor: Anchored | None = None
     home: Def | None = None  # the write that gives this value memory of its own
     inner: int = -1  # of an anchor, the dimension along which what it is made of is adjacent
 
@@ -70,7 +84,7 @@ class Program:
     def __init__(self, function: ir.Op) -> None:
         self.function, self.bounds = function, host.bounds_of(function)
         self.graph_ops: list[ir.Op] = []
-        self._defs: dict[ir.Value, Def] = {}
+        self.defs: dict[ir.Value, Def] = {}
         self._places: dict[ir.Value, Place] = {}
         self._memories: dict[ir.Value, Memory] = {}
         self._symbols = frozenset().union(*map(host.symbols_of, ir.body(function).arguments))
@@ -110,19 +124,19 @@ class Program:
         if kind in ("read", "write", "scatter"):
             new.place = self.place(operands.pop(0))
         for operand in operands:
-            if operand not in self._defs:
+            if operand not in self.defs:
                 raise ir.error(op, "expects tensors that graph ops define; read a buffer instead")
-        new.operands = [self._defs[operand] for operand in operands]
+        new.operands = [self.defs[operand] for operand in operands]
         if kind in ("reduce", "scan"):
             new.shape = new.operands[0].shape
             for value in results:
                 tensor = graph.tensor_of(value)
                 result = Def("result", order, new.location, tensor.shape, tensor.dtype, [new])
-                result.anchor, self._defs[value] = True, result
+                result.anchor, self.defs[value] = Anchored.COMBINED, result
                 new.results.append(result)
         elif results:
             tensor = graph.tensor_of(results[0])
-            new.shape, new.dtype, self._defs[results[0]] = tensor.shape, tensor.dtype, new
+            new.shape, new.dtype, self.defs[results[0]] = tensor.shape, tensor.dtype, new
         elif new.place:
             new.shape = new.place.buffer.shape if kind == "write" else new.operands[0].shape
             new.place.memory.writes.append(order)

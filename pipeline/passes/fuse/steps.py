@@ -1,188 +1,169 @@
-"""Turns a tensor's element into scalar steps, down to buffers and anchors.
+"""Fusion's own code: scalar steps, each of which does one `Op` at every point of some axes.
 
-| op | data | exprs | args |
-|---|---|---|---|
-| constant, scalar | the number, the symbol | | |
-| index | | its value | |
-| pointwise | the function | | operands |
-| guard | | each must not be negative | the guard around it, if any |
-| load | a `Place` | the address | a mask, if any |
-| fetch | an anchor | its index | a mask, if any |
-| indirect | the symbol it defines, a policy | the limit | the value; a mask, if any |
-| reduce, scan | the kind | the axes | the states |
-| result | its number | | the reduction or scan |
-| define | an anchor | its index | the value |
-| store | a `Place`, the kind | the address, then the axes | the value; a mask, if any |
-| assert | the message | | the condition |
+Unlike MLIR, steps are cheap to rewrite while nests are being matched. `fuse{print=nests}` shows
+them. Ops are values: two are equal if they do the same to their buffers, whichever those are.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from itertools import count
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Self, TypeAlias
 
-from pipeline import ir, symbolic
-from pipeline.passes.fuse.program import Def
-from pipeline.symbolic import Bounds, Expr
+from pipeline import ir
+from pipeline.passes.fuse.program import Def, Place
+from pipeline.symbolic import Expr
 
-Index = tuple[Expr, ...]
-PART = "part"  # the symbol for `kern.part`
-# In characters. A view names its index's entries several times, so a chain of views multiplies it.
-_LONGEST_INDEX = 2000
+Index: TypeAlias = tuple[Expr, ...]
+Axes: TypeAlias = frozenset[str]
+
+
+@dataclass(frozen=True)
+class Op:
+    @property
+    def exprs(self) -> list[Expr]:
+        """Every expression among the fields."""
+        found: list[Expr] = []
+        for value in vars(self).values():
+            found += value if type(value) is tuple else [value] if type(value) is Expr else ()
+        return found
+
+    def rewritten(self, expr: Callable[[Expr], Expr], axes: Callable[[Axes], Axes]) -> Self:
+        """The same op, with these functions applied to its expressions and to its set of axes."""
+
+        def new(value: Any) -> Any:
+            if type(value) is tuple:
+                return tuple(map(expr, value))
+            if type(value) is frozenset:
+                return axes(value)
+            return expr(value) if type(value) is Expr else value
+
+        return type(self)(*map(new, vars(self).values()))
+
+
+@dataclass(frozen=True)
+class Constant(Op):
+    text: str  # unlike the number, this tells -0.0 from 0.0, and equals itself for NaN
+
+
+@dataclass(frozen=True)
+class Scalar(Op):
+    """A number that the host passes in."""
+
+    name: str = field(compare=False)
+
+
+@dataclass(frozen=True)
+class Position(Op):
+    """An index as a number."""
+
+    value: Expr
+
+
+@dataclass(frozen=True)
+class Pointwise(Op):
+    fn: str
+
+
+@dataclass(frozen=True)
+class Guard(Op):
+    """True where the step's mask is, and no margin is negative."""
+
+    margins: Index
+
+
+@dataclass(frozen=True)
+class Load(Op):
+    place: Place = field(compare=False)
+    address: Expr
+
+
+@dataclass(frozen=True)
+class Store(Op):
+    """Combines its argument into memory by `kind`, once for each point of `axes`."""
+
+    place: Place = field(compare=False)
+    address: Expr
+    axes: Axes
+    kind: str = "unique"
+
+
+@dataclass(frozen=True)
+class Fetch(Op):
+    """An anchor's element. It becomes a `Load` unless the same kernel defines the anchor."""
+
+    anchor: Def
+    index: Index
+
+
+@dataclass(frozen=True)
+class Define(Op):
+    """Makes its argument an anchor's element. It becomes a `Store` if another kernel needs that."""
+
+    anchor: Def
+    index: Index
+
+
+@dataclass(frozen=True)
+class Indirect(Op):
+    """Brings its argument into `[0, limit)` by a gather's `policy`, and gives that a name."""
+
+    name: str
+    limit: Expr
+    policy: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Assert(Op):
+    message: str
+
+
+@dataclass(frozen=True)
+class Combine(Op):
+    """Combines its arguments along `axes`. A `Result` takes each of the values that it gives."""
+
+    kind: str
+    axes: Axes
+
+
+class Reduce(Combine):
+    pass
+
+
+class Scan(Combine):
+    pass
+
+
+@dataclass(frozen=True)
+class Result(Op):
+    number: int
 
 
 @dataclass(eq=False, slots=True)
 class Step:
-    op: str
+    """Where `mask` is false, the step touches no memory and its value is garbage."""
+
+    op: Op
     dtype: str
-    data: Any
-    exprs: Index
-    args: tuple[Step, ...]
     location: ir.Location
+    args: tuple[Step, ...] = ()
+    mask: Step | None = None
+
+    def rewrite(self, expr: Callable[[Expr], Expr], axes: Callable[[Axes], Axes]) -> None:
+        if not isinstance(self.op, Pointwise | Constant):  # most steps, with nothing to rewrite
+            self.op = self.op.rewritten(expr, axes)
 
 
 def needed(steps: list[Step]) -> list[Step]:
-    """The steps that some store, definition or assertion depends on."""
-    live: set[Step] = set()
+    """The steps that some store, definition or check depends on."""
+    live: set[Step | None] = set()
     names: set[str] = set()
     for step in reversed(steps):
-        checks = step.op == "indirect" and step.data[1] != "clamp"  # even if it moves no address
-        is_root = checks or step.op in ("store", "define", "assert")
-        if is_root or step in live or (step.op == "indirect" and step.data[0] in names):
-            live.update((step, *step.args))
-            names.update(*(e.symbols for e in step.exprs))
+        op = step.op
+        # An index is checked even if it moves no address.
+        is_index = isinstance(op, Indirect) and (op.policy != "clamp" or op.name in names)
+        if step in live or is_index or isinstance(op, Store | Define | Assert):
+            live.update((step, step.mask, *step.args))
+            names.update(*(e.symbols for e in op.exprs))
     return [step for step in steps if step in live]
-
-
-class Symbols:
-    """Makes the symbols of axes and of indices from memory, which are unique in a function."""
-
-    def __init__(self, bounds: Bounds) -> None:
-        self.bounds = bounds
-        self.sizes: dict[str, Expr] = {}
-        self._numbers = count()
-
-    def new(self, size: Expr) -> str:
-        name = f"x_{next(self._numbers):07}"
-        self.bounds.declare(name, 0, size - 1, hint=0)
-        self.sizes[name] = size
-        return name
-
-    def axes_in(self, total: Expr) -> Expr:
-        """A sum of axes, without the symbolic sizes that splitting one multiplies into it."""
-        if total.symbols <= self.sizes.keys():
-            return total
-        return sum(map(symbolic.symbol, total.symbols & self.sizes.keys()), symbolic.expr(0))
-
-
-def broadcast(index: Index, shape: Index) -> Index:
-    """The index in an operand of `shape` for `index` in the result."""
-    inner = index[len(index) - len(shape) :]
-    return tuple(symbolic.expr(0) if size == 1 else at for at, size in zip(inner, shape))
-
-
-def _length(index: Index) -> int:
-    return sum(len(atom) for entry in index for monomial in entry.terms for atom in monomial)
-
-
-class Evaluator:
-    """Collects the steps of one node in `steps`, each after those that it needs.
-
-    It makes an anchor of a value that it reaches by a very long index.
-    """
-
-    def __init__(self, symbols: Symbols) -> None:
-        self.steps: list[Step] = []
-        self._symbols, self._bounds = symbols, symbols.bounds
-        self._known: dict[tuple[Any, ...], Step] = {}
-
-    def add(
-        self, op: str, at: Def, dtype: str, data: Any, exprs: Index = (), *args: Step | None
-    ) -> Step:
-        operands = tuple(arg for arg in args if arg is not None)
-        self.steps.append(Step(op, dtype, data, exprs, operands, at.location))
-        return self.steps[-1]
-
-    def operand(self, value: Def, index: Index, mask: Step | None = None) -> Step:
-        """The element of `value` that is broadcast to `index`; garbage where `mask` fails."""
-        index = broadcast(index, value.shape)
-        key = (value, index, mask)
-        if key not in self._known:
-            if value.operands and _length(index) > _LONGEST_INDEX:
-                value.anchor = True
-            if value.anchor:
-                self._known[key] = self.add("fetch", value, value.dtype, value, index, mask)
-            else:
-                self._known[key] = self.compute(value, index, mask)
-        return self._known[key]
-
-    def compute(self, value: Def, index: Index, mask: Step | None = None) -> Step:
-        kind, dtype, attributes = value.kind, value.dtype, value.attributes
-        if kind == "pointwise":
-            args = [self.operand(operand, index, mask) for operand in value.operands]
-            return self.add(kind, value, dtype, attributes["fn"], (), *args)
-        if kind in ("constant", "scalar"):
-            return self.add(kind, value, dtype, attributes.get("value", attributes.get("symbol")))
-        if kind == "read" and value.place:
-            address = self._bounds.simplify(value.place.address(index))
-            return self.add("load", value, dtype, value.place, (address,), mask)
-        if kind == "cat":
-            return self._cat(value, index, mask)
-        moved = self.mapped(value, value.operands[1:] if kind == "gather" else [], index, mask)
-        if kind == "iota":
-            return self.add("index", value, dtype, None, moved)
-        if kind == "pad":
-            source, fill = value.operands
-            margins = [m for at, size in zip(moved, source.shape) for m in (at, size - 1 - at)]
-            return self._choose(
-                value, margins, source, moved, mask, self.operand(fill, index, mask)
-            )
-        return self.operand(value.operands[0], moved, mask)
-
-    def mapped(self, op: Def, indices: list[Def], index: Index, mask: Step | None) -> Index:
-        """The op's `map` at `index`."""
-        values = {f"d{dim}": at for dim, at in enumerate(index)}
-        limits = symbolic.parse_list(op.attributes.get("limits", ""))
-        for number, (tensor, limit) in enumerate(zip(indices, limits)):
-            element, policy = self.operand(tensor, index, mask), op.attributes["policy"]
-            key = (element, limit, policy, mask)
-            if key not in self._known:
-                data = (self._symbols.new(limit), policy)
-                self._known[key] = self.add("indirect", op, "index", data, (limit,), element, mask)
-            values[f"i{number}"] = symbolic.symbol(self._known[key].data[0])
-        entries = symbolic.parse_list(op.attributes["map"])
-        return tuple(self._bounds.simplify(entry.substitute(values)) for entry in entries)
-
-    def _cat(self, value: Def, index: Index, mask: Step | None) -> Step:
-        dim, start = value.attributes["dim"], symbolic.expr(0)
-        result = None
-        for piece in value.operands:
-            at, size = index[dim] - start, piece.shape[dim]
-            moved = (*index[:dim], at, *index[dim + 1 :])
-            result = self._choose(value, [at, size - 1 - at], piece, moved, mask, result)
-            start += size
-        return result or self.add("constant", value, value.dtype, 0)
-
-    def _choose(
-        self,
-        op: Def,
-        margins: list[Expr],
-        source: Def,
-        index: Index,
-        mask: Step | None,
-        otherwise: Any,
-    ) -> Any:
-        """`source[index]` where no margin is negative, and else `otherwise`, which may be None."""
-        if any(self._bounds.less(margin, 0) for margin in margins):
-            return otherwise
-        open_ = tuple(margin for margin in margins if not self._bounds.nonnegative(margin))
-        if not open_:
-            return self.operand(source, index, mask)
-        if (open_, mask) not in self._known:
-            self._known[open_, mask] = self.add("guard", op, "i1", None, open_, mask)
-        inside = self._known[open_, mask]
-        chosen = self.operand(source, index, inside)
-        if otherwise is None:
-            return chosen
-        return self.add("pointwise", op, op.dtype, "select", (), inside, chosen, otherwise)

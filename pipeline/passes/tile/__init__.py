@@ -3,10 +3,14 @@
     %i = kern.axis %n                     %i = kern.index(%program, %lane) "v0*1024 + v1"
     kern.store %p, %i, %true, %x    ->    kern.store %p, %i, (%i < %n), %x
 
-`schedules` ranks ways to do so from the kernel's accesses, the facts of its arguments and the
-GPU. `layout` turns a schedule into a grid and positions, `emit` rebuilds the
-body over them, and `reductions` combines across lanes, pieces and iterations. The result is correct
-as it stands; later passes only make it faster.
+1. `schedules` chooses how each axis is covered, by rules on the kernel's accesses, the facts of its
+   arguments and the target. The option `choice` varies one of those rules.
+2. `layout` turns the schedule into a grid, a tile and the position of each lane.
+3. `sweeps` makes the `plan`: a tree of tiles and loops that says where each op is built. The option
+   `print=plan` writes it to standard error.
+4. `emit` builds the plan, and `reductions` combines across lanes, pieces and iterations.
+
+The result is correct as it stands; later passes only make it faster.
 """
 
 from dataclasses import dataclass
@@ -16,10 +20,13 @@ from pipeline.analysis.footprint import Footprint
 from pipeline.analysis.ranges import Ranges
 from pipeline.analysis.uniformity import Uniformity
 from pipeline.dialects import kern
-from pipeline.passes.base import KernelPass
+from pipeline.passes.base import KernelPass, one_of, show
 from pipeline.passes.tile.emit import Emitter
+from pipeline.passes.tile.layout import Layout
+from pipeline.passes.tile.plan import Plan
 from pipeline.passes.tile.schedules import choose_schedule
-from pipeline.targets.gpu import describe
+from pipeline.passes.tile.sweeps import Planner
+from pipeline.targets.target import DEFAULT, Target
 
 
 @dataclass(frozen=True)
@@ -27,19 +34,27 @@ class Tile(KernelPass):
     """Maps a kernel's axes to programs, lanes and loops."""
 
     name = "tile"
-    target: str = "sm_90"
-    choice: int = 0  # the rank of the schedule to take; past the last, the last
+    target: Target = DEFAULT
+    choice: int = 0  # the number of the schedule to take; past the last, the last
     remarks: bool = False
+    print: str = one_of("plan")
 
     def run_on_kernel(self, kernel: ir.Op) -> None:
         if kern.is_tiled(kernel):
             return
+        ranges = Ranges(kernel)
+        plan = self.plan(kernel, ranges)
+        if self.print:
+            show(kernel, plan.lines(ir.names(kernel)))
+        if self.remarks:
+            ir.put(kernel, schedule=str(plan.layout.schedule))
+        Emitter(kernel, ranges, plan).run()
+        ir.erase(kernel)
+
+    def plan(self, kernel: ir.Op, ranges: Ranges) -> Plan:
         if nested := next((op for op in ir.walk(kernel) if len(op.regions)), None):
             raise ir.error(nested, "is not supported in an untiled kernel")
-        ranges, varies = Ranges(kernel), Uniformity(kernel)
-        footprint = Footprint(kernel, ranges, varies)
-        schedule = choose_schedule(footprint, describe(self.target), self.choice)
-        if self.remarks:
-            ir.put(kernel, schedule=str(schedule))
-        Emitter(kernel, ranges, varies, schedule).run()
-        ir.erase(kernel)
+        varies = Uniformity(kernel)
+        schedule = choose_schedule(Footprint(kernel, ranges, varies), self.target, self.choice)
+        layout = Layout(schedule, ranges.bounds, ir.get(kernel, "backwards", False), self.target)
+        return Planner(kernel, ranges, varies, layout).plan()

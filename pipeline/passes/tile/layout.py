@@ -1,12 +1,20 @@
 """A schedule, and the grid, the tile and the positions that follow from it."""
 
-import re
 from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
 
 from pipeline import symbolic
-from pipeline.analysis.uniformity import Axes
+from pipeline.dialects.kern import Launch
+from pipeline.dialects.symbols import (
+    AXIS,
+    LANE,
+    PROGRAM,
+    in_words,
+)
 from pipeline.symbolic import Bounds, Expr
-from pipeline.targets.gpu import MAX_GRID_YZ
+from pipeline.targets.target import Target
+
+Cover: TypeAlias = Literal["grid", "held", "loop"]
 
 
 @dataclass(frozen=True)
@@ -23,7 +31,7 @@ class Dim:
 
     axes: tuple[int, ...]
     sizes: tuple[Expr, ...]
-    kind: str
+    kind: Cover
     width: int
     tiles: int = 1
     parts: int = 1
@@ -41,7 +49,7 @@ class Dim:
         return self.kind == "loop" or self.tiles > 1 or self.start is not None
 
     def __str__(self) -> str:
-        size = re.sub(r"\ba(?=\d)", "arg", str(self.size))
+        size = in_words(self.size)
         tiles = f"{self.tiles} tiles of {self.width}" if self.tiles > 1 else f"{self.width} lanes"
         text = {
             "grid": f"{size} spread over programs, {self.width} to each",
@@ -83,42 +91,52 @@ class Piece:
         return self.dim.kind == "loop" and not self.ragged
 
 
-@dataclass
+@dataclass(eq=False)
 class Binding:
     """Where a lane is along a piece: each axis's position, and margins that make it live."""
 
     piece: Piece
     positions: dict[str, Expr] = field(default_factory=dict)
     margins: list[Expr] = field(default_factory=list)
+    counter: str | None = None  # of the loop, if the piece loops
 
 
 class Layout:
-    """Names program ids `p0, ...` and lanes `l0, ...`, and declares them in `bounds`."""
+    """The grid and the tile of a schedule. It declares their programs and lanes in `bounds`."""
 
-    def __init__(self, schedule: Schedule, bounds: Bounds, backwards: bool) -> None:
+    def __init__(self, schedule: Schedule, bounds: Bounds, backwards: bool, target: Target) -> None:
         self.tile: list[int] = []
-        self._bounds = bounds
+        self.schedule, self.backwards, self._bounds = schedule, backwards, bounds
         self.pieces = {dim: self._pieces(dim) for dim in schedule.dims}
         counts = {dim: program_count(dim) for dim in schedule.dims}
         self.program: dict[Dim, Expr] = dict.fromkeys(counts, symbolic.expr(0))
         spread = [dim for dim, count in counts.items() if count != 1]
+
+        def fits(dim: Dim) -> bool:
+            return bounds.less(counts[dim], target.max_grid_yz + 1)
+
         # The outermost dimensions take z and y if they fit there. The rest share x.
         groups: list[list[Dim]] = []
-        while (
-            len(spread) > 1 and len(groups) < 2 and bounds.less(counts[spread[0]], MAX_GRID_YZ + 1)
-        ):
+        while len(spread) > 1 and len(groups) < 2 and fits(spread[0]):
             groups.insert(0, [spread.pop(0)])
         groups.insert(0, spread)
         self.grid = [symbolic.product(counts[dim] for dim in group) for group in groups]
         for number, group in enumerate(groups):
-            bounds.declare(f"p{number}", 0, self.grid[number] - 1)
-            program = symbolic.symbol(f"p{number}")
+            bounds.declare(PROGRAM(number), 0, self.grid[number] - 1)
+            program = PROGRAM.symbol(number)
             program = self.grid[number] - 1 - program if backwards else program
             ids = symbolic.unflatten(program, [counts[dim] for dim in group])
             self.program.update(zip(group, ids))
         for number, width in enumerate(self.tile):
-            bounds.declare(f"l{number}", 0, width - 1)
+            bounds.declare(LANE(number), 0, width - 1)
         self.swept = [dim for dim in schedule.dims if dim.in_steps]
+        gridded = [dim for dim in schedule.dims if dim.kind == "grid"]
+        self.grid_axes = frozenset(axis for dim in gridded for axis in dim.axes)
+        # Those of them that more than one program shares.
+        self.spread_axes = {axis for dim in gridded if self.program[dim] != 0 for axis in dim.axes}
+        self.launch = Launch(
+            tuple(self.tile), tuple(self.grid), schedule.warps, schedule.stages, schedule.registers
+        )
 
     def _pieces(self, dim: Dim) -> list[Piece]:
         outer, inner = self._lanes(dim.width // dim.fold, dim.fold), self._lanes(dim.fold, 1)
@@ -136,10 +154,6 @@ class Layout:
         self.tile.append(width)
         return ((len(self.tile) - 1, step),)
 
-    @property
-    def swept_axes(self) -> Axes:
-        return frozenset(axis for dim in self.swept for axis in dim.axes)
-
     def head(self, dim: Dim, positions: dict[str, Expr]) -> tuple[Expr, Expr]:
         """The elements before the aligned body, and the body's length."""
         if dim.start is None:
@@ -148,19 +162,17 @@ class Layout:
         head = symbolic.ceildiv(start, vector) * vector - start
         return head, (start + dim.size) // vector * vector - start - head
 
-    def bind(
-        self, piece: Piece, positions: dict[str, Expr], counter: Expr | None = None
-    ) -> Binding:
+    def bind(self, piece: Piece, positions: dict[str, Expr], counter: str | None = None) -> Binding:
         """`positions` are those of the outer axes. `counter` is the loop's, if the piece loops."""
-        dim, binding = piece.dim, Binding(piece)
-        steps = (symbolic.symbol(f"l{number}") * step for number, step in piece.lanes)
+        dim, binding = piece.dim, Binding(piece, counter=counter)
+        steps = (LANE.symbol(number) * step for number, step in piece.lanes)
         lane = sum(steps, symbolic.expr(0))
         head, length = self.head(dim, positions)
         if piece.ragged:  # the lanes take the head, then jump the body and take the tail
             flat = lane + length * symbolic.minimum(symbolic.maximum(lane - head + 1, 0), 1)
             binding.margins = [dim.size - length - 1 - lane, -self.program[dim]]
         else:
-            base = self.program[dim] * piece.width if counter is None else counter
+            base = self.program[dim] * piece.width if counter is None else symbolic.symbol(counter)
             flat = head + base + piece.offset + lane
             binding.margins = [head + length - 1 - flat]
             # This follows from the first, but lets LLVM drop the registers that are never live.
@@ -171,9 +183,7 @@ class Layout:
                 and most < piece.offset + piece.width
             ):
                 binding.margins.append(most - 1 - piece.offset - lane)
-        binding.positions = dict(
-            zip((f"x{axis}" for axis in dim.axes), symbolic.unflatten(flat, dim.sizes))
-        )
+        binding.positions = dict(zip(map(AXIS, dim.axes), symbolic.unflatten(flat, dim.sizes)))
         return binding
 
 

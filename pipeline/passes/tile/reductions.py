@@ -6,7 +6,14 @@ from dataclasses import dataclass
 from functools import reduce
 
 from pipeline import ir
-from pipeline.passes.combiners import EXPONENTIALS, Arithmetic, State, combine, identity
+from pipeline.passes.combiners import (
+    EXPONENTIALS,
+    Arithmetic,
+    State,
+    across_lanes,
+    combine,
+    identity,
+)
 
 
 @dataclass(frozen=True)
@@ -23,15 +30,6 @@ def _masked(build: ir.Builder, kind: str, state: State, live: ir.Value | None) -
         return state
     neutral = identity(build, kind, [ir.type_of(value) for value in state])
     return [build.value("arith.select", [live, v, n], v.type) for v, n in zip(state, neutral)]
-
-
-def across_lanes(
-    build: ir.Builder, kind: str, state: State, axes: Sequence[int], op: str = "reduce"
-) -> State:
-    if not axes:
-        return state
-    attributes = {"kind": kind, "axes": sorted(axes)}
-    return list(build.op(f"kern.{op}", state, [value.type for value in state], attributes).results)
 
 
 def _total(

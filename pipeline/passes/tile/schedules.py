@@ -1,4 +1,4 @@
-"""Ranks the schedules of a kernel, from its footprint, the GPU's description and the cost model.
+"""Chooses the schedule of a kernel, by rules on its footprint and the target.
 
 A memory-bound kernel reaches the memory's speed when its accesses are 16 bytes wide, each thread
 has a few of them in flight, and every multiprocessor has programs. The first schedule is built to
@@ -11,9 +11,9 @@ from math import prod
 
 from pipeline.analysis.footprint import Footprint
 from pipeline.passes.tile import pointwise_schedules, reduction_schedules
+from pipeline.passes.tile.draft import Draft, Knobs
 from pipeline.passes.tile.layout import Schedule
-from pipeline.passes.tile.planner import Knobs, Planner
-from pipeline.targets.gpu import Gpu
+from pipeline.targets.target import Target
 
 _VARIATIONS = (
     Knobs(),
@@ -27,26 +27,26 @@ _VARIATIONS = (
 )
 
 
-def choose_schedule(kernel: Footprint, gpu: Gpu, rank: int) -> Schedule:
-    plan = Planner(kernel, gpu, _VARIATIONS[min(rank, len(_VARIATIONS) - 1)])
-    if not plan.reduced:
-        schedule = pointwise_schedules.pointwise(plan)
+def choose_schedule(kernel: Footprint, target: Target, choice: int) -> Schedule:
+    draft = Draft(kernel, target, _VARIATIONS[min(choice, len(_VARIATIONS) - 1)])
+    if not draft.reduced:
+        schedule = pointwise_schedules.pointwise(draft)
     elif kernel.split and len(kernel.combined) > 1:
-        schedule = reduction_schedules.rows_and_columns(plan)
-    elif plan.axes[-1] in plan.parallel and len(kernel.combined) <= 1:
-        schedule = reduction_schedules.columns(plan)
+        schedule = reduction_schedules.rows_and_columns(draft)
+    elif draft.axes[-1] in draft.parallel and len(kernel.combined) <= 1:
+        schedule = reduction_schedules.columns(draft)
     else:
-        schedule = reduction_schedules.rows(plan)
-    schedule = _within_shared_memory(schedule, kernel, gpu)
-    instances = [plan.dim([axis], "grid", 1) for axis in sorted(kernel.picked)]
+        schedule = reduction_schedules.rows(draft)
+    schedule = _within_shared_memory(schedule, kernel, target)
+    instances = [draft.dim([axis], "grid", 1) for axis in sorted(kernel.picked)]
     # Data that is read once gives way in L2 to the target of atomics, or to a row that is reread.
     rereads = kernel.passes > 1 and any(dim.kind == "loop" for dim in schedule.dims)
     return replace(schedule, dims=(*instances, *schedule.dims), streams=kernel.atomic or rereads)
 
 
-def _within_shared_memory(schedule: Schedule, kernel: Footprint, gpu: Gpu) -> Schedule:
+def _within_shared_memory(schedule: Schedule, kernel: Footprint, target: Target) -> Schedule:
     """Gives up stages, and then lanes, until the most that Triton may ask for fits."""
-    while _shared_bytes(schedule, kernel) > gpu.shared_bytes:
+    while _shared_bytes(schedule, kernel) > target.shared_bytes:
         free = [dim for dim in schedule.dims if dim.kind != "held" and dim.width > dim.fold]
         if schedule.stages > 1:
             schedule = replace(schedule, stages=schedule.stages - 1)

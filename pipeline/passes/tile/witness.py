@@ -1,12 +1,13 @@
-"""Tiles a kernel, and tells `pipeline.proofs` which lane is meant to take each point."""
+"""Reads a plan for `pipeline.proofs`, and tells it which lane is meant to take each point."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterator
 
 from pipeline import ir
-from pipeline.passes.tile.emit import Emitter
+from pipeline.analysis.ranges import Ranges
+from pipeline.dialects.symbols import AXIS, COUNTER, LANE, PART, PROGRAM
+from pipeline.passes.tile.emit import INDICES, Built, Emitter
 from pipeline.passes.tile.layout import Binding, Dim, program_count
-from pipeline.passes.tile.reductions import Partial
+from pipeline.passes.tile.plan import Collect, Copy, Loop, Node, Plan, Scope, Sweep, Tile
 from pipeline.proofs import reading, terms
 from pipeline.proofs.terms import ZERO, Term
 from pipeline.proofs.tiling import Place, Site
@@ -17,69 +18,61 @@ def _term(value: Expr) -> Term:
     return terms.parse(str(value))[0]
 
 
-class Witness(Emitter):
-    """Notes where each index, access and reduction goes, and changes nothing."""
+class Witness:
+    """Builds a plan as `tiled`. `sites` says where each index, access and reduction went."""
 
-    def run(self) -> None:
-        self.sites: list[Site] = []
-        self._sweeps = 0
-        self._places: dict[tuple[int, ...], tuple[list[Binding], Place]] = {}
-        super().run()
+    def __init__(self, kernel: ir.Op, ranges: Ranges, plan: Plan) -> None:
+        self._layout = plan.layout
+        self._built: dict[Node, Built] = {}
+        self._places: dict[Scope, Place] = {}
+        emitter = Emitter(kernel, ranges, plan, self._built)
+        self.tiled = emitter.run()
+        self._counters = {name: v for name, v in emitter.symbols.items() if name in COUNTER}
+        self.sites = list(self._sites(plan.root, plan.root.scope, None))
 
-    def _note(self, scope: Any, op: ir.Op, **more: Any) -> None:
-        key = tuple(map(id, scope.bindings))
-        if key not in self._places:  # the entry keeps the bindings, and so their ids, alive
-            self._places[key] = scope.bindings, self._place(scope)
-        operands = [scope.values.get(operand) for operand in op.operands]
-        self.sites.append(Site(op, self._places[key][1], operands, **more))
+    def _sites(self, node: Node, scope: Scope, sweep: Sweep | None) -> Iterator[Site]:
+        match node:
+            case Tile() | Loop():
+                for inner in node.body:
+                    yield from self._sites(inner, node.scope, sweep)
+            case Sweep():
+                for inner in node.body:
+                    yield from self._sites(inner, scope, node)
+            case Copy(op) if op.name in (*INDICES, *reading.EFFECTS):
+                block, operands, index, copy = self._built[node]
+                yield Site(op, self._place(scope, block), operands, index, copy)
+            case Collect(op):
+                (block, operands, live, _), lanes = (
+                    self._built[node],
+                    scope.lanes(ir.get(op, "axes")),
+                )
+                yield Site(op, self._place(scope, block), operands, live, None, lanes, sweep)
 
-    def sweep(self, root: Any, tasks: list[ir.Op]) -> None:
-        self._sweeps += 1
-        super().sweep(root, tasks)
-
-    def position(self, scope: Any, index: ir.Value) -> ir.Value:
-        result = super().position(scope, index)
-        self._note(scope, ir.definition(index), result=result)
-        return result
-
-    def copy(self, scope: Any, op: ir.Op, masked_along: Iterable[int] = ()) -> ir.Op:
-        copy = super().copy(scope, op, masked_along)
-        if op.name in reading.EFFECTS:
-            self._note(scope, op, copy=copy)
-        return copy
-
-    def partial(self, scope: Any, op: ir.Op) -> Partial:
-        partial = super().partial(scope, op)
-        self._note(scope, op, result=partial.live, lanes=partial.axes, sweep=self._sweeps)
-        return partial
-
-    def _place(self, scope: Any) -> Place:
+    def _place(self, scope: Scope, block: ir.Block) -> Place:
+        if scope in self._places:
+            return self._places[scope]
         live, takes = {}, {}
         lane_of: dict[str, Term] = {}
-        programs = {dim: terms.variable("part") for dim in self.schedule.dims if dim.parts > 1}
+        programs = {dim: terms.variable(PART) for dim in self._layout.pieces if dim.parts > 1}
         for binding in scope.bindings:
             dim = binding.piece.dim
             counts = terms.every(_term(margin) >= 0 for margin in binding.margins)
             programs[dim], lanes, inside = self._locate(binding)
             lane_of |= lanes
-            for axis in dim.axes:
-                live[f"x{axis}"], takes[f"x{axis}"] = counts, inside
-        return Place(
-            scope.build.point.block,
-            {name: value for name, value in self.symbols.items() if name[0] == "k"},
-            {name: _term(position) for name, position in scope.positions.items()},
-            live,
-            frozenset(f"x{axis}" for axis in self.grid_axes).intersection(live),
-            lane_of | self._program_ids(programs),
-            takes,
-        )
+            for axis in map(AXIS, dim.axes):
+                live[axis], takes[axis] = counts, inside
+        positions = {name: _term(position) for name, position in scope.positions.items()}
+        spread = frozenset(map(AXIS, self._layout.grid_axes)).intersection(live)
+        lane_of |= self._program_ids(programs)
+        self._places[scope] = Place(block, self._counters, positions, live, spread, lane_of, takes)
+        return self._places[scope]
 
     def _locate(self, binding: Binding) -> tuple[Term, dict[str, Term], Term]:
         """For a point: its program along a dimension, its lanes and counter, and if it is here."""
         piece, dim, flat = binding.piece, binding.piece.dim, ZERO
         for axis, size in zip(dim.axes, dim.sizes):
-            flat = flat * _term(size) + terms.variable(f"x{axis}")
-        head, length = map(_term, self.layout.head(dim, {}))
+            flat = flat * _term(size) + terms.variable(AXIS(axis))
+        head, length = map(_term, self._layout.head(dim, {}))
         program, found, takes = ZERO, {}, terms.TRUE
         if piece.ragged:
             lane = terms.choose(flat < head, flat, flat - length)
@@ -90,20 +83,17 @@ class Witness(Emitter):
         else:
             tile, lane = (flat - head) // piece.width, (flat - head) % piece.width
             program = tile if dim.kind == "grid" else tile % dim.parts
-            counters = [name for name in binding.margins[0].symbols if name[0] == "k"]
-            if dim.kind == "loop":  # the latest, since outer loops may move this one's head
-                found[max(counters, key=lambda name: int(name[1:]))] = tile * piece.width
+            if binding.counter:
+                found[binding.counter] = tile * piece.width
         for number, step in piece.lanes:
-            found[f"l{number}"], lane = lane // step, lane % step
+            found[LANE(number)], lane = lane // step, lane % step
         return program, found, takes
 
     def _program_ids(self, programs: dict[Dim, Term]) -> dict[str, Term]:
-        ids: dict[str, Term] = {}
-        for dim, program in self.layout.program.items():
-            for name in (name for name in program.symbols if name[0] == "p"):
-                ids[name] = ids.get(name, ZERO) * _term(program_count(dim)) + programs.get(
-                    dim, ZERO
-                )
-        if ir.get(self.kernel, "backwards"):
-            return {name: _term(self.layout.grid[int(name[1:])]) - 1 - ids[name] for name in ids}
-        return ids
+        ids: dict[int, Term] = {}
+        for dim, program in self._layout.program.items():
+            for at in PROGRAM.numbers(program.symbols):
+                ids[at] = ids.get(at, ZERO) * _term(program_count(dim)) + programs.get(dim, ZERO)
+        if self._layout.backwards:
+            ids = {at: _term(self._layout.grid[at]) - 1 - ids[at] for at in ids}
+        return {PROGRAM(at): ids[at] for at in ids}

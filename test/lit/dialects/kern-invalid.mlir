@@ -55,6 +55,20 @@
 
 // -----
 
+// expected-error @below {{expects a positive integer as its stages}}
+"kern.func"() ({
+^bb0(%n: index):
+}) {facts = [{}], sym_name = "no_stage", grid = "4", tile = [8], warps = 1, stages = 0} : () -> ()
+
+// -----
+
+// expected-error @below {{expects a positive integer as its registers}}
+"kern.func"() ({
+^bb0(%n: index):
+}) {facts = [{}], sym_name = "words", grid = "4", tile = [8], warps = 1, registers = "few"} : () -> ()
+
+// -----
+
 // expected-error @below {{expects a grid of one to three dimensions}}
 "kern.func"() ({
 ^bb0(%n: index):

@@ -7,11 +7,15 @@ from math import ceil, prod
 from pipeline import symbolic
 from pipeline.analysis.footprint import Access, Footprint
 from pipeline.dialects.kern import ALIGNMENT, SIZE_MULTIPLE
-from pipeline.passes.tile.layout import Dim
-from pipeline.targets.gpu import MAX_WARPS, WARP, Gpu
+from pipeline.dialects.symbols import (
+    ARGUMENT,
+    AXIS,
+    only,
+)
+from pipeline.passes.tile.layout import Cover, Dim
+from pipeline.targets.target import Target
 
 IDLE = 0.13  # the share of lanes that may be dead before a narrower tile is better
-_LINE = 128  # bytes that memory serves best in one piece
 _SHORTEST_ALIGNED = 512  # elements in a row that repay a separate tile for its ragged ends
 
 
@@ -39,11 +43,11 @@ def lanes_of(dims: list[Dim]) -> int:
     return prod(dim.width * dim.tiles for dim in dims)
 
 
-class Planner:
+class Draft:
     """`major` holds the accesses that move the most, and `vector` their elements in 16 bytes."""
 
-    def __init__(self, kernel: Footprint, gpu: Gpu, knobs: Knobs) -> None:
-        self.kernel, self.gpu, self.knobs = kernel, gpu, knobs
+    def __init__(self, kernel: Footprint, target: Target, knobs: Knobs) -> None:
+        self.kernel, self.target, self.knobs, self.warp = kernel, target, knobs, target.warp
         local = frozenset().union(*kernel.combined, kernel.split)
         self.axes = sorted(kernel.sizes.keys() - kernel.picked)
         self.reduced = [axis for axis in self.axes if axis in local]
@@ -54,9 +58,9 @@ class Planner:
         self.loads = [access for access in self.major if not access.stores]
         narrowest = min((access.element for access in self.major), default=4)
         self.vector = min(SIZE_MULTIPLE, ALIGNMENT // narrowest)
-        self.line = _LINE // narrowest
+        self.line = target.line_bytes // narrowest
 
-    def dim(self, axes: list[int], kind: str, width: int) -> Dim:
+    def dim(self, axes: list[int], kind: Cover, width: int) -> Dim:
         return Dim(tuple(axes), tuple(self.kernel.sizes[axis] for axis in axes), kind, width)
 
     def size(self, axes: list[int]) -> symbolic.Expr:
@@ -79,7 +83,7 @@ class Planner:
             width //= 2
         return width
 
-    def spread(self, groups: list[list[int]], lanes: int, kind: str = "grid") -> list[Dim]:
+    def spread(self, groups: list[list[int]], lanes: int, kind: Cover = "grid") -> list[Dim]:
         """Shares out `lanes`, the innermost group first."""
         dims: list[Dim] = []
         for axes in reversed(groups):
@@ -110,7 +114,7 @@ class Planner:
         if access is None or not access.aligned or len(dim.axes) > 1 or self.kernel.scans:
             return dim
         start = _start(access, list(dim.axes))
-        known = all(name[0] in "ax" for name in start.symbols)
+        known = only(start.symbols, ARGUMENT, AXIS)
         if not known or not self.kernel.bounds.less(_SHORTEST_ALIGNED - 1, dim.size):
             return dim
         return replace(dim, start=start, vector=self.vector)
@@ -123,11 +127,11 @@ class Planner:
         return groups
 
     def warps(self, warps: float) -> int:
-        return clamp2(warps * self.knobs.warps, 1, MAX_WARPS)
+        return clamp2(warps * self.knobs.warps, 1, self.target.max_warps)
 
     def filled(self, warps: int, dims: list[Dim]) -> int:
         """No more warps than the tile has lanes for."""
-        return min(warps, ceil2(prod(dim.width for dim in dims) / WARP))
+        return min(warps, ceil2(prod(dim.width for dim in dims) / self.warp))
 
 
 def apart(axes: list[int]) -> list[list[int]]:
@@ -139,4 +143,4 @@ def in_order(dims: list[Dim]) -> tuple[Dim, ...]:
 
 
 def _start(access: Access, axes: list[int]) -> symbolic.Expr:
-    return access.address.substitute({f"x{axis}": symbolic.expr(0) for axis in axes})
+    return access.address.substitute({AXIS(axis): symbolic.expr(0) for axis in axes})

@@ -1,0 +1,198 @@
+"""Plans where each op of an untiled kernel is built, given the layout of its tiles.
+
+Dimensions that one tile covers are bound once, at the root. The others are swept: the body is
+repeated for each of their pieces, perhaps in loops. A sweep computes the reductions whose inputs
+are known by then, and later sweeps recompute what they need, unless the program still holds it.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import count
+
+from pipeline import ir, symbolic
+from pipeline.analysis.ranges import Ranges
+from pipeline.analysis.uniformity import Axes, Uniformity
+from pipeline.dialects.lanes import DeadLanes, cross_lane
+from pipeline.dialects.symbols import AXIS, COUNTER, LANE, PART
+from pipeline.passes.tile.layout import Layout, Piece
+from pipeline.passes.tile.plan import (
+    Barrier,
+    Carry,
+    Collect,
+    Copy,
+    Finish,
+    Loop,
+    Node,
+    Plan,
+    Scope,
+    Sweep,
+    Tile,
+)
+
+_EFFECTS = ("kern.store", "kern.assert")
+
+
+@dataclass
+class _Cursor:
+    """A place in the plan: the nodes so far, and the ops whose values are at hand there."""
+
+    scope: Scope
+    body: list[Node]
+    built: set[ir.Op]
+
+
+class Planner:
+    def __init__(self, kernel: ir.Op, ranges: Ranges, varies: Uniformity, layout: Layout) -> None:
+        self.ranges, self.varies, self.layout = ranges, varies, layout
+        self.ops = ir.ops(ir.body(kernel))
+        self.swept = frozenset(axis for dim in layout.swept for axis in dim.axes)
+        self.loaded = {op.operands[0] for op in self.ops if op.name == "kern.load"}
+        crossing = {op: entry for op in self.ops if (entry := cross_lane(op))}
+        # The others, which are scans, need no mask and give a value in each lane.
+        self.reductions = {op for op in crossing if crossing[op].dead_lanes is DeadLanes.IDENTITY}
+        self.scans = crossing.keys() - self.reductions
+        self.stage: dict[ir.Value, int] = {}  # how many sweeps must end before a value is known
+        self.final = True  # no later sweep loads again
+        self.held: dict[Piece, _Cursor] = {}
+        self._counters = count(len(ir.body(kernel).arguments) + len(layout.grid + layout.tile))
+
+    def plan(self) -> Plan:
+        layout = self.layout
+        parts = (layout.program[dim] for dim in layout.pieces if dim.parts > 1)
+        scope = Scope([], {PART: next(parts, symbolic.expr(0))})
+        for dim, (piece, *_) in layout.pieces.items():
+            if dim not in layout.swept:
+                scope = scope.inside(layout.bind(piece, scope.positions))
+        root, (sweeps, last) = _Cursor(scope, [], set()), self._tasks()
+        for tasks in sweeps:
+            self.final, sweep = tasks is sweeps[-1], Sweep()
+            self._sweep(root, sweep, tasks)
+            root.body.append(sweep)
+        self._effects(root, last)
+        return Plan(layout, Tile(scope, root.body))
+
+    def _axes(self, op: ir.Op) -> Axes:
+        return self.varies.joined([*op.operands, *op.results]).union(ir.get(op, "axes", ()))
+
+    def _in_place(self, op: ir.Op) -> bool:
+        return op.name == "kern.store" and op.operands[0] in self.loaded
+
+    def _tasks(self) -> tuple[list[list[ir.Op]], list[ir.Op]]:
+        """The reductions and effects of each sweep, and the effects outside any."""
+        tasks: list[tuple[int, ir.Op]] = []
+        last = []
+        for op in self.ops:
+            stage = max((self.stage.get(operand, 0) for operand in op.operands), default=0)
+            ends_sweep = op in self.reductions and bool(self.swept & set(ir.get(op, "axes")))
+            if ends_sweep or (op.name in _EFFECTS and self.swept & self._axes(op)):
+                tasks.append((stage, op))
+            elif op.name in _EFFECTS:
+                last.append(op)
+            self.stage.update(dict.fromkeys(op.results, stage + ends_sweep))
+        sweeps: list[list[ir.Op]] = [[] for _ in range(max((s + 1 for s, _ in tasks), default=0))]
+        for stage, op in tasks:
+            # A later sweep may load again what a store in place has overwritten.
+            sweeps[-1 if self._in_place(op) else stage].append(op)
+        return sweeps, last
+
+    def _needs(self, at: _Cursor, values: Iterable[ir.Value]) -> list[ir.Op]:
+        """The ops behind `values` that are not at hand, in program order."""
+        found: set[ir.Op] = set()
+        stack = list(values)
+        while stack:
+            op = ir.definition(stack.pop())
+            if op is not None and op not in at.built and op not in found:
+                found.add(op)
+                stack += op.operands
+        return [op for op in self.ops if op in found]
+
+    def _inputs(self, at: _Cursor, users: Iterable[ir.Op]) -> list[ir.Op]:
+        return self._needs(at, (operand for op in users for operand in op.operands))
+
+    def _sweep(self, root: _Cursor, sweep: Sweep, tasks: list[ir.Op]) -> None:
+        needed = self._inputs(root, tasks)
+        self._build(root, [op for op in needed if not self.swept & self._axes(op)])
+        reductions = [op for op in tasks if op in self.reductions]
+        scans = [op for op in needed if op in self.scans and self.swept & self._axes(op)]
+        *outer, inner = [self.layout.pieces[dim] for dim in self.layout.swept]
+        nests = [[*(pieces[0] for pieces in outer), piece] for piece in inner]
+        early = self.ops if self.layout.schedule.prefetch else needed
+        loads = [op.result for op in early if op.name == "kern.load" and not self.stage[op.result]]
+        for nest in nests:  # all loads first, so that they are in flight together
+            if not nest[0].loops:
+                at = self._hold(root, sweep, nest[0])
+                self._build(at, self._needs(at, loads))
+        for nest in nests:
+            if nest[0].loops:
+                at = _Cursor(root.scope, sweep.body, set(root.built))
+                for piece in nest:
+                    at = self._enter(at, piece, reductions + scans)
+            else:
+                at = self._hold(root, sweep, nest[0])
+            self._build(at, self._inputs(at, reductions))
+            self._effects(at, [op for op in tasks if op.name in _EFFECTS])
+            at.body += map(Collect, reductions)
+            at.body += map(Carry, reductions if nest[0].loops else [])
+        sweep.body = [node for node in sweep.body if not isinstance(node, Tile) or node.body]
+        sweep.body += map(Finish, reductions)
+        root.built.update(reductions)
+
+    def _hold(self, root: _Cursor, sweep: Sweep, piece: Piece) -> _Cursor:
+        """Returns to a piece outside any loop, whose values last from sweep to sweep."""
+        if piece not in self.held:
+            scope = root.scope.inside(self.layout.bind(piece, root.scope.positions))
+            self.held[piece] = _Cursor(scope, [], set())
+        held, tile = self.held[piece], Tile(self.held[piece].scope)
+        held.built |= root.built
+        held.body = tile.body
+        sweep.body.append(tile)
+        return held
+
+    def _enter(self, at: _Cursor, piece: Piece, carried: list[ir.Op]) -> _Cursor:
+        dim, layout, positions = piece.dim, self.layout, at.scope.positions
+        node: Tile | Loop
+        if piece.loops:
+            counter, length = COUNTER(next(self._counters)), layout.head(dim, positions)[1]
+            self.ranges.bounds.declare(counter, 0, dim.size - 1)
+            end = dim.size if LANE.numbers(length.symbols) else length  # the same in all lanes
+            limits = layout.program[dim] * piece.width, end, symbolic.expr(dim.parts * piece.width)
+            node = Loop(at.scope.inside(layout.bind(piece, positions, counter)), limits, carried)
+        else:
+            node = Tile(at.scope.inside(layout.bind(piece, positions)))
+        at.body.append(node)
+        return _Cursor(node.scope, node.body, at.built)
+
+    def _build(self, at: _Cursor, ops: list[ir.Op]) -> None:
+        at.built.update(ops)
+        for op in ops:
+            if op in self.reductions:
+                at.body += [Collect(op), Finish(op)]
+            elif op.name == "kern.load":
+                masked = self.layout.grid_axes | self._axes(op)
+                at.body.append(Copy(op, masked, self._is_last_use(op)))
+            else:
+                at.body.append(Copy(op))
+
+    def _is_last_use(self, load: ir.Op) -> bool:
+        schedule, address = self.layout.schedule, self.ranges[load.operands[1]].symbols
+        whole = all(AXIS(axis) in address for dim in schedule.dims for axis in dim.axes)
+        return schedule.streams and self.final and whole
+
+    def _effects(self, at: _Cursor, ops: list[ir.Op]) -> None:
+        """Loads come first, and so do not wait on assertions, unless no index could be valid."""
+        asserts, stores = ([op for op in ops if op.name == name] for name in reversed(_EFFECTS))
+        limits = (self.ranges[op.operands[1]] for op in self.ops if op.name == "kern.clamp")
+        if all(self.ranges.bounds.less(0, limit) for limit in limits):
+            self._build(at, self._inputs(at, ops))
+        for op in asserts:
+            self._build(at, self._inputs(at, [op]))
+            at.body.append(Copy(op, self.layout.grid_axes | self._axes(op)))
+        self._build(at, self._inputs(at, stores))
+        if any(map(self._in_place, stores)):
+            at.body.append(Barrier())
+        for op in stores:
+            axes = frozenset(ir.get(op, "axes"))
+            is_update = self._in_place(op) or ir.get(op, "kind") not in ("unique", "set")
+            if is_update and (repeated := self.layout.spread_axes - axes):
+                raise ir.error(op, f"would update memory again along the axes {sorted(repeated)}")
+            at.body.append(Copy(op, axes))
