@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from pipeline import ir, symbolic
+from pipeline import ir, readable, symbolic
 from pipeline.dialects import kern
 from pipeline.errors import UnsupportedError
 from pipeline.options import Options
@@ -63,13 +63,15 @@ def compile_module(
     return graph
 
 
-def stages_of(imported: str, target: str, options: Options) -> Callable[[str], str]:
+def stages_of(imported: str, target: str, options: Options) -> Callable[[str, bool], str]:
     """Gives the IR after "import", or after the first pass of a name, as the passes now stand."""
     late = kernel_passes(target, options.schedule)
     return partial(_text_after, imported, graph_passes(target), late)
 
 
-def _text_after(imported: str, early: list[Pass], late: list[Pass], stage: str) -> str:
+def _text_after(
+    imported: str, early: list[Pass], late: list[Pass], stage: str, for_reading: bool
+) -> str:
     stages = ["import", *(p.name for p in early + late)]
     if stage not in stages:
         known = ", ".join(dict.fromkeys(stages))
@@ -80,23 +82,17 @@ def _text_after(imported: str, early: list[Pass], late: list[Pass], stage: str) 
         run_passes(module, "import", early[:count], text=imported)
         if count > len(early):
             for function in ir.top_level(module, "kern.func"):
-                alone = _module_of(function)
+                alone = ir.new_module(function)
                 run_passes(alone, "untiled", late[: count - len(early)])
                 for op in ir.ops(alone.body):
                     ir.Builder(function).clone(op)
                 ir.erase(function)
-        return ir.text(module)
+        return readable.view(module) if for_reading else readable.named(module)
 
 
 def _plan_of(module: ir.Module) -> Plan:
     (main,) = ir.top_level(module, "func.func")
     return read_plan(main)
-
-
-def _module_of(function: ir.Op) -> ir.Module:
-    module = ir.new_module()
-    ir.Builder(module.body).clone(function)
-    return module
 
 
 def _refuse_fallbacks(plan: Plan) -> None:
@@ -107,7 +103,7 @@ def _refuse_fallbacks(plan: Plan) -> None:
 
 def _kernel(function: ir.Op, target: str, options: Options, dump_folder: Path | None) -> Kernel:
     name = ir.get(function, "sym_name")
-    alone = _module_of(function)
+    alone = ir.new_module(function)
     text = ir.text(alone, locations=True)
 
     def lowering(choice: int) -> Callable[[tuple[kern.Facts, ...]], Variant]:

@@ -13,7 +13,7 @@ from functools import cache, lru_cache
 from typing import Any, TypeAlias
 
 from torch_mlir import ir as mlir
-from torch_mlir.dialects import ext
+from torch_mlir.dialects import arith, ext
 from torch_mlir.dialects._ods_common import _cext
 from torch_mlir.passmanager import PassManager
 
@@ -165,6 +165,12 @@ def names(op: Op) -> Callable[[Value], str]:
     return lambda value: value.get_name(state)
 
 
+def predicate(op: Op) -> str:
+    """The relation that an `arith.cmpi` or `arith.cmpf` tests, such as "slt"."""
+    kind = arith.CmpIPredicate if op.name == "arith.cmpi" else arith.CmpFPredicate
+    return str(kind(get(op, "predicate")))
+
+
 def is_used(value: Value) -> bool:
     return next(iter(value.uses), None) is not None
 
@@ -237,8 +243,12 @@ class Builder:
         return mlir.Block.create_at_start(op.regions[region], types, [self.location] * len(types))
 
 
-def new_module() -> Module:
-    return mlir.Module.create()
+def new_module(*contents: Op) -> Module:
+    """A module that holds a copy of each of `contents`."""
+    module = mlir.Module.create()
+    for op in contents:
+        Builder(module.body).clone(op)
+    return module
 
 
 def function_type(inputs: Iterable[Type], results: Iterable[Type] = ()) -> Any:
@@ -260,8 +270,9 @@ def replace(op: Op, values: Sequence[Value]) -> None:
 # Text, verification and upstream passes
 
 
-def text(ir: Module | Op, locations: bool = False) -> str:
-    return ir.operation.get_asm(enable_debug_info=locations, assume_verified=True)
+def text(ir: Module | Op, locations: bool = False, **flags: bool) -> str:
+    """`flags` are those of the bindings' `get_asm`."""
+    return ir.operation.get_asm(enable_debug_info=locations, assume_verified=True, **flags)
 
 
 def unescaped(string: str) -> str:

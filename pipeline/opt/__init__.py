@@ -3,22 +3,6 @@
 import os
 import signal
 import sys
-import threading
-from concurrent.futures import ThreadPoolExecutor
-
-from pipeline.opt.limits import STACK_BYTES
-
-
-def _run_on_a_large_stack() -> int:
-    from pipeline.opt.driver import run
-
-    usual = threading.stack_size(STACK_BYTES)
-    try:
-        status = ThreadPoolExecutor(1).submit(run, sys.argv[1:])
-    except RuntimeError:  # the address space is limited
-        status = None
-    threading.stack_size(usual)
-    return status.result() if status else run(sys.argv[1:])
 
 
 def main() -> int:
@@ -27,7 +11,9 @@ def main() -> int:
         signal.signal(stop, signal.SIG_DFL)
     child = os.fork()
     if not child:
-        return _run_on_a_large_stack()
+        from pipeline.opt.driver import run
+
+        return run(sys.argv[1:])
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, lambda number, _: os.kill(child, number))
     status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])

@@ -135,5 +135,4 @@ def _output(module: ir.Module, passes: list[Pass], runner: Runner) -> bytes:
     if flags.emit == "ttir":
         return _SEPARATOR.join(f"{runner.text(kernel)}\n".encode() for kernel in kernels)
     with runner.timed("(Triton)"):
-        binaries = [emit.binary_of(kernel, flags.target) for kernel in kernels]
-    return _SEPARATOR.join(b.cubin if flags.emit == "cubin" else b.ptx.encode() for b in binaries)
+        return _SEPARATOR.join(emit.compiled(k, flags.emit, flags.target) for k in kernels)

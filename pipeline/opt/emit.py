@@ -1,4 +1,4 @@
-"""`--emit`: from IR at any level to its kernels' TTIR, PTX or cubin."""
+"""`--emit`: from IR at any level to its kernels' TTIR, TritonGPU IR, PTX or cubin."""
 
 from pipeline import ir
 from pipeline.errors import InternalError
@@ -7,7 +7,7 @@ from pipeline.opt import diagnostics
 from pipeline.opt.diagnostics import Diagnostic, Failure
 from pipeline.passes.base import Pass
 from pipeline.passes.order import graph_passes, kernel_passes, remaining_kernel_passes
-from pipeline.targets.binary import Binary, Request
+from pipeline.targets.binary import Request
 
 _TRITON_DEFAULT_WARPS = 4
 
@@ -31,19 +31,24 @@ def kernel_modules(module: ir.Module, name: str | None, only_one: bool) -> list[
         raise Failure(Diagnostic(f"no kernel is named '{name}'; the kernels are {names}"))
     if only_one and len(chosen) > 1:
         raise Failure(Diagnostic(f"a cubin holds one kernel; choose with --kernel from {names}"))
-    modules = [ir.new_module() for _ in chosen]
-    for alone, function in zip(modules, chosen):
+    modules = [ir.new_module(function) for function in chosen]
+    for alone in modules:
         ir.put(alone.operation, **dict(module.operation.attributes.items()))
-        limit_registers(ir.Builder(alone.body).clone(function))
+        limit_registers(*ir.ops(alone.body))
     return modules
 
 
-def binary_of(alone: ir.Module, target: str) -> Binary:
-    from pipeline.targets import cubin  # loads Triton
+def compiled(alone: ir.Module, form: str, target: str) -> bytes:
+    """What Triton makes of a kernel. The `form` is "ttgir", "ptx" or "cubin"."""
+    from pipeline.targets import cubin, triton_private  # these load Triton
 
     (function,) = ir.ops(alone.body)
     warps = ir.get(function, "kern.warps", _TRITON_DEFAULT_WARPS)
+    request = Request(ir.text(alone, locations=True), warps, target)
     try:
-        return cubin.compile_one(Request(ir.text(alone, locations=True), warps, target))
+        binary = cubin.compile_one(request)  # for "ttgir" too, since this explains a failure
     except InternalError as error:
         raise Failure(diagnostics.at(function, str(error))) from None
+    if form == "ttgir":
+        return triton_private.ttgir_of(request).encode()
+    return binary.cubin if form == "cubin" else binary.ptx.encode()

@@ -16,7 +16,7 @@ COMMAND_LINE = "<command line>"
 _FLAGS = {
     "input and output": {
         "allow-unregistered-dialect": "accept ops of unknown dialects",
-        "emit=ttir|ptx|cubin": "also run what the input still needs, and write its kernels",
+        "emit=ttir|ttgir|ptx|cubin": "also run what the input still needs, and write its kernels",
         "target=GPU": "the GPU for --emit and for passes (default: sm_90)",
         "kernel=NAME": "the one kernel that --emit writes",
         "emit-bytecode": "write MLIR bytecode",
@@ -37,6 +37,8 @@ _FLAGS = {
         "verify-each": "verify after each pass (the default; turn off with =false)",
     },
     "printing": {
+        "name-values": "name each value after its op, as in %%lane or %%load",
+        "readable": "print a short view for reading only, which does not parse",
         "mlir-print-op-generic": "print every op in generic form",
         "mlir-print-debuginfo": "print source locations",
         "mlir-print-local-scope": "print locations and attributes in place, with no aliases",
@@ -137,6 +139,8 @@ def _refuse_conflicts(flags: argparse.Namespace, has_pass_flags: bool) -> None:
     conflicts = {
         "give only one of pass flags, --pass-pipeline and --run-reproducer": sources > 1,
         "give only one of --emit and --emit-bytecode": flags.emit and flags.emit_bytecode,
+        "--readable shows neither locations nor the generic form": flags.readable
+        and (flags.mlir_print_debuginfo or flags.mlir_print_op_generic),
         "--kernel needs --emit": flags.kernel and not flags.emit,
         "binary output cannot hold the parts of --split-input-file": flags.split_input_file
         and (flags.emit == "cubin" or flags.emit_bytecode),

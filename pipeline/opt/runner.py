@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from pipeline import ir
+from pipeline import ir, readable
 from pipeline.errors import InvalidIRError, UnsupportedError
 from pipeline.opt import diagnostics
 from pipeline.opt.diagnostics import Diagnostic, Failure
@@ -29,11 +29,15 @@ class Runner:
         self._dumps = 0
 
     def text(self, module: ir.Module, is_valid: bool = True) -> str:
-        return module.operation.get_asm(
-            enable_debug_info=self.flags.mlir_print_debuginfo,
-            print_generic_op_form=self.flags.mlir_print_op_generic or not is_valid,
-            use_local_scope=self.flags.mlir_print_local_scope,
-            assume_verified=True,
+        flags = self.flags
+        if flags.readable and is_valid:
+            return readable.view(module).rstrip("\n")
+        printer = readable.named if flags.name_values and is_valid else ir.text
+        return printer(
+            module,
+            flags.mlir_print_debuginfo,
+            print_generic_op_form=flags.mlir_print_op_generic or not is_valid,
+            use_local_scope=flags.mlir_print_local_scope,
         ).rstrip("\n")
 
     @contextmanager

@@ -10,12 +10,12 @@ from pathlib import Path
 
 from pipeline import ir
 from pipeline.ir import mlir
-from pipeline.opt.bytecode import MAGIC, nests_deeper
 from pipeline.opt.diagnostics import PARSED, Diagnostic, Failure
-from pipeline.opt.limits import MAX_BYTES, MAX_NESTING, excess
+from pipeline.opt.limits import MAX_BYTES, MAX_NESTING, too_deep_at
 
 SPLIT_MARKER = "// -----"
 
+_BYTECODE_MAGIC = b"ML\xefR"
 _REPRODUCER = re.compile(
     r'\{-#\s*external_resources: \{\s*mlir_reproducer: \{\s*pipeline: "(.*)"[^#]*#-\}'
 )
@@ -43,11 +43,11 @@ class Source:
     def parse(self, part: range) -> ir.Module:
         """Parses and verifies a part, whose ops get their places in the whole file."""
         if self.bytecode:
-            return self._from_bytecode()
+            return ir.parse(self.bytecode)  # type: ignore[arg-type]
         text = "\n" * (part.start - 1) + "\n".join(self.lines[part.start - 1 : part.stop - 1])
-        if passed := excess(text):
-            message = f"{passed[0]}, which is the limit"
-            raise Failure(Diagnostic(message, self.name, *_place(text, passed[1])))
+        if (offset := too_deep_at(text)) is not None:
+            message = f"nested more than {MAX_NESTING} levels deep, which is the limit"
+            raise Failure(Diagnostic(message, self.name, *_place(text, offset)))
         module = ir.parse(text)
         for op in (module.operation, *ir.walk(module.operation)):
             op.location = self._named(op.location)
@@ -60,12 +60,6 @@ class Source:
         if isinstance(place, mlir.FileLineColLoc) and place.filename == PARSED:
             return mlir.Location.file(self.name, place.start_line, place.start_col)
         return place
-
-    def _from_bytecode(self) -> ir.Module:
-        if nests_deeper(self.bytecode, MAX_NESTING):
-            message = f"nested more than {MAX_NESTING} levels deep, which is the limit"
-            raise Failure(Diagnostic(message, self.name, 1, 1))
-        return ir.parse(self.bytecode)  # type: ignore[arg-type]
 
 
 def _place(text: str, offset: int) -> tuple[int, int]:
@@ -85,7 +79,7 @@ def read(path: str) -> Source:
     if len(data) > MAX_BYTES:
         message = f"the input is larger than {MAX_BYTES >> 20} MiB, which is the limit"
         raise Failure(Diagnostic(message, name, 1, 1))
-    if data.startswith(MAGIC):
+    if data.startswith(_BYTECODE_MAGIC):
         return Source(name, "", data)
     text = _decode(data, name).replace("\r\n", "\n")
     if found := _REPRODUCER.search(text):

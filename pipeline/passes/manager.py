@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from pipeline import failures, ir
+from pipeline import failures, ir, readable
 from pipeline.errors import PipelineError, UnsupportedError
 from pipeline.passes.base import Pass
 from pipeline.passes.inserted import UserPass, UserPassError
@@ -48,7 +48,7 @@ def run_passes(
         log.debug("%s took %.1f ms", name, 1e3 * (time.perf_counter() - began))
         if dump_folder:
             dump = dump_folder / f"{number:02}_{name}.mlir"
-            dump.write_text(ir.text(module, locations=True), "utf-8")
+            dump.write_text(readable.named(module, locations=True), "utf-8")
     try:
         return read(module)
     except Exception as failure:

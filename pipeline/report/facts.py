@@ -11,10 +11,9 @@ from pipeline.frontend.fx_compile import Origin
 from pipeline.passes.manager import run_passes
 from pipeline.passes.order import graph_passes, kernel_passes
 from pipeline.report.capture import Capture
-from pipeline.report.places import Place
+from pipeline.report.places import Line, Place, mlir_lines
 from pipeline.runtime.graph import CompiledGraph, Subgraph
 from pipeline.runtime.kernel import Kernel
-from pipeline.runtime.plan import Step
 from pipeline.targets.target import describe
 
 # These have the place of whichever op first needed the data, which may be in another kernel.
@@ -29,20 +28,14 @@ class Mask(NamedTuple):
     reason: str
 
 
-class Call(NamedTuple):
-    kind: str  # "library", "fallback" or "host"
-    target: str
-    place: Place | None
-    reason: str
-
-
 class Node(NamedTuple):
     """A launch or a call."""
 
-    kind: str  # "kernel", or that of a call
+    kind: str  # "kernel", "library", "fallback" or "host"
     name: str
     place: Place | None
     sources: list[int]  # the earlier nodes whose results it takes
+    reason: str  # for a fallback
 
 
 @dataclass
@@ -55,7 +48,7 @@ class KernelFacts:
     schedule: str = ""
     masks: list[Mask] = field(default_factory=list)
     apart: list[tuple[str, str]] = field(default_factory=list)  # a neighbour, and why
-    levels: dict[str, str] = field(default_factory=dict)  # IR, with its locations
+    levels: dict[str, list[Line]] = field(default_factory=dict)
 
     @property
     def floor(self) -> float:
@@ -74,9 +67,8 @@ class GraphFacts:
     title: str
     runs: int | None  # unknown for a subgraph
     kernels: list[KernelFacts]
-    calls: Counter[Call]
     nodes: list[Node]
-    levels: dict[str, str]
+    levels: dict[str, list[Line]]
 
 
 @dataclass
@@ -115,24 +107,18 @@ def _subgraphs(graph: CompiledGraph) -> Iterator[tuple[str, CompiledGraph]]:
 
 
 def _read_graph(capture: Capture, graph: CompiledGraph, title: str, runs: int | None) -> GraphFacts:
-    origin, nodes = capture.origins[graph], _nodes(graph)
+    origin = capture.origins[graph]
+    nodes = _nodes(graph, origin)
     kernels: dict[str, KernelFacts] = {}
     for node in (node for node in nodes if node.kind == "kernel"):
         kernel = graph.kernels[node.name]
         facts = KernelFacts(kernel, [], capture.microseconds.get(kernel))
         kernels.setdefault(node.name, facts).launches.append(node.place)
-    calls = Counter(_call(step, origin) for step in graph.plan.named("host.call"))
-    levels = {"graph": origin.text, "host": _read_remarks(origin, kernels)}
-    return GraphFacts(title, runs, list(kernels.values()), calls, nodes, levels)
+    levels = _read_remarks(origin, kernels)
+    return GraphFacts(title, runs, list(kernels.values()), nodes, levels)
 
 
-def _call(step: Step, origin: Origin) -> Call:
-    kind, target = step.attributes["kind"], step.attributes["target"]
-    reason = origin.reasons.get((target, step.place), "")
-    return Call(kind, target.removesuffix(".default"), Place.parse(step.place), reason)
-
-
-def _nodes(graph: CompiledGraph) -> list[Node]:
+def _nodes(graph: CompiledGraph, origin: Origin) -> list[Node]:
     nodes: list[Node] = []
     memory: dict[int, int] = {}
     writers: dict[int, int] = {}
@@ -147,17 +133,20 @@ def _nodes(graph: CompiledGraph) -> list[Node]:
             )
             writers |= dict.fromkeys([*step.results, *(used[at] for at in changed)], len(nodes))
             name = given.get("kernel") or given["target"].removesuffix(".default")
-            nodes.append(Node(given.get("kind", "kernel"), name, Place.parse(step.place), sources))
+            kind, place = given.get("kind", "kernel"), Place.parse(step.place)
+            reason = origin.reasons.get((given.get("target", ""), step.place), "")
+            nodes.append(Node(kind, name, place, sources, reason))
     return nodes
 
 
-def _read_remarks(origin: Origin, kernels: dict[str, KernelFacts]) -> str:
-    """Fills in `kernels` from the passes' remarks, and returns the host function's text."""
+def _read_remarks(origin: Origin, kernels: dict[str, KernelFacts]) -> dict[str, list[Line]]:
+    """Fills in `kernels` from the passes' remarks, and returns the graph's own listings."""
     # A remark may name "add_0", of whose three launches `batch-launches` has made "add_0_x3".
     names = {re.sub(r"(?<=\d)_x\d+$", "", name): name for name in kernels}
     names |= {name: name for name in kernels}
     with ir.session():
         module = ir.parse(origin.text)
+        imported = mlir_lines(module)
         run_passes(module, "import", graph_passes(origin.target, remarks=True), text=origin.text)
         for function in ir.top_level(module, "kern.func"):
             if facts := kernels.get(ir.get(function, "sym_name")):
@@ -165,14 +154,13 @@ def _read_remarks(origin: Origin, kernels: dict[str, KernelFacts]) -> str:
                     facts.apart.append((names[remark["kernel"]], remark["reason"]))
                 _read_kernel(function, origin, facts)
             ir.erase(function)
-        return ir.text(module, locations=True)
+        return {"graph": imported, "host": mlir_lines(module)}
 
 
 def _read_kernel(function: ir.Op, origin: Origin, facts: KernelFacts) -> None:
     facts.is_users, facts.lines = False, _fused_lines(function)
-    module = ir.new_module()
-    ir.Builder(module.body).clone(function)
-    facts.levels["untiled"] = ir.text(module, locations=True)
+    module = ir.new_module(function)
+    facts.levels["untiled"] = mlir_lines(module)
     for step in kernel_passes(origin.target, origin.options.schedule, remarks=True):
         run_passes(module, "untiled", [step])
         (function,) = ir.top_level(module, "kern.func")
@@ -180,7 +168,7 @@ def _read_kernel(function: ir.Op, origin: Origin, facts: KernelFacts) -> None:
         for remark in _take(function, "masks") or ():
             facts.masks.append(Mask._make(remark[key] for key in Mask._fields))
         if step.name in _LEVEL_AFTER:
-            facts.levels[_LEVEL_AFTER[step.name]] = ir.text(module, locations=True)
+            facts.levels[_LEVEL_AFTER[step.name]] = mlir_lines(module)
         if step.name == "eliminate-masks":
             break
 

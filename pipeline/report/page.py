@@ -15,7 +15,7 @@ from itertools import groupby
 
 from pipeline.report import drawing, text
 from pipeline.report.facts import Facts, GraphFacts, KernelFacts, Node
-from pipeline.report.places import Line, Place, mlir_lines, ptx_lines, short_path
+from pipeline.report.places import Line, Place, ptx_lines, short_path, ttir_lines
 from pipeline.runtime.kernel import assemble
 
 # Each pane's heading, and whether it is open at first.
@@ -92,8 +92,8 @@ class _Page:
     def _graph(self, number: int, graph: GraphFacts) -> str:
         """Adds a graph's listings and cards, and returns its drawing."""
         owner = f' data-graph="{number}" hidden'  # or the browser would first lay out every one
-        for level, code in graph.levels.items():
-            self._list(level, owner, mlir_lines(code))
+        for level, lines in graph.levels.items():
+            self._list(level, owner, lines)
         keys = {each.kernel.name: f"{number}.{at}" for at, each in enumerate(graph.kernels)}
         for kernel in graph.kernels:
             self._kernel(f' data-kernel="{keys[kernel.kernel.name]}" hidden', kernel)
@@ -114,9 +114,9 @@ class _Page:
 
     def _kernel(self, owner: str, facts: KernelFacts) -> None:
         kernel = facts.kernel
-        for level, code in facts.levels.items():
-            self._list(level, owner, mlir_lines(code))
-        ttir = mlir_lines(kernel.ttir)
+        for level, lines in facts.levels.items():
+            self._list(level, owner, lines)
+        ttir = ttir_lines(kernel.ttir, facts.is_users)
         self._list("ttir", owner, ttir)
         self._list("ptx", owner, ptx_lines(kernel.ptx, sorted({at for _, at in ttir if at})))
         heading = f"<h2>{escape(kernel.name)} <small>{text.figures(facts)}</small></h2>"

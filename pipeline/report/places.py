@@ -6,11 +6,9 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from pipeline import ir
+from pipeline import failures, ir, readable
+from pipeline.errors import InvalidIRError
 
-_STRING = r'"(?:[^"\\]|\\.)*"'
-_TOKENS = re.compile(rf"{_STRING}| loc\(|[()]")
-_FILE_OR_ALIAS = re.compile(rf"({_STRING}):(\d+)|{_STRING}|(#loc\d*)")
 _PTX_CLUTTER = re.compile(r"\s*(// (begin|end) inline asm|\$L__(tmp|func))")
 
 
@@ -41,52 +39,33 @@ def short_path(file: str) -> str:
     return file.rpartition(f"site-packages{os.sep}")[2].removeprefix(os.getcwd() + os.sep)
 
 
-def mlir_lines(text: str) -> list[Line]:
-    """IR that was printed with its locations, without them."""
-    aliases = dict(re.findall(r"^(#loc\d*) = (.*)$", text, re.MULTILINE))
-
-    def resolve(location: str) -> Place | None:
-        for file, line, alias in _FILE_OR_ALIAS.findall(location):
-            if file:
-                return Place(ir.unescaped(file[1:-1]), int(line))
-            if alias and (found := resolve(aliases[alias])):
-                return found
-        return None
-
-    lines: list[Line] = []
-    opened: list[int] = []
-    for line in text.split("\n"):
-        if not line or line.startswith("#loc"):
-            continue
-        bare, last = _without_locations(line)
-        lines.append(Line(bare, resolve(last)))
-        # An op with regions has its location at its end.
-        closes, opens = bare.lstrip().startswith("}"), bare.endswith("{")
-        if closes and not opens and opened:
-            first = opened.pop()
-            lines[first] = lines[first]._replace(place=lines[-1].place)
-        elif opens and not closes:
-            opened.append(len(lines) - 1)
-    if lines[0].text == "module {":  # the panes are narrow
-        return [Line(code.removeprefix("  "), place) for code, place in lines[1:-1]]
-    return lines
+def mlir_lines(module: ir.Module) -> list[Line]:
+    """The view for reading. Of a call's several places, the innermost counts."""
+    return [
+        Line(code, next(map(Place.parse, failures.lines_in(str(location))), None))
+        for code, location in readable.lines(module)
+    ]
 
 
-def _without_locations(line: str) -> tuple[str, str]:
-    """The line, and the location that ends it."""
-    kept, start, end, depth = "", 0, 0, 0
-    for token in _TOKENS.finditer(line):
-        if token[0] == " loc(" and not depth:
-            kept, start, depth = kept + line[end : token.start()], token.start(), 1
-        elif depth and token[0][0] != '"':
-            depth, end = depth + (-1 if token[0] == ")" else 1), token.end()
-    return kept + line[end:], line[start:] if end == len(line) else ""
+def ttir_lines(ttir: str, is_users: bool) -> list[Line]:
+    with ir.session() as context:
+        if not is_users:
+            return mlir_lines(ir.parse(ttir))
+        # A user's kernel may have ops that our `tt` lacks, so it is read as an unknown dialect.
+        context.allow_unregistered_dialects = True
+        try:
+            lines = mlir_lines(ir.parse(re.sub(r'(["!#])tt\.(?=\w)', r"\1unknown.", ttir)))
+        except InvalidIRError:  # Triton's MLIR and ours differ in one of their own ops
+            return [Line(code, None) for code in ttir.splitlines()]
+        finally:
+            context.allow_unregistered_dialects = False
+    return [Line(code.replace("unknown.", "tt."), place) for code, place in lines]
 
 
 def ptx_lines(ptx: str, places: list[Place]) -> Iterator[Line]:
     """The code, without its debugging information. `places` are those of the TTIR behind it."""
     # Triton may give a line the file of the kernel's function, so the file only breaks ties.
-    files = dict(re.findall(rf"\.file\s+(\d+) ({_STRING})", ptx))
+    files = dict(re.findall(r'\.file\s+(\d+) (".*")', ptx))
     place = None
     for line in re.split(r"\n\s*\.section\s+\.debug", ptx)[0].split("\n"):
         if found := re.match(r"\s*\.loc\s+(\d+)\s+(\d+)", line):

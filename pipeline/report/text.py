@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from pipeline.report.facts import Call, Facts, GraphFacts, KernelFacts, Mask
+from pipeline.report.facts import Facts, GraphFacts, KernelFacts, Mask, Node
 from pipeline.report.places import Place
 
 _WIDTH = 100
@@ -70,7 +70,7 @@ def _microseconds(time: float) -> str:
 def _totals(graphs: list[GraphFacts]) -> str:
     kernels = [kernel for graph in graphs for kernel in graph.kernels]
     launches = sum(len(kernel.launches) for kernel in kernels)
-    kinds = Counter(call.kind for graph in graphs for call in graph.calls.elements())
+    kinds = Counter(node.kind for graph in graphs for node in graph.nodes)
     made = f"{count(len(kernels), 'kernel')} in {count(launches, 'launch')}"
     calls = f"{count(kinds['library'], 'library call')}, {count(kinds['fallback'], 'fallback')}"
     return f"{made if kernels else 'no kernels'}, {calls}"
@@ -154,10 +154,10 @@ def break_rows(facts: Facts) -> Iterator[Row]:
 
 def call_rows(graph: GraphFacts) -> Iterator[tuple[str, list[Row]]]:
     for kind, heading in _CALL_HEADINGS.items():
-        groups: dict[tuple[str, str], list[Call]] = {}
-        for call in graph.calls.elements():
+        groups: dict[tuple[str, str], list[Node]] = {}
+        for call in graph.nodes:
             if call.kind == kind:
-                groups.setdefault((call.target, call.reason), []).append(call)
+                groups.setdefault((call.name, call.reason), []).append(call)
         rows = []
         for (target, reason), calls in groups.items():
             label = target + (f" x{len(calls)}" if len(calls) > 1 else "")

@@ -1,13 +1,15 @@
-"""Undoes what running a user's function does to their tensors, objects and random generators."""
+"""Undoes what a user's function does to tensors, modules, optimizers and random generators."""
 
+import gc
 import random
 import sys
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import partial
-from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from itertools import chain
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -84,39 +86,18 @@ class Journal:
                 later(value.set_state, value.get_state())
             case dict() if "__builtins__" in value:
                 pass  # a module's globals, which lead everywhere
-            case dict():
-                later(_restore_items, value, list(value.items()))
-                return list(value.values())
-            case list() | set() | deque():
-                later(_restore_members, value, list(value))
-                return list(value)
-            case tuple() | frozenset():
-                return list(value)
-            case partial():
-                return [value.func, value.args, value.keywords]
-            case MethodType():
-                return [value.__self__, value.__func__]
+            case dict() | list() | set() | deque():
+                later(_restore_contents, value, _contents(value))
+                return _contents(value)
+            case tuple() | frozenset() | partial() | MethodType() | CellType():
+                return gc.get_referents(value)
             case FunctionType():
-                return self._note_variables(value)
+                return [value.__defaults__, value.__closure__, *_globals_used(value)]
             case torch.nn.Module():
                 return [vars(value), type(value).forward]
             case _ if isinstance(value, SimpleNamespace) or not _is_standard(type(value)):
                 return [getattr(value, "__dict__", None)]
         return []
-
-    def _note_variables(self, function: FunctionType) -> list[Any]:
-        """A library's globals are its own affair, but its closures may hold the user's function."""
-        found: list[Any] = [function.__defaults__]
-        for cell in function.__closure__ or ():
-            with suppress(ValueError):  # it is empty
-                found.append(cell.cell_contents)
-                self._undo.callback(setattr, cell, "cell_contents", cell.cell_contents)
-        if not _is_standard(function) and "site-packages" not in function.__code__.co_filename:
-            names = _names(function.__code__) & function.__globals__.keys()
-            variables = {name: function.__globals__[name] for name in names}
-            self._undo.callback(function.__globals__.update, variables)
-            found += variables.values()
-        return found
 
 
 _CONSTANTS = (type(None), int, float, str, bytes, type, ModuleType)
@@ -133,27 +114,32 @@ def _is_standard(thing: Any) -> bool:
     return str(thing.__module__).partition(".")[0] in {*sys.stdlib_module_names, "pipeline"}
 
 
+def _globals_used(function: FunctionType) -> list[Any]:
+    """A library's globals are its own affair."""
+    if _is_standard(function) or "site-packages" in function.__code__.co_filename:
+        return []
+    return [function.__globals__.get(name) for name in _names(function.__code__)]
+
+
 def _names(code: CodeType) -> set[str]:
     inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
     return set(code.co_names).union(*map(_names, inner))
 
 
-def _differ(now: Iterable[Any], before: Iterable[Any]) -> bool:
-    return list(map(id, now)) != list(map(id, before))
+def _contents(collection: Any) -> list[Any]:
+    """A dictionary's are each key and then its value."""
+    return list(chain(*collection.items()) if isinstance(collection, dict) else collection)
 
 
-def _restore_items(table: dict[Any, Any], items: list[tuple[Any, Any]]) -> None:
-    if _differ(table, (key for key, _ in items)):
-        table.clear()
-    for key, value in items:
-        if key not in table or table[key] is not value:
-            table[key] = value
-
-
-def _restore_members(collection: Any, members: list[Any]) -> None:
-    if _differ(collection, members):
-        collection.clear()
-        (collection.update if isinstance(collection, set) else collection.extend)(members)
+def _restore_contents(collection: Any, before: list[Any]) -> None:
+    if list(map(id, _contents(collection))) == list(map(id, before)):
+        return
+    collection.clear()
+    if isinstance(collection, dict):
+        for key, value in zip(before[::2], before[1::2]):
+            collection[key] = value
+    else:
+        (collection.update if isinstance(collection, set) else collection.extend)(before)
 
 
 def _tensor_restorer(tensor: torch.Tensor) -> Callable[[], None]:

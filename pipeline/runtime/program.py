@@ -41,7 +41,7 @@ class Program:
         state: list[Any],
         interface: Interface,
         entry_on: Callable[[torch.device], Entry],
-        text_after: Callable[[str], str],
+        text_after: Callable[[str, bool], str],
         target: str,
         replays: bool,
         small: SmallSizes,
@@ -68,9 +68,12 @@ class Program:
         """The names of the ops that are left to PyTorch, library calls aside."""
         return self._graph.fallbacks
 
-    def ir(self, after: str = "import") -> str:
-        """The MLIR text after "import", or after the pass of that name."""
-        return self._text_after(after)
+    def ir(self, after: str = "import", *, readable: bool = False) -> str:
+        """The MLIR text after "import", or after the pass of that name.
+
+        With `readable` it is a shorter view for reading only, which does not parse.
+        """
+        return self._text_after(after, readable)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one file, which `pipeline.load` runs with no tracing and no compile."""

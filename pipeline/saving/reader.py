@@ -66,7 +66,7 @@ def _program(path: Any, manifest: Any, reader: "_Reader", replays: bool) -> Prog
     return Program(graph, state, interface, entry_on, _no_ir, target, replays, small)
 
 
-def _no_ir(stage: str) -> NoReturn:
+def _no_ir(stage: str, readable: bool) -> NoReturn:
     raise UnsupportedError("a loaded program keeps no MLIR but its kernels' `ttir`")
 
 

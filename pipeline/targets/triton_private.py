@@ -133,13 +133,8 @@ def _context(backend: Any) -> Any:
     return context
 
 
-def compile_ttir(request: Request) -> Binary:
-    """On invalid TTIR, Triton writes the details to stderr and raises a bare RuntimeError."""
-    with _lock:
-        return _compile_ttir(request)
-
-
-def _compile_ttir(request: Request) -> Binary:
+def _prepared(request: Request) -> tuple[Any, dict[str, Any], dict[str, Any]]:
+    """The parsed kernel, Triton's stages in order, and the metadata that they read and add to."""
     target = _target(request.target)
     backend = make_backend(target)
     options = backend.parse_options(
@@ -155,7 +150,24 @@ def _compile_ttir(request: Request) -> Binary:
     stages: dict[str, Any] = {}
     backend.add_stages(stages, options, Language.TRITON)
     del stages["ttir"]  # the clean-up of what Triton's own front end emits
-    metadata, made = {"target": target, **vars(options)}, {}
+    return code, stages, {"target": target, **vars(options)}
+
+
+def ttgir_of(request: Request) -> str:
+    """TritonGPU IR, in which each tensor has its layout over threads."""
+    code, stages, metadata = _prepared(request)
+    return stages["ttgir"](code, metadata).str_nodebug()
+
+
+def compile_ttir(request: Request) -> Binary:
+    """On invalid TTIR, Triton writes the details to stderr and raises a bare RuntimeError."""
+    with _lock:
+        return _compile_ttir(request)
+
+
+def _compile_ttir(request: Request) -> Binary:
+    parsed, stages, metadata = _prepared(request)  # `parsed` keeps Triton's context alive
+    code, made = parsed, {}
     for name, stage in stages.items():
         code = stage(code, metadata)
         if name == "ptx":

@@ -73,6 +73,8 @@ def test_every_stage_is_dumped(device, monkeypatch, tmp_path):
     names = " ".join(path.name for path in tmp_path.rglob("*.*"))
     for part in ("fx.txt", "import.mlir", "fuse.mlir", "tile.mlir", ".ptx", ".cubin", "host_"):
         assert part in names
+    tiled = next(tmp_path.rglob("*_tile.mlir")).read_text()
+    assert "%load = " in tiled and 'test_api.py":' in tiled and '"load"' not in tiled
 
 
 def test_training_with_a_tangent_in_other_strides(device):

@@ -18,7 +18,7 @@ from test_runtime import driver, launching_graph  # noqa: F401
 from torch import nn
 
 import pipeline
-from pipeline.report import capture
+from pipeline.report import capture, places
 from pipeline.runtime import autotune
 from pipeline.runtime.graph import CompiledGraph
 from pipeline.runtime.kernel import Kernel
@@ -219,6 +219,29 @@ def test_a_users_kernel_is_listed_and_undone(device, tmp_path, monkeypatch):
     assert "tl.store(at" in "".join(text for _, text in saved(report, tmp_path).lines["source"])
 
 
+@triton.jit
+def square(pointer, N: tl.constexpr):
+    at = pointer + tl.arange(0, N)[:, None] * N + tl.arange(0, N)
+    matrix = tl.load(at)
+    tl.store(at, tl.dot(matrix, tl.trans(matrix)))
+
+
+def test_ops_that_only_triton_knows_are_linked_to_their_lines():
+    values = {"pointer": torch.ones(16, 16), "N": 16}
+    request, _ = triton_private.user_ttir(square, values, {}, "sm_90")
+    lines = places.ttir_lines(request.ttir, is_users=True)
+    (place,) = (place for code, place in lines if "= tt.dot %" in code)
+    assert place == (__file__, line_of(square.fn, "tl.dot"))
+
+
+def test_a_global_optimizer_is_found_and_undone(device, monkeypatch):
+    weight = nn.Parameter(torch.ones(4, device=device))
+    weight.grad, optimizer = torch.ones_like(weight), torch.optim.SGD([weight], 0.1, 0.9)
+    monkeypatch.setitem(globals(), "OPTIMIZER", optimizer)
+    pipeline.explain(lambda: OPTIMIZER.step())  # noqa: F821
+    assert not optimizer.state and weight.tolist() == [1] * 4
+
+
 def test_compiled_functions_keep_their_caches_and_the_disk_cache_hides_nothing(device):
     def fn(x):
         y = x + 1
@@ -284,6 +307,7 @@ def test_the_page_links_every_level_and_loads_nothing(device, tmp_path):
         assert "div" in page.linked("shares = y / total", pane)
         assert "div" not in page.linked("y = x.exp()", pane)
         assert not any("loc(" in text for _, text in page.lines[pane])
+    assert "kern.math exp %load" in page.linked("y = x.exp()", "optimised")
     assert "aten.mm" in page.linked("return shares @ w", "host")
     boxes = [attributes["class"] for tag, attributes in page.tags if tag == "g"]
     assert boxes == ["node kernel", "node library"]

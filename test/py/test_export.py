@@ -45,6 +45,16 @@ def test_kernels_need_no_gpu(target):
     assert program.fallbacks == []
 
 
+def test_the_ir_has_names_and_a_view_but_kernels_keep_their_text():
+    program = pipeline.export(add, (torch.ones(8), torch.ones(8)), options=STRICT)
+    assert '%load = "kern.load"(%arg0, %axis0, %true)' in program.ir(after="fuse")
+    assert "%load = kern.load %arg0[%axis0]" in program.ir(after="fuse", readable=True)
+    for stage in ("import", "bufferize", "tile", "lower-indices", "lower-to-ttir"):
+        view = program.ir(after=stage, readable=True)
+        assert "does not parse" in view and '"' not in view and ": i64" not in view
+    assert "%load" not in program.kernels[0].ttir
+
+
 def test_the_ir_of_each_stage_parses():
     program = pipeline.export(add, (torch.ones(8), torch.ones(8)), options=STRICT)
     marks = {"import": "graph.", "bufferize": "host.launch", "tile": "kern.lane"}

@@ -20,6 +20,17 @@
 // NESTED-COUNT-2: arith.addf
 // NESTED: tile = [
 
+// RUN: pipeline-opt %s --emit=ttgir --target=sm_80 | FileCheck %s --check-prefix=TTGIR
+
+// TTGIR: #ttg.blocked<
+// TTGIR: ttg.target = "cuda:80"
+// TTGIR: tt.func {{.*}}@quadruple
+
+// RUN: pipeline-opt %s --emit=ttir --readable | FileCheck %s --check-prefix=VIEW
+
+// VIEW: tt.func @quadruple
+// VIEW: %lane = tt.make_range
+
 // RUN: pipeline-opt %s --emit=ptx --target=sm_80 | FileCheck %s --check-prefix=PTX
 
 // PTX: .target sm_80
