@@ -146,11 +146,7 @@ def _tensor_restorer(tensor: torch.Tensor) -> Callable[[], None]:
     def place(x: torch.Tensor) -> Any:
         return storages([x]) and (x.untyped_storage(), x.storage_offset(), x.shape, x.stride())
 
-    is_leaf, trained, version = (
-        tensor.is_leaf,
-        tensor.requires_grad,
-        explaining.version_of(tensor),
-    )
+    is_leaf, trained, version = tensor.is_leaf, tensor.requires_grad, explaining.version_of(tensor)
     gradient, was_at = tensor.grad if is_leaf else None, place(tensor)
     # A sparse tensor has no one storage to copy before a write.
     contents = tensor.data.clone() if tensor.is_sparse else tensor.data
@@ -158,9 +154,8 @@ def _tensor_restorer(tensor: torch.Tensor) -> Callable[[], None]:
     def restore() -> None:
         if is_leaf and not tensor.is_leaf and not torch_private.is_view(tensor):
             tensor.detach_()
-        if place(tensor) != was_at or (
-            tensor.is_sparse and explaining.version_of(tensor) != version
-        ):
+        is_rewritten = tensor.is_sparse and explaining.version_of(tensor) != version
+        if is_rewritten or place(tensor) != was_at:
             tensor.data = contents
         if version is not None:
             explaining.set_version(tensor, version)

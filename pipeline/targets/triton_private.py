@@ -177,7 +177,7 @@ def _compile_ttir(request: Request) -> Binary:
         made[name] = code
     if metadata["global_scratch_size"] or metadata["profile_scratch_size"]:
         raise RuntimeError("the kernel needs scratch memory, which launches do not provide")
-    threads = metadata["num_warps"] * target.warp_size
+    threads = metadata["num_warps"] * describe(request.target).warp
     waits = describe(request.target).starts_early
     return Binary(metadata["name"], made["ptx"], made["cubin"], threads, metadata["shared"], waits)
 
