@@ -17,8 +17,8 @@ from pipeline import ir, readable, symbolic
 from pipeline.dialects import kern
 from pipeline.errors import UnsupportedError
 from pipeline.options import Options
-from pipeline.passes.base import Pass
-from pipeline.passes.manager import run_passes
+from pipeline.pass_manager.base import Pass
+from pipeline.pass_manager.manager import run_passes
 from pipeline.passes.order import graph_passes, kernel_passes
 from pipeline.runtime import user_kernels
 from pipeline.runtime.codegen import Contract

@@ -7,7 +7,7 @@ from typing import Any
 
 from pipeline.frontend import user_rules
 from pipeline.frontend.user_rules import USER_RULES
-from pipeline.passes.inserted import INSERTED, UserPass
+from pipeline.pass_manager.inserted import INSERTED, UserPass
 from pipeline.passes.order import stage_names
 
 Function = Callable[..., Any]

@@ -15,9 +15,9 @@ from pipeline import ir, symbolic
 from pipeline.analysis.uniformity import UNIFORM, Axes, Uniformity
 from pipeline.dialects import kern, tt
 from pipeline.dialects.base import is_float
-from pipeline.passes.base import KernelPass
-from pipeline.passes.combiners import combine
-from pipeline.passes.indexing import compare
+from pipeline.pass_manager.base import KernelPass
+from pipeline.scalar_code.combiners import combine
+from pipeline.scalar_code.indexing import compare
 from pipeline.targets.target import DEFAULT, Target
 
 # Of Triton's `MemSemantic`, `MemSyncScope` and `EvictionPolicy`.

@@ -11,10 +11,10 @@ from pathlib import Path
 from types import ModuleType
 
 from pipeline import ir
-from pipeline.passes import remarks
+from pipeline.pass_manager import remarks
+from pipeline.pass_manager.text import options_of, spelt
 from pipeline.passes.order import graph_passes, kernel_passes
 from pipeline.passes.registry import PASSES
-from pipeline.passes.text import options_of, spelt
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 _NOTICE = "`python tools/reference.py` writes this page from the definitions in `pipeline/`."

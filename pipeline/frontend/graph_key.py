@@ -17,7 +17,7 @@ from pipeline.frontend.decompositions import decompositions
 from pipeline.frontend.patches import LITERALS, NoKeyError
 from pipeline.frontend.user_rules import USER_RULES
 from pipeline.options import Options
-from pipeline.passes.inserted import INSERTED
+from pipeline.pass_manager.inserted import INSERTED
 from pipeline.runtime.tensors import PLAIN_TYPES
 from pipeline.targets import cache, triton_private
 from pipeline.torch_private import caching

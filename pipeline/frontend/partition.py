@@ -12,7 +12,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 from torch.utils.checkpoint import CheckpointPolicy
 
-from pipeline import torch_private
+from pipeline import cost, torch_private
 from pipeline.frontend import fx_compile, random, rewrites, statistics
 from pipeline.frontend.calls import is_library
 from pipeline.frontend.duplicates import merge_duplicates
@@ -21,7 +21,6 @@ from pipeline.frontend.registry import aten, prims, rule_for
 from pipeline.frontend.rewrites.training import batch_normalized
 from pipeline.frontend.saved import save_old_values, separate_gradients, unsaved_state
 from pipeline.options import Options
-from pipeline.passes import cost
 from pipeline.targets.target import describe
 
 _VIEWS = {

@@ -16,7 +16,7 @@ from pipeline.opt import flags as command_line
 from pipeline.opt.diagnostics import Diagnostic, Failure
 from pipeline.opt.runner import Runner
 from pipeline.opt.source import SPLIT_MARKER, Source, read
-from pipeline.passes.base import Pass
+from pipeline.pass_manager.base import Pass
 
 _SEPARATOR = f"{SPLIT_MARKER}\n".encode()
 

@@ -5,7 +5,7 @@ from pipeline.errors import InternalError
 from pipeline.lower_to_ttir import limit_registers
 from pipeline.opt import diagnostics
 from pipeline.opt.diagnostics import Diagnostic, Failure
-from pipeline.passes.base import Pass
+from pipeline.pass_manager.base import Pass
 from pipeline.passes.order import graph_passes, kernel_passes, remaining_kernel_passes
 from pipeline.targets.binary import Request
 

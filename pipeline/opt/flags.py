@@ -7,7 +7,7 @@ from typing import NoReturn
 
 from pipeline.opt import pipelines, source
 from pipeline.opt.diagnostics import Diagnostic, Failure
-from pipeline.passes.base import Pass
+from pipeline.pass_manager.base import Pass
 from pipeline.targets.target import describe
 
 COMMAND_LINE = "<command line>"

@@ -8,9 +8,9 @@ from difflib import get_close_matches
 from pipeline import ir
 from pipeline.opt.diagnostics import Diagnostic, Failure
 from pipeline.opt.limits import MAX_NESTING
-from pipeline.passes.base import KernelPass, Pass, Upstream
+from pipeline.pass_manager.base import KernelPass, Pass, Upstream
+from pipeline.pass_manager.text import options_of, spelt
 from pipeline.passes.registry import PASSES
-from pipeline.passes.text import options_of, spelt
 from pipeline.targets.target import Target, describe
 
 # The bindings cannot list MLIR's passes. Any other that they hold works too.

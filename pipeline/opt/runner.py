@@ -15,8 +15,8 @@ from pipeline.opt import diagnostics
 from pipeline.opt.diagnostics import Diagnostic, Failure
 from pipeline.opt.flags import names_in
 from pipeline.opt.pipelines import name_of
-from pipeline.passes.base import Pass
-from pipeline.passes.text import pipeline_text, reproducer, text_of
+from pipeline.pass_manager.base import Pass
+from pipeline.pass_manager.text import pipeline_text, reproducer, text_of
 
 _log = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from pipeline import ir
 from pipeline.dialects import kern
-from pipeline.passes.base import Pass
+from pipeline.pass_manager.base import Pass
 
 _MAX_POINTERS = 448  # CUDA passes 4 KB of arguments
 # Every program chooses among all the pointers, so large kernels get fewer.

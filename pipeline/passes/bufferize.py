@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 from pipeline import ir
 from pipeline.dialects import host
-from pipeline.passes.base import Pass
+from pipeline.pass_manager.base import Pass
 from pipeline.symbolic import INF, Expr
 
 _MOVABLE = ("host.alloc", "host.view", "host.constant")

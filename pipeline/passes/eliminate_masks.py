@@ -21,10 +21,10 @@ from pipeline.analysis.uniformity import Uniformity
 from pipeline.dialects.symbols import (
     LANE,
 )
-from pipeline.passes.base import KernelPass
-from pipeline.passes.indexing import conjunction
-from pipeline.passes.remarks import MaskLog
+from pipeline.pass_manager.base import KernelPass
+from pipeline.pass_manager.remarks import MaskLog
 from pipeline.passes.scalar_analysis import remove_marks
+from pipeline.scalar_code.indexing import conjunction
 
 # Ops whose result is +0 when all their operands are.
 _KEEP_ZERO = {

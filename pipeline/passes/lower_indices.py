@@ -19,8 +19,8 @@ from pipeline.dialects.base import ELEMENT_BYTES
 from pipeline.dialects.symbols import (
     LANE,
 )
-from pipeline.passes.base import KernelPass
-from pipeline.passes.indexing import build_index
+from pipeline.pass_manager.base import KernelPass
+from pipeline.scalar_code.indexing import build_index
 from pipeline.symbolic import Atom, Expr
 from pipeline.targets.target import DEFAULT, Target
 

@@ -3,12 +3,12 @@
 from pipeline import ir
 from pipeline.dialects import kern
 from pipeline.lower_to_ttir import LowerToTtir
-from pipeline.passes.base import Pass, Upstream
+from pipeline.pass_manager.base import Pass, Upstream
+from pipeline.pass_manager.inserted import inserted_after, with_inserted
 from pipeline.passes.batch_launches import BatchLaunches
 from pipeline.passes.bufferize import Bufferize
 from pipeline.passes.eliminate_masks import EliminateMasks
 from pipeline.passes.fuse import Fuse
-from pipeline.passes.inserted import inserted_after, with_inserted
 from pipeline.passes.lower_indices import LowerIndices
 from pipeline.passes.overwrite_inputs import OverwriteInputs
 from pipeline.passes.peel import Peel

@@ -14,7 +14,7 @@ from pipeline import ir, symbolic
 from pipeline.analysis.ranges import Ranges
 from pipeline.dialects import host, kern
 from pipeline.dialects.base import ELEMENT_BYTES
-from pipeline.passes.base import Pass
+from pipeline.pass_manager.base import Pass
 from pipeline.passes.bufferize import keeps_nothing
 from pipeline.symbolic import Bounds
 

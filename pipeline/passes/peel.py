@@ -26,8 +26,8 @@ from pipeline.dialects.symbols import (
     PROGRAM,
     only,
 )
-from pipeline.passes.base import KernelPass
-from pipeline.passes.indexing import build_guard, build_index, conjunction
+from pipeline.pass_manager.base import KernelPass
+from pipeline.scalar_code.indexing import build_guard, build_index, conjunction
 from pipeline.symbolic import Expr
 from pipeline.targets.target import DEFAULT, Target
 

@@ -1,6 +1,6 @@
 """Every pass by name, for `pipeline-opt` and the reference."""
 
-from pipeline.passes.base import Pass, Upstream
+from pipeline.pass_manager.base import Pass, Upstream
 from pipeline.passes.order import own_passes
 from pipeline.passes.print_ranges import PrintRanges
 from pipeline.passes.verify_masks import VerifyMasks

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from pipeline import ir
 from pipeline.analysis.uniformity import Uniformity
-from pipeline.passes.base import KernelPass
+from pipeline.pass_manager.base import KernelPass
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from pipeline import ir
 from pipeline.analysis.ranges import Ranges
-from pipeline.passes.base import KernelPass, Pass
+from pipeline.pass_manager.base import KernelPass, Pass
 from pipeline.passes.order import graph_passes, remaining_kernel_passes
 from pipeline.passes.tile import Tile
 from pipeline.passes.tile.witness import Witness

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from pipeline import ir
 from pipeline.frontend.fx_compile import Origin
-from pipeline.passes.manager import run_passes
+from pipeline.pass_manager.manager import run_passes
 from pipeline.passes.order import graph_passes, kernel_passes
 from pipeline.report.capture import Capture
 from pipeline.report.places import Line, Place, mlir_lines

@@ -10,7 +10,7 @@ from helpers import check
 import pipeline
 from pipeline import ir
 from pipeline.frontend.user_rules import USER_RULES
-from pipeline.passes.inserted import INSERTED
+from pipeline.pass_manager.inserted import INSERTED
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 

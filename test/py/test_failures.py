@@ -12,9 +12,9 @@ import pipeline
 from pipeline import failures, ir
 from pipeline.frontend import registry
 from pipeline.opt.driver import run as opt
-from pipeline.passes import scalars
 from pipeline.passes.bufferize import Bufferize
 from pipeline.passes.peel import Peel
+from pipeline.scalar_code import scalars
 
 
 @pytest.fixture(autouse=True)

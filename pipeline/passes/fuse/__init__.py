@@ -20,8 +20,8 @@ The option `print` writes the `anchors`, the `nests` or the merged `groups` to s
 from dataclasses import dataclass
 
 from pipeline import ir
-from pipeline.passes import remarks
-from pipeline.passes.base import Pass, one_of, show
+from pipeline.pass_manager import remarks
+from pipeline.pass_manager.base import Pass, one_of, show
 from pipeline.passes.fuse.anchors import choose_anchors
 from pipeline.passes.fuse.emit import KernelTable
 from pipeline.passes.fuse.groups import Pair, merge_groups

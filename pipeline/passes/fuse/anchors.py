@@ -9,9 +9,8 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from pipeline import symbolic
+from pipeline import cost, symbolic
 from pipeline.dialects.base import ELEMENT_BYTES
-from pipeline.passes import cost
 from pipeline.passes.fuse.program import Anchored, Def, HostOp, Program
 from pipeline.symbolic import INF, Bounds
 from pipeline.targets.target import Target

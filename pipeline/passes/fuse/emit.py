@@ -10,8 +10,6 @@ from pipeline.dialects.symbols import (
     AXIS,
     PART,
 )
-from pipeline.passes import scalars
-from pipeline.passes.combiners import across_lanes
 from pipeline.passes.fuse.kernels import SIZE, Call, Instruction, Kernel
 from pipeline.passes.fuse.steps import (
     Assert,
@@ -28,7 +26,9 @@ from pipeline.passes.fuse.steps import (
     Scan,
     Store,
 )
-from pipeline.passes.indexing import build_guard, build_index, compare, conjunction
+from pipeline.scalar_code import scalars
+from pipeline.scalar_code.combiners import across_lanes
+from pipeline.scalar_code.indexing import build_guard, build_index, compare, conjunction
 from pipeline.symbolic import Bounds, Expr
 
 _NAME_PARTS = 4

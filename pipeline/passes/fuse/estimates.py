@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterable
 from math import ceil
 
+from pipeline import cost
+from pipeline.cost import Work
 from pipeline.dialects.kern import SIZE_MULTIPLE
-from pipeline.passes import cost
-from pipeline.passes.cost import Work
 from pipeline.passes.fuse.nest import Access, Nest, Touched
 from pipeline.passes.fuse.program import Def
 from pipeline.passes.fuse.steps import (

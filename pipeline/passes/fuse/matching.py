@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 
-from pipeline import symbolic
-from pipeline.passes import cost
+from pipeline import cost, symbolic
 from pipeline.passes.fuse.nest import Access, Nest, Touched, split_axis
 from pipeline.passes.fuse.steps import (
     Axes,

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from pipeline.passes import cost
+from pipeline import cost
 from pipeline.passes.fuse.estimates import is_adjacent, largest_read, spread
 from pipeline.passes.fuse.nest import Nest
 from pipeline.passes.fuse.steps import (

@@ -20,7 +20,7 @@ from pipeline.analysis.footprint import Footprint
 from pipeline.analysis.ranges import Ranges
 from pipeline.analysis.uniformity import Uniformity
 from pipeline.dialects import kern
-from pipeline.passes.base import KernelPass, one_of, show
+from pipeline.pass_manager.base import KernelPass, one_of, show
 from pipeline.passes.tile.emit import Emitter
 from pipeline.passes.tile.layout import Layout
 from pipeline.passes.tile.plan import Plan

@@ -10,8 +10,6 @@ from pipeline.analysis.ranges import Ranges
 from pipeline.dialects.base import is_float
 from pipeline.dialects.lanes import CROSS_LANE
 from pipeline.dialects.symbols import ARGUMENT, LANE, OPAQUE, PROGRAM
-from pipeline.passes.combiners import Arithmetic, State, across_lanes, combine, identity
-from pipeline.passes.indexing import build_guard, build_index, compare, conjunction
 from pipeline.passes.tile.plan import (
     Barrier,
     Carry,
@@ -26,6 +24,8 @@ from pipeline.passes.tile.plan import (
     Tile,
 )
 from pipeline.passes.tile.reductions import Partial, accumulate, finish
+from pipeline.scalar_code.combiners import Arithmetic, State, across_lanes, combine, identity
+from pipeline.scalar_code.indexing import build_guard, build_index, compare, conjunction
 from pipeline.symbolic import Expr
 
 INDICES = ("kern.axis", "kern.part", "kern.index")

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from math import ceil, prod
 
-from pipeline.passes import cost
+from pipeline import cost
 from pipeline.passes.tile.draft import (
     IDLE,
     Draft,

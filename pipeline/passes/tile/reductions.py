@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import reduce
 
 from pipeline import ir
-from pipeline.passes.combiners import (
+from pipeline.scalar_code.combiners import (
     EXPONENTIALS,
     Arithmetic,
     State,

@@ -6,7 +6,7 @@ The hardware's own conversions saturate, where eager overflows to NaN or infinit
 from dataclasses import dataclass
 
 from pipeline import ir
-from pipeline.passes.indexing import compare
+from pipeline.scalar_code.indexing import compare
 
 _NAN = 0x7F
 _F32_INFINITY = 0x7F800000

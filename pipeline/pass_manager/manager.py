@@ -13,9 +13,9 @@ from typing import Any
 
 from pipeline import failures, ir, readable
 from pipeline.errors import PipelineError, UnsupportedError
-from pipeline.passes.base import Pass
-from pipeline.passes.inserted import UserPass, UserPassError
-from pipeline.passes.text import reproducer
+from pipeline.pass_manager.base import Pass
+from pipeline.pass_manager.inserted import UserPass, UserPassError
+from pipeline.pass_manager.text import reproducer
 
 log = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import fields
 
-from pipeline.passes.base import Pass, Upstream
+from pipeline.pass_manager.base import Pass, Upstream
 
 
 def options_of(step: Pass | type[Pass]) -> dict[str, object]:

@@ -5,7 +5,7 @@ from math import inf
 
 from pipeline import ir
 from pipeline.dialects.base import is_float
-from pipeline.passes import scalars
+from pipeline.scalar_code import scalars
 
 State = Sequence[ir.Value]
 EXPONENTIALS = {"softmax": "exp", "fast_softmax": "fast_exp"}

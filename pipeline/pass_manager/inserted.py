@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from pipeline import ir
 from pipeline.errors import InvalidIRError, PipelineError
-from pipeline.passes.base import Pass
+from pipeline.pass_manager.base import Pass
 
 
 class UserPassError(PipelineError):

@@ -5,7 +5,7 @@ holds all four, LLVM finds that they share the run.
 """
 
 from pipeline import ir
-from pipeline.passes.indexing import compare
+from pipeline.scalar_code.indexing import compare
 
 _ROUNDS = 10
 _MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from pipeline import ir
 from pipeline.dialects import graph
 from pipeline.dialects.base import ELEMENT_BYTES, is_float
-from pipeline.passes import float8, philox
-from pipeline.passes.indexing import compare
+from pipeline.scalar_code import float8, philox
+from pipeline.scalar_code.indexing import compare
 
 _FLOAT_PREDICATES = {"eq": 1, "gt": 2, "ge": 3, "lt": 4, "le": 5, "ne": 13}  # of `arith.cmpf`
 _FLOAT_OPS = {

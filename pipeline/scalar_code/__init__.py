@@ -1,0 +1,1 @@
+"""Builds the `arith` code of ops, indices and masks."""
