@@ -7,14 +7,7 @@ from math import gcd
 
 from pipeline import ir, symbolic
 from pipeline.dialects import kern
-from pipeline.dialects.symbols import (
-    ARGUMENT,
-    AXIS,
-    LANE,
-    OPAQUE,
-    PART,
-    PROGRAM,
-)
+from pipeline.dialects.symbols import ARGUMENT, AXIS, LANE, OPAQUE, PART, PROGRAM
 from pipeline.symbolic import Bounds, Expr
 
 # For `arith.cmpi`'s signed predicates: a compares to b when `sign * (b - a) - gap >= 0`.

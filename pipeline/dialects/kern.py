@@ -25,9 +25,7 @@ from pipeline.dialects.base import (
     checked,
     require,
 )
-from pipeline.dialects.symbols import (
-    ARGUMENT,
-)
+from pipeline.dialects.symbols import ARGUMENT
 from pipeline.ir import ext, mlir
 from pipeline.symbolic import Expr
 

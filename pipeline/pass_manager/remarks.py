@@ -13,13 +13,7 @@ from typing import Any
 
 from pipeline import ir
 from pipeline.analysis.ranges import Ranges, conjuncts
-from pipeline.dialects.symbols import (
-    ARGUMENT,
-    LANE,
-    OPAQUE,
-    in_words,
-    only,
-)
+from pipeline.dialects.symbols import ARGUMENT, LANE, OPAQUE, in_words, only
 
 _SIGNS = {2: "<", 3: "<=", 4: ">", 5: ">="}  # by `arith.cmpi`'s predicate
 

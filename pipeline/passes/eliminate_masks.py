@@ -18,9 +18,7 @@ from dataclasses import dataclass
 from pipeline import ir, symbolic
 from pipeline.analysis.ranges import Ranges, conjuncts
 from pipeline.analysis.uniformity import Uniformity
-from pipeline.dialects.symbols import (
-    LANE,
-)
+from pipeline.dialects.symbols import LANE
 from pipeline.pass_manager.base import KernelPass
 from pipeline.pass_manager.remarks import MaskLog
 from pipeline.passes.scalar_analysis import remove_marks

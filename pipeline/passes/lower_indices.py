@@ -16,9 +16,7 @@ from pipeline.analysis.ranges import Ranges
 from pipeline.analysis.uniformity import Uniformity
 from pipeline.dialects import kern
 from pipeline.dialects.base import ELEMENT_BYTES
-from pipeline.dialects.symbols import (
-    LANE,
-)
+from pipeline.dialects.symbols import LANE
 from pipeline.pass_manager.base import KernelPass
 from pipeline.scalar_code.indexing import build_index
 from pipeline.symbolic import Atom, Expr

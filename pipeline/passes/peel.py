@@ -20,12 +20,7 @@ from pipeline import ir, symbolic
 from pipeline.analysis.ranges import Ranges, conjuncts
 from pipeline.dialects import kern
 from pipeline.dialects.lanes import CROSS_LANE
-from pipeline.dialects.symbols import (
-    ARGUMENT,
-    LANE,
-    PROGRAM,
-    only,
-)
+from pipeline.dialects.symbols import ARGUMENT, LANE, PROGRAM, only
 from pipeline.pass_manager.base import KernelPass
 from pipeline.scalar_code.indexing import build_guard, build_index, conjunction
 from pipeline.symbolic import Expr

@@ -12,14 +12,7 @@ from typing import Any
 from pipeline import ir
 from pipeline.dialects import kern
 from pipeline.dialects.lanes import CROSS_LANE, LANE_WISE
-from pipeline.dialects.symbols import (
-    ARGUMENT,
-    AXIS,
-    COUNTER,
-    LANE,
-    PART,
-    PROGRAM,
-)
+from pipeline.dialects.symbols import ARGUMENT, AXIS, COUNTER, LANE, PART, PROGRAM
 from pipeline.proofs import terms
 from pipeline.proofs.ledger import Obligation, UnmodelledError
 from pipeline.proofs.terms import TRUE, ZERO, Term, choose, equal, every, within

@@ -13,10 +13,7 @@ from pipeline import ir
 from pipeline.analysis.uniformity import Uniformity
 from pipeline.dialects import kern
 from pipeline.dialects.lanes import CROSS_LANE, DeadLanes
-from pipeline.dialects.symbols import (
-    LANE,
-    PROGRAM,
-)
+from pipeline.dialects.symbols import LANE, PROGRAM
 from pipeline.proofs import terms
 from pipeline.proofs.ledger import Ledger, UnmodelledError
 from pipeline.proofs.machine import Machine

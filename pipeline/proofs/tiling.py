@@ -11,11 +11,7 @@ from dataclasses import dataclass
 
 from pipeline import ir
 from pipeline.dialects.lanes import CROSS_LANE
-from pipeline.dialects.symbols import (
-    ARGUMENT,
-    LANE,
-    PART,
-)
+from pipeline.dialects.symbols import ARGUMENT, LANE, PART
 from pipeline.proofs import terms
 from pipeline.proofs.ledger import Ledger, Obligation, UnmodelledError
 from pipeline.proofs.reading import EFFECTS, Reading

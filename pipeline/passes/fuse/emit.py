@@ -6,26 +6,9 @@ from typing import Any
 from pipeline import ir
 from pipeline.dialects import kern
 from pipeline.dialects.base import is_float
-from pipeline.dialects.symbols import (
-    AXIS,
-    PART,
-)
+from pipeline.dialects.symbols import AXIS, PART
+from pipeline.passes.fuse import steps
 from pipeline.passes.fuse.kernels import SIZE, Call, Instruction, Kernel
-from pipeline.passes.fuse.steps import (
-    Assert,
-    Combine,
-    Constant,
-    Guard,
-    Indirect,
-    Load,
-    Pointwise,
-    Position,
-    Reduce,
-    Result,
-    Scalar,
-    Scan,
-    Store,
-)
 from pipeline.scalar_code import scalars
 from pipeline.scalar_code.combiners import across_lanes
 from pipeline.scalar_code.indexing import build_guard, build_index, compare, conjunction
@@ -66,17 +49,17 @@ class KernelTable:
 def _row_lengths(kernel: Kernel) -> list[int]:
     """The size arguments of the innermost axis, if it is reduced whole: they decide its tiles."""
     inner = len(kernel.sizes) - 1
-    reduced = (op.axes for op, *_ in kernel.body if isinstance(op, Reduce))
+    reduced = (op.axes for op, *_ in kernel.body if isinstance(op, steps.Reduce))
     whole = any(AXIS(inner) in axes - kernel.split for axes in reduced)
     return SIZE.numbers(kernel.sizes[inner].symbols) if whole else []
 
 
 def _label(kernel: Kernel) -> str:
     """The PyTorch ops behind the kernel's work, reductions first."""
-    ranks = {Reduce: 0, Scan: 0, Indirect: 1, Guard: 1, Pointwise: 2}
-    steps = [(op, at) for (op, *_), at in zip(kernel.body, kernel.locations) if type(op) in ranks]
-    steps.sort(key=lambda step: ranks[type(step[0])] + (step[0] == Pointwise("cast")))
-    work = [location for _, location in steps]
+    ranks = {steps.Reduce: 0, steps.Scan: 0, steps.Indirect: 1, steps.Guard: 1, steps.Pointwise: 2}
+    ranked = [(op, at) for (op, *_), at in zip(kernel.body, kernel.locations) if type(op) in ranks]
+    ranked.sort(key=lambda step: ranks[type(step[0])] + (step[0] == steps.Pointwise("cast")))
+    work = [location for _, location in ranked]
     labels = (
         re.sub(r"[^A-Za-z0-9]+", "_", ir.source_of(location)[0]).strip("_") for location in work
     )
@@ -120,39 +103,39 @@ class _Emitter:
         build, dtype, args = self.build, step.dtype, [self.values[at] for at in step.args]
         mask = [] if step.mask is None else [self.values[step.mask]]
         match op := step.op:
-            case Constant(text):
+            case steps.Constant(text):
                 return scalars.constant(build, (float if is_float(dtype) else int)(text), dtype)
-            case Scalar():
+            case steps.Scalar():
                 return self.numbers[step.argument]
-            case Position(value):
+            case steps.Position(value):
                 return build.value("arith.index_cast", [self.index(value)], "i64")
-            case Pointwise(fn):
+            case steps.Pointwise(fn):
                 source = self.kernel.body[step.args[-1]].dtype
                 return scalars.pointwise(build, fn, args, source, dtype)
-            case Guard(margins):
+            case steps.Guard(margins):
                 own = [build_guard(build, margin, self.symbols) for margin in margins]
                 return conjunction(build, [*mask, *own])
-            case Load(_, address):
+            case steps.Load(_, address):
                 access = self.pointers[step.argument], self.index(address), conjunction(build, mask)
                 loaded = build.value("kern.load", access, scalars.memory_type(dtype))
                 return scalars.from_memory(build, loaded, dtype)
-            case Store(_, address, axes, kind):
+            case steps.Store(_, address, axes, kind):
                 offset, stored = self.index(address), scalars.to_memory(build, args[0], dtype)
                 operands = [self.pointers[step.argument], offset, conjunction(build, mask), stored]
                 build.op("kern.store", operands, [], {"kind": kind, "axes": AXIS.numbers(axes)})
-            case Indirect():
+            case steps.Indirect():
                 self.symbols[op.name] = self._checked(op, args[0], mask)
-            case Assert(text):
+            case steps.Assert(text):
                 build.op("kern.assert", [*args, conjunction(build, mask)], [], {"message": text})
-            case Combine(kind, axes):
-                name = "reduce" if isinstance(op, Reduce) else "scan"
+            case steps.Combine(kind, axes):
+                name = "reduce" if isinstance(op, steps.Reduce) else "scan"
                 return across_lanes(build, kind, args, AXIS.numbers(axes), name)
-            case Result(number):
+            case steps.Result(number):
                 return args[0][number]
             case _:
                 raise AssertionError(f"{op} has no place in a kernel")
 
-    def _checked(self, op: Indirect, value: ir.Value, mask: list[ir.Value]) -> ir.Value:
+    def _checked(self, op: steps.Indirect, value: ir.Value, mask: list[ir.Value]) -> ir.Value:
         build, limit = self.build, self.index(op.limit)
         end = build.value("arith.index_cast", [limit], "i64")
         if op.policy == "wrap":

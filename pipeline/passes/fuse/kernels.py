@@ -6,24 +6,10 @@ from math import prod
 from typing import NamedTuple
 
 from pipeline import ir, symbolic
-from pipeline.dialects.symbols import (
-    AXIS,
-    PART,
-    Kind,
-)
+from pipeline.dialects.symbols import AXIS, PART, Kind
+from pipeline.passes.fuse import steps
 from pipeline.passes.fuse.nest import Nest
-from pipeline.passes.fuse.steps import (
-    Axes,
-    Combine,
-    Indirect,
-    Load,
-    Op,
-    Pointwise,
-    Reduce,
-    Scalar,
-    Step,
-    Store,
-)
+from pipeline.passes.fuse.steps import Axes, Step
 from pipeline.symbolic import Atom, Expr
 
 SIZE, INDIRECT = Kind("n", "size"), Kind("y", "index")
@@ -32,7 +18,7 @@ SIZE, INDIRECT = Kind("n", "size"), Kind("y", "index")
 class Instruction(NamedTuple):
     """A step whose inputs are positions in the body, with symbols of the kinds above or `AXIS`."""
 
-    op: Op
+    op: steps.Op
     dtype: str
     args: tuple[int, ...]
     mask: int | None
@@ -67,12 +53,12 @@ def count_flops(kernel: Kernel, sizes: list[int]) -> int:
         names = set().union(*(varies[at] for at in (*args, mask) if at is not None))
         for name in (name for e in op.exprs for name in e.symbols):
             names |= indices.get(name, {name})
-        names |= op.axes if isinstance(op, Combine) else set()
-        if isinstance(op, Pointwise | Combine) and op != Pointwise("cast"):
+        names |= op.axes if isinstance(op, steps.Combine) else set()
+        if isinstance(op, steps.Pointwise | steps.Combine) and op != steps.Pointwise("cast"):
             total += prod(sizes[axis] for axis in AXIS.numbers(names))
-        if isinstance(op, Indirect):
+        if isinstance(op, steps.Indirect):
             indices[op.name] = names
-        varies.append(names - op.axes if isinstance(op, Reduce) else names)
+        varies.append(names - op.axes if isinstance(op, steps.Reduce) else names)
     return total
 
 
@@ -81,9 +67,9 @@ def order_axes(nest: Nest, accesses: list[tuple[Expr, float]]) -> None:
     bounds = nest.symbols.bounds
 
     def stride(address: Expr, axis: str) -> float:
-        steps = max(1, min(nest.points([axis]) - 1, 8))
-        moved = address.substitute({axis: symbolic.expr(steps)})
-        return abs(bounds.hint(moved) - bounds.hint(address)) / steps
+        reach = max(1, min(nest.points([axis]) - 1, 8))
+        moved = address.substitute({axis: symbolic.expr(reach)})
+        return abs(bounds.hint(moved) - bounds.hint(address)) / reach
 
     strides = [({a: stride(e, a) for a in nest.axes if a in e.symbols}, w) for e, w in accesses]
 
@@ -93,7 +79,7 @@ def order_axes(nest: Nest, accesses: list[tuple[Expr, float]]) -> None:
     nest.axes.sort(key=cmp_to_key(outer_first))  # type: ignore[arg-type]
 
 
-def flatten_axes(nest: Nest, steps: list[Step]) -> None:
+def flatten_axes(nest: Nest, body: list[Step]) -> None:
     """Joins each two neighbouring axes that every step treats as one."""
     sizes, scanned = nest.symbols.sizes, nest.scanned()
     at = len(nest.axes) - 1
@@ -101,16 +87,16 @@ def flatten_axes(nest: Nest, steps: list[Step]) -> None:
         outer, inner = nest.axes[at - 1 : at + 1]
         whole = symbolic.symbol(outer) * sizes[inner] + symbolic.symbol(inner)
         joint = {outer: symbolic.expr(0), inner: whole}
-        sets = (step.op.axes for step in steps if isinstance(step.op, Combine | Store))
+        sets = (step.op.axes for step in body if isinstance(step.op, steps.Combine | steps.Store))
         if (
             not scanned & {outer, inner}
             and all((outer in axes) == (inner in axes) for axes in sets)
-            and all(e.substitute(joint) == e for step in steps for e in step.op.exprs)
+            and all(e.substitute(joint) == e for step in body for e in step.op.exprs)
         ):
             axis = nest.symbols.new(sizes[outer] * sizes[inner])
             values = {outer: symbolic.expr(0), inner: symbolic.symbol(axis)}
             new_axes = partial(nest.symbols.substituted, values=values)
-            for step in steps:
+            for step in body:
                 step.rewrite(partial(Expr.substitute, values=values), new_axes)
             nest.split = new_axes(nest.split)
             nest.axes[at - 1 : at + 1] = [axis]
@@ -163,37 +149,37 @@ class _Sizes:
         return total
 
 
-def describe_call(nest: Nest, steps: list[Step], parts: int, backwards: bool) -> Call:
-    """Consumes `steps`, which hold no fetch and no definition."""
-    indirect = [step.op.name for step in steps if isinstance(step.op, Indirect)]
+def describe_call(nest: Nest, body: list[Step], parts: int, backwards: bool) -> Call:
+    """Consumes `body`, which hold no fetch and no definition."""
+    indirect = [step.op.name for step in body if isinstance(step.op, steps.Indirect)]
     local = {axis: AXIS(at) for at, axis in enumerate(nest.axes)} | {PART: PART}
     local |= {name: INDIRECT(at) for at, name in enumerate(indirect)}
     extents = [nest.symbols.sizes[axis] for axis in nest.axes]
-    sizes = _Sizes(local, extents + [e for step in steps for e in step.op.exprs])
+    sizes = _Sizes(local, extents + [e for step in body for e in step.op.exprs])
 
     def renamed(axes: Axes) -> Axes:
         return frozenset(local[axis] for axis in axes)
 
     pointers: dict[tuple[ir.Value, str], int] = {}
     numbers: dict[tuple[str, str], int] = {}
-    body: list[Instruction] = []
+    instructions: list[Instruction] = []
     known: dict[Instruction, int] = {}
     positions: dict[Step | None, int] = {}
     locations = []
-    for step in steps:
+    for step in body:
         step.rewrite(sizes.rename, renamed)
         op, argument = step.op, 0
-        if isinstance(op, Load | Store):
+        if isinstance(op, steps.Load | steps.Store):
             argument = pointers.setdefault((op.place.root, step.dtype), len(pointers))
-        elif isinstance(op, Scalar):
+        elif isinstance(op, steps.Scalar):
             argument = numbers.setdefault((op.name, step.dtype), len(numbers))
-        elif isinstance(op, Indirect):
+        elif isinstance(op, steps.Indirect):
             op = replace(op, name=local[op.name])
         args = tuple(positions[arg] for arg in step.args)
         new = Instruction(op, step.dtype, args, positions.get(step.mask), argument)
-        if new not in known or isinstance(op, Store):
-            known[new] = len(body)
-            body.append(new)
+        if new not in known or isinstance(op, steps.Store):
+            known[new] = len(instructions)
+            instructions.append(new)
             locations.append(step.location)
         positions[step] = known[new]
     kernel = Kernel(
@@ -202,7 +188,7 @@ def describe_call(nest: Nest, steps: list[Step], parts: int, backwards: bool) ->
         tuple(map(sizes.rename, extents)),
         renamed(nest.split),
         parts,
-        tuple(body),
+        tuple(instructions),
         backwards,
         locations,
     )

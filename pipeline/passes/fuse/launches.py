@@ -5,26 +5,15 @@ from collections.abc import Iterator
 from pipeline import ir, symbolic
 from pipeline.dialects import host
 from pipeline.dialects.base import ELEMENT_BYTES
-from pipeline.dialects.symbols import (
-    PART,
-)
+from pipeline.dialects.symbols import PART
+from pipeline.passes.fuse import steps
 from pipeline.passes.fuse.dag import Vertex
 from pipeline.passes.fuse.emit import KernelTable
 from pipeline.passes.fuse.kernels import count_flops, describe_call, flatten_axes, order_axes
 from pipeline.passes.fuse.nest import Nest
 from pipeline.passes.fuse.program import Def, Memory, Place, Program
 from pipeline.passes.fuse.splitting import count_parts
-from pipeline.passes.fuse.steps import (
-    Combine,
-    Define,
-    Fetch,
-    Index,
-    Load,
-    Pointwise,
-    Step,
-    Store,
-    needed,
-)
+from pipeline.passes.fuse.steps import Index, Step
 from pipeline.symbolic import Expr
 from pipeline.targets.target import Target
 
@@ -60,7 +49,7 @@ class _Rewriter:
         self.names: dict[Nest, str] = {}
         self.counts: dict[str, Expr] = {}
         self.cached: dict[ir.Value, bool] = {}  # the buffers last touched, and if backwards
-        devices = (store.place.buffer.device for nest in nests for store in nest.ops(Store))
+        devices = (store.place.buffer.device for nest in nests for store in nest.ops(steps.Store))
         self.device = next(devices, ir.get(program.function, "device", ""))
         self.shared = {
             key
@@ -100,34 +89,34 @@ class _Rewriter:
         order_axes(
             nest, [(a.address, nest.bytes(a) * (1.01 if a.writes else 1)) for a in in_memory]
         )
-        steps = _stores_last(needed(self._resolve_anchors(nest)))
-        if not steps:
+        body = _stores_last(steps.needed(self._resolve_anchors(nest)))
+        if not body:
             return
-        if not any(isinstance(step.op, Load | Store) for step in steps):
-            steps.append(self._any_load(nest, steps[-1].location))
-        traffic = self._traffic(nest, steps)
-        backwards = self._runs_backwards(nest, steps)
-        flatten_axes(nest, steps)
-        call = describe_call(nest, steps, parts, backwards)
+        if not any(isinstance(step.op, steps.Load | steps.Store) for step in body):
+            body.append(self._any_load(nest, body[-1].location))
+        traffic = self._traffic(nest, body)
+        backwards = self._runs_backwards(nest, body)
+        flatten_axes(nest, body)
+        call = describe_call(nest, body, parts, backwards)
         flops = count_flops(call.kernel, [nest.points([axis]) for axis in nest.axes])
         name = self.table.name(call, nest.symbols.bounds, flops, traffic)
         self.names[nest] = name
         self.need(call.buffers)
         # A store has the line of the op that wants the result, so the last computation's is used.
-        work = [step for step in steps if isinstance(step.op, Pointwise | Combine)]
-        self.build.location = (work or steps)[-1].location
+        work = [step for step in body if isinstance(step.op, steps.Pointwise | steps.Combine)]
+        self.build.location = (work or body)[-1].location
         attributes = {"kernel": name, "scalars": symbolic.join(call.scalars)}
         self.moved.add(self.build.op("host.launch", call.buffers, [], attributes))
 
     def _any_load(self, nest: Nest, location: ir.Location) -> Step:
         """A launch takes its device from a buffer, so one that only asserts loads an unused one."""
         place = self._allocate(Def("result", 0, location, (), "i32"), (), nest)
-        return Step(Load(place, symbolic.expr(0)), "i32", location)
+        return Step(steps.Load(place, symbolic.expr(0)), "i32", location)
 
-    def _runs_backwards(self, nest: Nest, steps: list[Step]) -> bool:
+    def _runs_backwards(self, nest: Nest, body: list[Step]) -> bool:
         """Data too large for L2 is best read from the end that was touched last."""
         large = [
-            op.place.root for op, size in _sized(nest, steps) if size > self.target.l2_bytes // 4
+            op.place.root for op, size in _sized(nest, body) if size > self.target.l2_bytes // 4
         ]
         backwards = any(self.cached.get(root) is False for root in large)
         self.cached = dict.fromkeys(large, backwards) or self.cached
@@ -136,22 +125,24 @@ class _Rewriter:
     def _fetch_from_memory(self, nest: Nest) -> None:
         """Turns each fetch of another kernel's anchor into a load."""
         for step in nest.steps():
-            if isinstance(step.op, Fetch) and (place := self.places.get(step.op.anchor)):
-                step.op = Load(place, nest.symbols.bounds.simplify(place.address(step.op.index)))
+            if isinstance(step.op, steps.Fetch) and (place := self.places.get(step.op.anchor)):
+                step.op = steps.Load(
+                    place, nest.symbols.bounds.simplify(place.address(step.op.index))
+                )
         del nest.accesses
 
     def _resolve_anchors(self, nest: Nest) -> list[Step]:
         """The steps, with anchors passed in registers, and stored if another kernel needs them."""
         values: dict[Def, Step] = {}
         alias: dict[Step, Step] = {}
-        steps, orders = [], {node.order for node in nest.nodes}
+        body, orders = [], {node.order for node in nest.nodes}
         for step in nest.steps():
             step.args = tuple(alias.get(arg, arg) for arg in step.args)
             step.mask = step.mask and alias.get(step.mask, step.mask)
-            if isinstance(step.op, Fetch):
+            if isinstance(step.op, steps.Fetch):
                 alias[step] = values[step.op.anchor]
-            elif not isinstance(step.op, Define):
-                steps.append(step)
+            elif not isinstance(step.op, steps.Define):
+                body.append(step)
             else:
                 anchor, index = step.op.anchor, step.op.index
                 values[anchor] = step.args[0]
@@ -160,9 +151,9 @@ class _Rewriter:
                 elif anchor in self.shared:
                     place = self.places[anchor] = self._allocate(anchor, index, nest)
                     address = nest.symbols.bounds.simplify(place.address(index))
-                    store = Store(place, address, nest.symbols.axes_in(index))
-                    steps.append(Step(store, step.dtype, step.location, step.args))
-        return steps
+                    store = steps.Store(place, address, nest.symbols.axes_in(index))
+                    body.append(Step(store, step.dtype, step.location, step.args))
+        return body
 
     def _allocate(self, anchor: Def, index: Index, nest: Nest) -> Place:
         """A temporary whose dimensions lie in the order of the kernel's axes."""
@@ -180,10 +171,10 @@ class _Rewriter:
         self.moved.add(op)
         return Place(Memory(fresh=True), op.result, buffer, symbolic.expr(0))
 
-    def _traffic(self, nest: Nest, steps: list[Step]) -> int:
+    def _traffic(self, nest: Nest, body: list[Step]) -> int:
         """The bytes moved, counting no buffer more than once in each direction."""
         moved: dict[tuple[type, ir.Value], dict[Expr, int]] = {}
-        for op, size in _sized(nest, steps):
+        for op, size in _sized(nest, body):
             moved.setdefault((type(op), op.place.root), {})[op.address] = size
         total = 0
         for (_, root), sizes in moved.items():
@@ -193,13 +184,13 @@ class _Rewriter:
         return total
 
 
-def _sized(nest: Nest, steps: list[Step]) -> Iterator[tuple[Load | Store, int]]:
+def _sized(nest: Nest, body: list[Step]) -> Iterator[tuple[steps.Load | steps.Store, int]]:
     """Each access to memory, with its bytes."""
-    for step in steps:
-        if isinstance(step.op, Load | Store):
+    for step in body:
+        if isinstance(step.op, steps.Load | steps.Store):
             yield step.op, nest.elements(step.op.address) * ELEMENT_BYTES[step.dtype]
 
 
-def _stores_last(steps: list[Step]) -> list[Step]:
-    position = {step: at for at, step in enumerate(steps)}
-    return sorted(steps, key=lambda s: position[s.args[0]] if isinstance(s.op, Store) else -1)
+def _stores_last(body: list[Step]) -> list[Step]:
+    position = {step: at for at, step in enumerate(body)}
+    return sorted(body, key=lambda s: position[s.args[0]] if isinstance(s.op, steps.Store) else -1)

@@ -4,13 +4,7 @@ from collections.abc import Iterator
 
 from pipeline import cost, symbolic
 from pipeline.passes.fuse.nest import Access, Nest, Touched, split_axis
-from pipeline.passes.fuse.steps import (
-    Axes,
-    Combine,
-    Define,
-    Load,
-    Store,
-)
+from pipeline.passes.fuse.steps import Axes, Combine, Define, Load, Store
 from pipeline.symbolic import Expr
 from pipeline.targets.target import Target
 

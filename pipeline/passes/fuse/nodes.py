@@ -5,26 +5,14 @@ from typing import Any
 
 from pipeline import symbolic
 from pipeline.dialects import host
-from pipeline.dialects.symbols import (
-    PART,
-)
+from pipeline.dialects.symbols import PART
+from pipeline.passes.fuse import steps
 from pipeline.passes.fuse.dag import Dag, Vertex
 from pipeline.passes.fuse.evaluator import Evaluator, Symbols, broadcast, message
 from pipeline.passes.fuse.nest import Nest, Node
 from pipeline.passes.fuse.program import EFFECTS, Anchored, Def, HostOp, Program
 from pipeline.passes.fuse.splitting import note_inner_dimensions, wants_split
-from pipeline.passes.fuse.steps import (
-    Assert,
-    Define,
-    Fetch,
-    Index,
-    Reduce,
-    Result,
-    Scalar,
-    Scan,
-    Store,
-    needed,
-)
+from pipeline.passes.fuse.steps import Index
 from pipeline.targets.target import Target
 
 
@@ -60,7 +48,7 @@ def _live_nests(program: Program, symbols: Symbols) -> dict[Def, Nest]:
     fetched: set[Def] = set()
     for op, nest in sorted(nests.items(), key=lambda item: -item[0].order):
         if op.kind in EFFECTS or not fetched.isdisjoint(op.results or [op]):
-            fetched.update(fetch.anchor for fetch in nest.ops(Fetch))
+            fetched.update(fetch.anchor for fetch in nest.ops(steps.Fetch))
         else:
             del nests[op]
     return nests
@@ -80,7 +68,7 @@ def _nest(op: Def, symbols: Symbols) -> Nest:
         _combine(body, op, op.operands, index, dims)
     elif op.kind == "assert":
         condition = body.operand(op.operands[0], index)
-        body.add(Assert(message(op.attributes["message"], op)), op, "", condition)
+        body.add(steps.Assert(message(op.attributes["message"], op)), op, "", condition)
     elif op.place and op.kind != "read":
         mask, kind, target = None, op.attributes.get("kind", "unique"), index
         if op.kind == "scatter":
@@ -89,10 +77,12 @@ def _nest(op: Def, symbols: Symbols) -> Nest:
             target = body.mapped(op, op.operands[2:], index, mask)
         value = body.operand(op.operands[0], index)
         address = symbols.bounds.simplify(op.place.address(target))
-        body.add(Store(op.place, address, frozenset(axes), kind), op, value.dtype, value, mask=mask)
+        body.add(
+            steps.Store(op.place, address, frozenset(axes), kind), op, value.dtype, value, mask=mask
+        )
     else:
-        body.add(Define(op, index), op, op.dtype, body.compute(op, index))
-    nest = Nest(symbols, axes, [Node(op.order, needed(body.steps), frozenset(axes))])
+        body.add(steps.Define(op, index), op, op.dtype, body.compute(op, index))
+    nest = Nest(symbols, axes, [Node(op.order, steps.needed(body.steps), frozenset(axes))])
     nest.refine()
     return nest
 
@@ -100,26 +90,32 @@ def _nest(op: Def, symbols: Symbols) -> Nest:
 def _combine(body: Evaluator, op: Def, inputs: list[Def], index: Index, dims: list[int]) -> None:
     states = [body.operand(operand, index) for operand in inputs]
     if axes := body.symbols.axes_in(index[dim] for dim in dims):
-        how = (Reduce if op.kind == "reduce" else Scan)(op.attributes["kind"], axes)
+        how = (steps.Reduce if op.kind == "reduce" else steps.Scan)(op.attributes["kind"], axes)
         combined = body.add(how, op, "", *states)
-        states = [body.add(Result(at), op, s.dtype, combined) for at, s in enumerate(states)]
+        states = [body.add(steps.Result(at), op, s.dtype, combined) for at, s in enumerate(states)]
     for result, state in zip(op.results, states):
-        body.add(Define(result, broadcast(index, result.shape)), op, result.dtype, state)
+        body.add(steps.Define(result, broadcast(index, result.shape)), op, result.dtype, state)
 
 
 def _split(nest: Nest, op: Def, target: Target) -> Nest:
     """Makes `nest` reduce each of its parts, and returns the nest that combines those."""
     count = f"parts_{op.order}"
     nest.symbols.bounds.declare(count, 1, None, hint=target.multiprocessors)
-    nest.counts, nest.nodes[0].partial, nest.split = [count], True, next(nest.ops(Reduce)).axes
+    nest.counts, nest.nodes[0].partial, nest.split = (
+        [count],
+        True,
+        next(nest.ops(steps.Reduce)).axes,
+    )
     shape = (symbolic.symbol(count), *op.results[0].shape)
     partials = {
         result: Def("result", op.order, op.location, shape, result.dtype, anchor=Anchored.COMBINED)
         for result in op.results
     }
     for step in nest.steps():
-        if isinstance(step.op, Define):
-            step.op = Define(partials[step.op.anchor], (symbolic.symbol(PART), *step.op.index))
+        if isinstance(step.op, steps.Define):
+            step.op = steps.Define(
+                partials[step.op.anchor], (symbolic.symbol(PART), *step.op.index)
+            )
     del nest.accesses
     axes, index = _axes(shape, nest.symbols)
     body = Evaluator(nest.symbols)
@@ -142,9 +138,9 @@ class _Dependences:
         names = set().union(*(nest.symbols.sizes[axis].symbols for axis in nest.axes))
         for step in nest.steps():
             names.update(*(e.symbols for e in step.op.exprs))
-            if isinstance(step.op, Scalar):
+            if isinstance(step.op, steps.Scalar):
                 names.add(step.op.name)
-            elif isinstance(step.op, Store):  # its buffer may be allocated just before
+            elif isinstance(step.op, steps.Store):  # its buffer may be allocated just before
                 names |= host.symbols_of(step.op.place.root)
         written = [key for key, group in nest.accesses.items() if any(a.writes for a in group)]
         self._add(nest, priority, [*nest.accesses, *sorted(names & self._writer.keys())], written)
