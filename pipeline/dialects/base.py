@@ -1,9 +1,9 @@
 """What the dialects share: element types, memory effects and the verifier's plumbing."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from pipeline import ir
+from pipeline.dialects.fields import Operands, Results
 from pipeline.ir import ext, mlir
 
 # Element types that kernels can hold, with their sizes in bytes.
@@ -18,32 +18,20 @@ ELEMENT_BYTES = {
     "f64": 8,
 }
 
-Operand = ext.Operand[Any]
-Operands = Sequence[ext.Operand[Any]]
-Result = ext.Result[Any]
-Results = Sequence[ext.Result[Any]]
-Region = ext.Region
-String = mlir.StringAttr
-Integer = mlir.IntegerAttr
-Array = mlir.ArrayAttr
-Pure = ext.Pure
-
 
 def is_float(dtype: str) -> bool:
     return dtype[0] in "fb"
 
 
-def _effect(kind: Any) -> type:
-    class Effect(mlir.MemoryEffectsOpInterface):
-        @staticmethod
-        def get_effects(op: ir.Op, effects: Any) -> None:
-            effects.append(kind)
-
-    return Effect
+Pure = ext.Pure
 
 
-# `cse` merges reads up to the next write. An op that declares no effect may do anything.
-Reads = _effect(mlir.MemoryEffect.Read)
+class Reads(mlir.MemoryEffectsOpInterface):
+    """`cse` merges reads up to the next write. An op that declares no effect may do anything."""
+
+    @staticmethod
+    def get_effects(op: ir.Op, effects: Any) -> None:
+        effects.append(mlir.MemoryEffect.Read)
 
 
 def require(condition: object, message: str) -> None:
@@ -51,17 +39,25 @@ def require(condition: object, message: str) -> None:
         raise ValueError(message)
 
 
-def checked(cls: Any) -> Any:
-    """Makes an op class's `check(op)`, which raises ValueError, a part of its verifier."""
+class CheckedDialect(ext.Dialect, name=""):
+    """A base for dialects. An op's method `check`, which raises ValueError, joins its verifier."""
 
+    @classmethod
+    def load(cls) -> None:
+        for op_class in cls.operations:
+            if hasattr(op_class, "check"):
+                _add_verifier(op_class)
+        super().load()
+
+
+def _add_verifier(cls: Any) -> None:
     # IRDL wants all values of a variadic field to have the type of the first, and cannot be told
     # otherwise. It runs between these two hooks, so the types are hidden from it meanwhile.
     is_variadic = any(field in (Operands, Results) for field in cls.__annotations__.values())
     hidden: list[list[tuple[ir.Value, ir.Type]]] = []  # a stack, as ops may nest
 
     def verify_invariants(view: Any) -> bool:
-        op = view.operation
-        hidden.append([(value, value.type) for value in (*op.operands, *op.results)])
+        hidden.append([(value, value.type) for value in (*view.operands, *view.results)])
         for value, _ in hidden[-1]:
             value.set_type(ir.type_("none"))
         return True
@@ -71,7 +67,7 @@ def checked(cls: Any) -> Any:
         for value, type in hidden.pop() if is_variadic else ():
             value.set_type(type)
         try:
-            cls.check(view.operation)
+            cls.check(view)
         except ValueError as failure:
             view.location.emit_error(f"'{cls.OPERATION_NAME}' op {failure}")
             return False
@@ -83,4 +79,3 @@ def checked(cls: Any) -> Any:
     if is_variadic:
         cls.verify_invariants = verify_invariants
     cls.verify_region_invariants = verify_region_invariants
-    return cls

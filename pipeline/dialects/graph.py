@@ -12,22 +12,8 @@ from typing import Any
 
 from pipeline import ir, symbolic
 from pipeline.dialects import host
-from pipeline.dialects.base import (
-    ELEMENT_BYTES,
-    Array,
-    Integer,
-    Operand,
-    Operands,
-    Pure,
-    Reads,
-    Result,
-    Results,
-    String,
-    checked,
-    is_float,
-    require,
-)
-from pipeline.ir import ext
+from pipeline.dialects.base import ELEMENT_BYTES, CheckedDialect, Pure, Reads, is_float, require
+from pipeline.dialects.fields import Array, Integer, Operand, Operands, Result, Results, String
 from pipeline.symbolic import Expr
 
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
@@ -75,7 +61,7 @@ SCATTERS = ("set", "sum", "prod", "max", "min")
 VOCABULARY = ("MATH", "POINTWISE", "REDUCTIONS", "SCANS", "SCATTERS")  # for the manual
 
 
-class Dialect(ext.Dialect, name="graph"):
+class Dialect(CheckedDialect, name="graph"):
     pass
 
 
@@ -157,51 +143,43 @@ def _check_states(op: ir.Op, kinds: dict[str, int]) -> tuple[Expr, ...]:
     return shape
 
 
-@checked
 class ConstantOp(Dialect.Operation, name="constant", traits=[Pure]):
     """A tensor filled with `value`, an i64 or f64 attribute rounded to the element type."""
 
     value: Any
     tensor: Result
 
-    @staticmethod
-    def check(op: ir.Op) -> None:
-        wanted = float if is_float(tensor_of(op.result).dtype) else int
-        require(
-            isinstance(ir.get(op, "value"), wanted), f"expects a value of kind {wanted.__name__}"
-        )
+    def check(self) -> None:
+        value = ir.get(self, "value")
+        wanted = float if is_float(tensor_of(self.result).dtype) else int
+        require(isinstance(value, wanted), f"expects a value of kind {wanted.__name__}")
 
 
-@checked
 class IotaOp(Dialect.Operation, name="iota", traits=[Pure]):
     """A tensor of i64 whose elements are the one expression of `map`."""
 
     map: String
     tensor: Result
 
-    @staticmethod
-    def check(op: ir.Op) -> None:
-        result = tensor_of(op.result)
+    def check(self) -> None:
+        result = tensor_of(self.result)
         require(result.dtype == "i64", "expects a result of type i64")
-        _check_map(op, 1, len(result.shape))
+        _check_map(self, 1, len(result.shape))
 
 
-@checked
 class ScalarOp(Dialect.Operation, name="scalar", traits=[Pure]):
     """The value of the host's `symbol` as a 0-d tensor, which becomes a kernel's argument."""
 
     symbol: String
     tensor: Result
 
-    @staticmethod
-    def check(op: ir.Op) -> None:
-        result = tensor_of(op.result)
-        require(ir.get(op, "symbol").isidentifier(), "expects the name of a symbol")
+    def check(self) -> None:
+        result = tensor_of(self.result)
+        require(ir.get(self, "symbol").isidentifier(), "expects the name of a symbol")
         require(not result.shape, "expects a 0-d result")
         require(result.dtype in ("i64", "f32", "f64"), "expects a result of type i64, f32 or f64")
 
 
-@checked
 class PointwiseOp(Dialect.Operation, name="pointwise", traits=[Pure]):
     """Applies `fn`, one of `POINTWISE`, to each element, and rounds to the result's type."""
 
@@ -209,9 +187,8 @@ class PointwiseOp(Dialect.Operation, name="pointwise", traits=[Pure]):
     fn: String
     tensor: Result
 
-    @staticmethod
-    def check(op: ir.Op) -> None:
-        fn, inputs, result = ir.get(op, "fn"), list(op.operands), tensor_of(op.result)
+    def check(self) -> None:
+        fn, inputs, result = ir.get(self, "fn"), list(self.operands), tensor_of(self.result)
         require(fn in POINTWISE, f"has the unknown function '{fn}'")
         require(len(inputs) == POINTWISE[fn], f"expects {POINTWISE[fn]} operands for '{fn}'")
         _check_broadcast(inputs, result.shape)
@@ -223,13 +200,12 @@ class PointwiseOp(Dialect.Operation, name="pointwise", traits=[Pure]):
             require(result.dtype == "i1", "expects a result of type i1")
         elif fn == "select":
             require(first == "i1", "expects a condition of type i1")
-            _check_same_dtype(*inputs[1:], op.result)
+            _check_same_dtype(*inputs[1:], self.result)
         elif fn != "cast":
-            _check_same_dtype(*inputs, op.result)
+            _check_same_dtype(*inputs, self.result)
             require(fn not in MATH or first in ("f32", "f64"), f"expects f32 or f64 for '{fn}'")
 
 
-@checked
 class ViewOp(Dialect.Operation, name="view", traits=[Pure]):
     """`result[d] = source[map(d)]`, which must be in bounds."""
 
@@ -237,13 +213,11 @@ class ViewOp(Dialect.Operation, name="view", traits=[Pure]):
     map: String
     tensor: Result
 
-    @staticmethod
-    def check(op: ir.Op) -> None:
-        _check_same_dtype(op.operands[0], op.result)
-        _check_map(op, len(tensor_of(op.operands[0]).shape), len(tensor_of(op.result).shape))
+    def check(self) -> None:
+        _check_same_dtype(self.operands[0], self.result)
+        _check_map(self, len(tensor_of(self.operands[0]).shape), len(tensor_of(self.result).shape))
 
 
-@checked
 class PadOp(Dialect.Operation, name="pad", traits=[Pure]):
     """`result[d] = source[map(d)]` where that is in bounds, and `fill[d]` elsewhere."""
 
@@ -252,14 +226,12 @@ class PadOp(Dialect.Operation, name="pad", traits=[Pure]):
     map: String
     tensor: Result
 
-    @staticmethod
-    def check(op: ir.Op) -> None:
-        ViewOp.check(op)
-        _check_same_dtype(op.operands[1], op.result)
-        _check_broadcast([op.operands[1]], tensor_of(op.result).shape)
+    def check(self) -> None:
+        ViewOp.check(self)
+        _check_same_dtype(self.operands[1], self.result)
+        _check_broadcast([self.operands[1]], tensor_of(self.result).shape)
 
 
-@checked
 class CatOp(Dialect.Operation, name="cat", traits=[Pure]):
     """Joins the pieces along `dim`."""
 
@@ -267,19 +239,17 @@ class CatOp(Dialect.Operation, name="cat", traits=[Pure]):
     dim: Integer
     tensor: Result
 
-    @staticmethod
-    def check(op: ir.Op) -> None:
-        dim, shape = ir.get(op, "dim"), tensor_of(op.result).shape
+    def check(self) -> None:
+        dim, shape = ir.get(self, "dim"), tensor_of(self.result).shape
         require(0 <= dim < len(shape), f"cannot join along dimension {dim}")
-        require(len(op.operands), "expects at least one piece")
-        _check_same_dtype(*op.operands, op.result)
-        shapes = [tensor_of(piece).shape for piece in op.operands]
+        require(len(self.operands), "expects at least one piece")
+        _check_same_dtype(*self.operands, self.result)
+        shapes = [tensor_of(piece).shape for piece in self.operands]
         others = {(len(s), s[:dim] + s[dim + 1 :]) for s in (*shapes, shape)}
         require(len(others) == 1, "expects pieces that agree in every other dimension")
         require(sum(s[dim] for s in shapes) == shape[dim], "expects pieces that fill the result")
 
 
-@checked
 class GatherOp(Dialect.Operation, name="gather", traits=[Pure]):
     """`result[d] = source[map(d, i)]`. The source comes first, then the indices.
 
@@ -294,17 +264,15 @@ class GatherOp(Dialect.Operation, name="gather", traits=[Pure]):
     policy: String
     tensor: Result
 
-    @staticmethod
-    def check(op: ir.Op) -> None:
-        require(len(op.operands) > 1, "expects a source and at least one index")
-        source, *indices = op.operands
-        shape = tensor_of(op.result).shape
-        _check_same_dtype(source, op.result)
-        _check_map(op, len(tensor_of(source).shape), len(shape), len(indices))
-        _check_indices(op, indices, shape)
+    def check(self) -> None:
+        require(len(self.operands) > 1, "expects a source and at least one index")
+        source, *indices = self.operands
+        shape = tensor_of(self.result).shape
+        _check_same_dtype(source, self.result)
+        _check_map(self, len(tensor_of(source).shape), len(shape), len(indices))
+        _check_indices(self, indices, shape)
 
 
-@checked
 class ReduceOp(Dialect.Operation, name="reduce", traits=[Pure]):
     """Combines along `dims` by `kind`, one of `REDUCTIONS`. Those dimensions stay, with size 1."""
 
@@ -313,17 +281,15 @@ class ReduceOp(Dialect.Operation, name="reduce", traits=[Pure]):
     dims: Array
     reduced: Results
 
-    @staticmethod
-    def check(op: ir.Op) -> None:
-        shape, dims = _check_states(op, REDUCTIONS), ir.get(op, "dims")
+    def check(self) -> None:
+        shape, dims = _check_states(self, REDUCTIONS), ir.get(self, "dims")
         valid = [dim for dim in range(len(shape)) if dim in dims]
         require(dims and list(dims) == valid, "expects distinct dimensions in rising order")
         kept = [1 if dim in dims else size for dim, size in enumerate(shape)]
-        fits = all(list(tensor_of(result).shape) == kept for result in op.results)
+        fits = all(list(tensor_of(result).shape) == kept for result in self.results)
         require(fits, f"expects results of shape {kept}")
 
 
-@checked
 class ScanOp(Dialect.Operation, name="scan", traits=[Pure]):
     """The inclusive running combination along `dim` by `kind`, one of `SCANS`."""
 
@@ -332,42 +298,36 @@ class ScanOp(Dialect.Operation, name="scan", traits=[Pure]):
     dim: Integer
     scanned: Results
 
-    @staticmethod
-    def check(op: ir.Op) -> None:
-        shape, dim = _check_states(op, SCANS), ir.get(op, "dim")
+    def check(self) -> None:
+        shape, dim = _check_states(self, SCANS), ir.get(self, "dim")
         require(0 <= dim < len(shape), f"cannot scan along dimension {dim}")
-        require(all(tensor_of(r).shape == shape for r in op.results), "cannot change the shape")
+        require(all(tensor_of(r).shape == shape for r in self.results), "cannot change the shape")
 
 
-@checked
 class ReadOp(Dialect.Operation, name="read", traits=[Reads]):
     """What a buffer holds at this point of the program."""
 
     buffer: Operand
     tensor: Result
 
-    @staticmethod
-    def check(op: ir.Op) -> None:
-        buffer = host.buffer_of(op.operands[0])
+    def check(self) -> None:
+        buffer = host.buffer_of(self.operands[0])
         wanted = Tensor(buffer.shape, buffer.dtype)
-        require(tensor_of(op.result) == wanted, f"expects a result of type {wanted}")
+        require(tensor_of(self.result) == wanted, f"expects a result of type {wanted}")
 
 
-@checked
 class WriteOp(Dialect.Operation, name="write"):
     """Overwrites a buffer with a tensor."""
 
     buffer: Operand
     tensor: Operand
 
-    @staticmethod
-    def check(op: ir.Op) -> None:
-        buffer = host.buffer_of(op.operands[0])
-        _check_broadcast([op.operands[1]], buffer.shape)
-        require(tensor_of(op.operands[1]).dtype == buffer.dtype, f"expects {buffer.dtype} elements")
+    def check(self) -> None:
+        buffer, values = host.buffer_of(self.operands[0]), self.operands[1]
+        _check_broadcast([values], buffer.shape)
+        require(tensor_of(values).dtype == buffer.dtype, f"expects {buffer.dtype} elements")
 
 
-@checked
 class ScatterOp(Dialect.Operation, name="scatter"):
     """Combines `values[d]` into `buffer[map(d, i)]` by `kind`, one of `SCATTERS`, where `mask[d]`.
 
@@ -381,26 +341,23 @@ class ScatterOp(Dialect.Operation, name="scatter"):
     limits: String
     policy: String
 
-    @staticmethod
-    def check(op: ir.Op) -> None:
-        require(len(op.operands) >= 3, "expects a buffer, values and a mask")
-        target, values, mask, *indices = op.operands
-        buffer, source, kind = host.buffer_of(target), tensor_of(values), ir.get(op, "kind")
+    def check(self) -> None:
+        require(len(self.operands) >= 3, "expects a buffer, values and a mask")
+        target, values, mask, *indices = self.operands
+        buffer, source, kind = host.buffer_of(target), tensor_of(values), ir.get(self, "kind")
         require(kind in SCATTERS, f"has the unknown kind '{kind}'")
         require(source.dtype == buffer.dtype, f"expects {buffer.dtype} elements")
         require(tensor_of(mask).dtype == "i1", "expects a mask of type i1")
         _check_broadcast([mask], source.shape)
-        _check_map(op, len(buffer.shape), len(source.shape), len(indices))
-        _check_indices(op, indices, source.shape)
+        _check_map(self, len(buffer.shape), len(source.shape), len(indices))
+        _check_indices(self, indices, source.shape)
 
 
-@checked
 class AssertOp(Dialect.Operation, name="assert"):
     """Stops the program with `message`, and this op's source line, if an element is false."""
 
     condition: Operand
     message: String
 
-    @staticmethod
-    def check(op: ir.Op) -> None:
-        require(tensor_of(op.operands[0]).dtype == "i1", "expects a condition of type i1")
+    def check(self) -> None:
+        require(tensor_of(self.operands[0]).dtype == "i1", "expects a condition of type i1")

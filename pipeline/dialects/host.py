@@ -11,22 +11,12 @@ from functools import lru_cache
 from typing import Any
 
 from pipeline import ir, symbolic
-from pipeline.dialects.base import (
-    Array,
-    Operand,
-    Operands,
-    Pure,
-    Result,
-    Results,
-    String,
-    checked,
-    require,
-)
-from pipeline.ir import ext
+from pipeline.dialects.base import CheckedDialect, Pure, require
+from pipeline.dialects.fields import Array, Operand, Operands, Result, Results, String
 from pipeline.symbolic import Bounds, Expr
 
 
-class Dialect(ext.Dialect, name="host"):
+class Dialect(CheckedDialect, name="host"):
     pass
 
 
@@ -114,18 +104,15 @@ def declared_bounds(symbols: dict[str, dict[str, int]]) -> Bounds:
     return bounds
 
 
-@checked
 class AllocOp(Dialect.Operation, name="alloc"):
     """New, uninitialised memory, aligned to at least 16 bytes."""
 
     buffer: Result
 
-    @staticmethod
-    def check(op: ir.Op) -> None:
-        buffer_of(op.result)
+    def check(self) -> None:
+        buffer_of(self.result)
 
 
-@checked
 class ViewOp(Dialect.Operation, name="view", traits=[Pure]):
     """The memory of `source` in another layout or type, from `offset` elements after its start.
 
@@ -136,16 +123,14 @@ class ViewOp(Dialect.Operation, name="view", traits=[Pure]):
     offset: String
     view: Result
 
-    @staticmethod
-    def check(op: ir.Op) -> None:
-        symbolic.parse(ir.get(op, "offset"))
-        source, view = buffer_of(op.operands[0]), buffer_of(op.result)
+    def check(self) -> None:
+        symbolic.parse(ir.get(self, "offset"))
+        source, view = buffer_of(self.operands[0]), buffer_of(self.result)
         require(source.device == view.device, "cannot change the device")
-        parent = ir.definition(op.operands[0])
-        require(parent is None or parent.name != op.name, "expects a source that is no view")
+        parent = ir.definition(self.operands[0])
+        require(parent is None or parent.name != self.name, "expects a source that is no view")
 
 
-@checked
 class CallOp(Dialect.Operation, name="call"):
     """Has PyTorch run `target`: an overload such as "aten.mm.default", or a constant's name.
 
@@ -166,48 +151,42 @@ class CallOp(Dialect.Operation, name="call"):
     aliases: Array
     outputs: Results
 
-    @staticmethod
-    def check(op: ir.Op) -> None:
-        kind = ir.get(op, "kind")
+    def check(self) -> None:
+        kind = ir.get(self, "kind")
         require(kind in ("library", "fallback", "host"), f"has the unknown kind '{kind}'")
         try:
-            args, kwargs = json.loads(ir.get(op, "arguments"))
+            args, kwargs = json.loads(ir.get(self, "arguments"))
             require(isinstance(args, list) and isinstance(kwargs, dict), "")
         except (ValueError, TypeError):
             raise ValueError("expects its arguments as JSON: [args, kwargs]") from None
-        count, aliases = len(op.operands), ir.get(op, "aliases")
-        require(all(0 <= i < count for i in ir.get(op, "writes")), "writes an unknown operand")
-        require(len(aliases) == len(op.results), "expects one entry of 'aliases' for each result")
+        count, aliases = len(self.operands), ir.get(self, "aliases")
+        require(all(0 <= i < count for i in ir.get(self, "writes")), "writes an unknown operand")
+        require(len(aliases) == len(self.results), "expects one entry of 'aliases' for each result")
         require(all(-1 <= i < count for i in aliases), "aliases an unknown operand")
-        for value in op.results:
+        for value in self.results:
             contents(value)
 
 
-@checked
 class EvalOp(Dialect.Operation, name="eval"):
     """Computes a number from symbols, by a Python expression that may use `math` and `torch`."""
 
     code: String
     number: Result
 
-    @staticmethod
-    def check(op: ir.Op) -> None:
-        require(isinstance(contents(op.result), Expr), "expects a scalar result")
+    def check(self) -> None:
+        require(isinstance(contents(self.result), Expr), "expects a scalar result")
 
 
-@checked
 class ConstantOp(Dialect.Operation, name="constant", traits=[Pure]):
     """An object from the table of constants that accompanies the module; None for the key ""."""
 
     key: String
     constant: Result
 
-    @staticmethod
-    def check(op: ir.Op) -> None:
-        require(not isinstance(contents(op.result), Expr), "expects a buffer or an object")
+    def check(self) -> None:
+        require(not isinstance(contents(self.result), Expr), "expects a buffer or an object")
 
 
-@checked
 class LaunchOp(Dialect.Operation, name="launch"):
     """Runs the `kern.func` named `kernel` on the buffers' addresses, then the `scalars`."""
 
@@ -215,19 +194,16 @@ class LaunchOp(Dialect.Operation, name="launch"):
     kernel: String
     scalars: String
 
-    @staticmethod
-    def check(op: ir.Op) -> None:
-        symbolic.parse_list(ir.get(op, "scalars"))
-        devices = {buffer_of(value).device for value in op.operands}
+    def check(self) -> None:
+        symbolic.parse_list(ir.get(self, "scalars"))
+        devices = {buffer_of(value).device for value in self.operands}
         require(len(devices) == 1, "expects buffers on exactly one device")
 
 
-@checked
 class FreeOp(Dialect.Operation, name="free"):
     """Drops the program's references to values that no later op uses."""
 
     dead: Operands
 
-    @staticmethod
-    def check(op: ir.Op) -> None:
-        require(len(op.operands), "expects at least one value")
+    def check(self) -> None:
+        require(len(self.operands), "expects at least one value")

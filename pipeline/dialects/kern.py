@@ -11,20 +11,8 @@ from typing import Any
 
 from pipeline import ir, symbolic
 from pipeline.dialects import graph
-from pipeline.dialects.base import (
-    Array,
-    Integer,
-    Operand,
-    Operands,
-    Pure,
-    Reads,
-    Region,
-    Result,
-    Results,
-    String,
-    checked,
-    require,
-)
+from pipeline.dialects.base import CheckedDialect, Pure, Reads, require
+from pipeline.dialects.fields import Array, Integer, Operand, Operands, Result, Results, String
 from pipeline.dialects.symbols import ARGUMENT
 from pipeline.ir import ext, mlir
 from pipeline.symbolic import Expr
@@ -145,7 +133,7 @@ def _check_states(op: ir.Op, kinds: dict[str, int]) -> None:
     _check_axes(op)
 
 
-class Dialect(ext.Dialect, name="kern"):
+class Dialect(CheckedDialect, name="kern"):
     pass
 
 
@@ -155,7 +143,6 @@ class PointerType(Dialect.Type, name="ptr"):
     element: Any
 
 
-@checked
 class FuncOp(
     Dialect.Operation, name="func", traits=[mlir.IsIsolatedFromAboveTrait, mlir.NoTerminatorTrait]
 ):
@@ -170,24 +157,22 @@ class FuncOp(
 
     sym_name: String
     facts: Array
-    body: Region
+    body: ext.Region
 
-    @staticmethod
-    def check(op: ir.Op) -> None:
-        name = ir.get(op, "sym_name")
+    def check(self) -> None:
+        name = ir.get(self, "sym_name")
         require(name.isascii() and name.isidentifier(), "expects an ASCII identifier as its name")
-        require(len(op.regions[0].blocks) == 1, "expects one block")
-        facts, count = facts_of(op), len(ir.body(op).arguments)
+        require(len(self.regions[0].blocks) == 1, "expects one block")
+        facts, count = facts_of(self), len(ir.body(self).arguments)
         require(len(facts) == count, "expects facts for each argument")
         require(all(f.multiple > 0 for f in facts), "expects positive multiples")
-        if not is_tiled(op):
+        if not is_tiled(self):
             return
-        require("grid" in op.attributes and "warps" in op.attributes, "expects a grid and warps")
-        launch = launch_of(op)
+        has_launch = "grid" in self.attributes and "warps" in self.attributes
+        require(has_launch, "expects a grid and warps")
+        launch = launch_of(self)
         for width in (*launch.tile, launch.warps):
-            require(
-                width > 0 and width & (width - 1) == 0, f"expects a power of two, found {width}"
-            )
+            require(width > 0 and width.bit_count() == 1, f"expects a power of two, found {width}")
         for name, number in (("stages", launch.stages), ("registers", launch.registers)):
             is_count = number is None or (type(number) is int and number > 0)
             require(is_count, f"expects a positive integer as its {name}")
@@ -196,7 +181,6 @@ class FuncOp(
         require(all(n.symbols <= known for n in launch.grid), "expects a grid over its arguments")
 
 
-@checked
 class AxisOp(Dialect.Operation, name="axis"):
     """A position in `[0, size)` along an axis of an untiled kernel. Higher numbers are inner."""
 
@@ -204,12 +188,10 @@ class AxisOp(Dialect.Operation, name="axis"):
     number: Integer
     position: ext.Result[mlir.IndexType]
 
-    @staticmethod
-    def check(op: ir.Op) -> None:
-        require(not is_tiled(_kernel_around(op)), "expects an untiled kernel")
+    def check(self) -> None:
+        require(not is_tiled(_kernel_around(self)), "expects an untiled kernel")
 
 
-@checked
 class PartOp(Dialect.Operation, name="part"):
     """Splits the `axes` of an untiled kernel into `count` parts, and tells which one this is.
 
@@ -220,42 +202,36 @@ class PartOp(Dialect.Operation, name="part"):
     count: Integer
     part: ext.Result[mlir.IndexType]
 
-    @staticmethod
-    def check(op: ir.Op) -> None:
-        require(not is_tiled(_kernel_around(op)), "expects an untiled kernel")
-        require(ir.get(op, "count") > 0, "expects a positive count")
-        _check_axes(op)
+    def check(self) -> None:
+        require(not is_tiled(_kernel_around(self)), "expects an untiled kernel")
+        require(ir.get(self, "count") > 0, "expects a positive count")
+        _check_axes(self)
 
 
-@checked
 class ProgramIdOp(Dialect.Operation, name="program_id", traits=[Pure]):
     """This program's position along dimension `dim` of the grid."""
 
     dim: Integer
     position: Result
 
-    @staticmethod
-    def check(op: ir.Op) -> None:
-        grid = launch_of(_kernel_around(op)).grid
-        require(0 <= ir.get(op, "dim") < len(grid), "names a dimension that the grid lacks")
-        require(_is_integer(op.result), "expects an integer result")
+    def check(self) -> None:
+        grid = launch_of(_kernel_around(self)).grid
+        require(0 <= ir.get(self, "dim") < len(grid), "names a dimension that the grid lacks")
+        require(_is_integer(self.result), "expects an integer result")
 
 
-@checked
 class LaneOp(Dialect.Operation, name="lane", traits=[Pure]):
     """This lane's position along dimension `axis` of the tile."""
 
     axis: Integer
     position: Result
 
-    @staticmethod
-    def check(op: ir.Op) -> None:
-        tile = launch_of(_kernel_around(op)).tile
-        require(0 <= ir.get(op, "axis") < len(tile), "names a dimension that the tile lacks")
-        require(_is_integer(op.result), "expects an integer result")
+    def check(self) -> None:
+        tile = launch_of(_kernel_around(self)).tile
+        require(0 <= ir.get(self, "axis") < len(tile), "names a dimension that the tile lacks")
+        require(_is_integer(self.result), "expects an integer result")
 
 
-@checked
 class IndexOp(Dialect.Operation, name="index", traits=[Pure]):
     """An integer expression over its operands, `v0, v1, ...`. Divisors are positive."""
 
@@ -263,16 +239,14 @@ class IndexOp(Dialect.Operation, name="index", traits=[Pure]):
     expr: String
     index: Result
 
-    @staticmethod
-    def check(op: ir.Op) -> None:
-        require(all(ir.type_of(v) == "index" for v in op.operands), "expects index operands")
-        require(ir.type_of(op.result) == "index", "expects an index result")
-        known = {f"v{number}" for number in range(len(op.operands))}
-        unknown = sorted(symbolic.parse(ir.get(op, "expr")).symbols - known)
+    def check(self) -> None:
+        require(all(ir.type_of(v) == "index" for v in self.operands), "expects index operands")
+        require(ir.type_of(self.result) == "index", "expects an index result")
+        known = {f"v{number}" for number in range(len(self.operands))}
+        unknown = sorted(symbolic.parse(ir.get(self, "expr")).symbols - known)
         require(not unknown, f"has no operand for {unknown}")
 
 
-@checked
 class ClampOp(Dialect.Operation, name="clamp", traits=[Pure]):
     """Makes an index of an i64 from memory: the nearest in `[0, limit)`, for a positive limit."""
 
@@ -280,27 +254,23 @@ class ClampOp(Dialect.Operation, name="clamp", traits=[Pure]):
     limit: ext.Operand[mlir.IndexType]
     index: ext.Result[mlir.IndexType]
 
-    @staticmethod
-    def check(op: ir.Op) -> None:
-        limit = ir.constant_of(op.operands[1])
+    def check(self) -> None:
+        limit = ir.constant_of(self.operands[1])
         require(limit is None or limit > 0, "expects a positive limit")
 
 
-@checked
 class PickOp(Dialect.Operation, name="pick", traits=[Pure]):
     """Takes an index, then pointers of one type, and gives the pointer at that index."""
 
     inputs: Operands
     pointer: Result
 
-    @staticmethod
-    def check(op: ir.Op) -> None:
-        require(len(op.operands) > 1 and _is_integer(op.operands[0]), "expects an index first")
-        same = all(option.type == op.result.type for option in list(op.operands)[1:])
-        require(same and pointee(op.result), "expects pointers of its result's type")
+    def check(self) -> None:
+        require(len(self.operands) > 1 and _is_integer(self.operands[0]), "expects an index first")
+        same = all(option.type == self.result.type for option in list(self.operands)[1:])
+        require(same and pointee(self.result), "expects pointers of its result's type")
 
 
-@checked
 class AdvanceOp(Dialect.Operation, name="advance", traits=[Pure]):
     """The pointer `offset` elements further on. It may lie outside its buffer."""
 
@@ -308,15 +278,14 @@ class AdvanceOp(Dialect.Operation, name="advance", traits=[Pure]):
     offset: Operand
     advanced: Result
 
-    @staticmethod
-    def check(op: ir.Op) -> None:
-        pointer, offset = op.operands
-        require(is_tiled(_kernel_around(op)), "expects a tiled kernel")
-        require(pointee(pointer) and pointer.type == op.result.type, "expects pointers of one type")
+    def check(self) -> None:
+        pointer, offset = self.operands
+        require(is_tiled(_kernel_around(self)), "expects a tiled kernel")
+        same = pointer.type == self.result.type
+        require(same and pointee(pointer), "expects pointers of one type")
         require(_is_integer(offset), f"expects an integer offset, found {offset.type}")
 
 
-@checked
 class MathOp(Dialect.Operation, name="math", traits=[Pure]):
     """A scalar function that `arith` and `math` lack, or that they would fold inexactly.
 
@@ -328,15 +297,13 @@ class MathOp(Dialect.Operation, name="math", traits=[Pure]):
     fn: String
     output: Result
 
-    @staticmethod
-    def check(op: ir.Op) -> None:
-        fn = ir.get(op, "fn")
+    def check(self) -> None:
+        fn = ir.get(self, "fn")
         known = {**graph.MATH, "fast_div": 2, "mulhi": 2, "int_to_float": 1, "uint_to_float": 1}
         require(fn in known, f"has the unknown function '{fn}'")
-        require(len(op.operands) == known[fn], f"expects {known[fn]} operands for '{fn}'")
+        require(len(self.operands) == known[fn], f"expects {known[fn]} operands for '{fn}'")
 
 
-@checked
 class LoadOp(Dialect.Operation, name="load", traits=[Reads]):
     """`pointer[offset]` where `mask` holds. Elsewhere it touches no memory, and gives zero.
 
@@ -348,12 +315,10 @@ class LoadOp(Dialect.Operation, name="load", traits=[Reads]):
     mask: Operand
     value: Result
 
-    @staticmethod
-    def check(op: ir.Op) -> None:
-        _check_access(op, op.result)
+    def check(self) -> None:
+        _check_access(self, self.result)
 
 
-@checked
 class StoreOp(Dialect.Operation, name="store"):
     """Combines `value` into `pointer[offset]`, once for each point of `axes` where `mask` holds.
 
@@ -368,15 +333,13 @@ class StoreOp(Dialect.Operation, name="store"):
     kind: String
     axes: Array
 
-    @staticmethod
-    def check(op: ir.Op) -> None:
-        kind = ir.get(op, "kind")
+    def check(self) -> None:
+        kind = ir.get(self, "kind")
         require(kind in ("unique", *graph.SCATTERS), f"has the unknown kind '{kind}'")
-        _check_access(op, op.operands[3])
-        _check_axes(op)
+        _check_access(self, self.operands[3])
+        _check_axes(self)
 
 
-@checked
 class AssertOp(Dialect.Operation, name="assert"):
     """Stops the kernel with `message` if `mask` holds and `condition` does not."""
 
@@ -384,21 +347,17 @@ class AssertOp(Dialect.Operation, name="assert"):
     mask: ext.Operand[mlir.IntegerType[1]]
     message: String
 
-    @staticmethod
-    def check(op: ir.Op) -> None:
-        _kernel_around(op)
+    def check(self) -> None:
+        _kernel_around(self)
 
 
-@checked
 class BarrierOp(Dialect.Operation, name="barrier"):
     """Completes this program's earlier accesses, in all its threads, before any later one."""
 
-    @staticmethod
-    def check(op: ir.Op) -> None:
-        require(is_tiled(_kernel_around(op)), "expects a tiled kernel")
+    def check(self) -> None:
+        require(is_tiled(_kernel_around(self)), "expects a tiled kernel")
 
 
-@checked
 class ReduceOp(Dialect.Operation, name="reduce", traits=[Pure]):
     """Combines all points of `axes`, live or not, by `kind`, one of `graph.REDUCTIONS`.
 
@@ -410,12 +369,10 @@ class ReduceOp(Dialect.Operation, name="reduce", traits=[Pure]):
     axes: Array
     reduced: Results
 
-    @staticmethod
-    def check(op: ir.Op) -> None:
-        _check_states(op, graph.REDUCTIONS)
+    def check(self) -> None:
+        _check_states(self, graph.REDUCTIONS)
 
 
-@checked
 class ScanOp(Dialect.Operation, name="scan", traits=[Pure]):
     """The inclusive running combination along its one axis by `kind`, one of `graph.SCANS`."""
 
@@ -424,7 +381,6 @@ class ScanOp(Dialect.Operation, name="scan", traits=[Pure]):
     axes: Array
     scanned: Results
 
-    @staticmethod
-    def check(op: ir.Op) -> None:
-        _check_states(op, graph.SCANS)
-        require(len(ir.get(op, "axes")) == 1, "expects one axis")
+    def check(self) -> None:
+        _check_states(self, graph.SCANS)
+        require(len(ir.get(self, "axes")) == 1, "expects one axis")

@@ -6,18 +6,8 @@ Triton defines these ops, and parses their generic form. Operands that may be ab
 from typing import Any
 
 from pipeline import ir
-from pipeline.dialects.base import (
-    Integer,
-    Operand,
-    Operands,
-    Pure,
-    Region,
-    Result,
-    Results,
-    String,
-    checked,
-    require,
-)
+from pipeline.dialects.base import CheckedDialect, Pure, require
+from pipeline.dialects.fields import Integer, Operand, Operands, Result, Results, String
 from pipeline.ir import ext, mlir
 
 # Values of Triton's `RMWOp` enumeration.
@@ -58,7 +48,7 @@ def _check_combiner(op: ir.Op) -> None:
     require(count == 2 * len(op.operands), "expects a region with two arguments for each operand")
 
 
-class Dialect(ext.Dialect, name="tt"):
+class Dialect(CheckedDialect, name="tt"):
     pass
 
 
@@ -68,7 +58,6 @@ class PointerType(Dialect.Type, name="ptr"):
     element: Any
 
 
-@checked
 class FuncOp(Dialect.Operation, name="func", traits=[mlir.IsIsolatedFromAboveTrait]):
     """A kernel. `arg_attrs` claims each argument's `tt.divisibility`, a pointer's in bytes.
 
@@ -77,13 +66,12 @@ class FuncOp(Dialect.Operation, name="func", traits=[mlir.IsIsolatedFromAboveTra
 
     sym_name: String
     function_type: Any
-    body: Region
+    body: ext.Region
 
-    @staticmethod
-    def check(op: ir.Op) -> None:
-        name = ir.get(op, "sym_name")
+    def check(self) -> None:
+        name = ir.get(self, "sym_name")
         require(name.isascii() and name.isidentifier(), "expects an ASCII identifier as its name")
-        same = list(ir.get(op, "function_type").inputs) == list(ir.body(op).arguments.types)
+        same = list(ir.get(self, "function_type").inputs) == list(ir.body(self).arguments.types)
         require(same, "expects arguments of its function type")
 
 
@@ -91,16 +79,14 @@ class ReturnOp(Dialect.Operation, name="return", traits=[mlir.IsTerminatorTrait]
     """Ends a kernel."""
 
 
-@checked
 class GetProgramIdOp(Dialect.Operation, name="get_program_id", traits=[Pure]):
     """This program's position along `axis` of the grid."""
 
     axis: Integer
     position: ext.Result[mlir.IntegerType[32]]
 
-    @staticmethod
-    def check(op: ir.Op) -> None:
-        require(0 <= ir.get(op, "axis") < 3, "has an axis out of range")
+    def check(self) -> None:
+        require(0 <= ir.get(self, "axis") < 3, "has an axis out of range")
 
 
 class GetNumProgramsOp(Dialect.Operation, name="get_num_programs", traits=[Pure]):
@@ -117,7 +103,6 @@ class ReshapeOp(Dialect.Operation, name="reshape", traits=[Pure]):
     tensor: Result
 
 
-@checked
 class MakeRangeOp(Dialect.Operation, name="make_range", traits=[Pure]):
     """The integers in `[start, end)`, whose number is a power of two."""
 
@@ -125,27 +110,23 @@ class MakeRangeOp(Dialect.Operation, name="make_range", traits=[Pure]):
     end: Integer
     lanes: Result
 
-    @staticmethod
-    def check(op: ir.Op) -> None:
-        count = ir.get(op, "end") - ir.get(op, "start")
+    def check(self) -> None:
+        count = ir.get(self, "end") - ir.get(self, "start")
         require(count > 0 and count & (count - 1) == 0, f"expects a power of two, found {count}")
-        require(ir.type_of(op.result) == f"tensor<{count}xi32>", f"expects tensor<{count}xi32>")
+        require(ir.type_of(self.result) == f"tensor<{count}xi32>", f"expects tensor<{count}xi32>")
 
 
-@checked
 class SplatOp(Dialect.Operation, name="splat", traits=[Pure]):
     """A tensor filled with a scalar."""
 
     scalar: Operand
     tensor: Result
 
-    @staticmethod
-    def check(op: ir.Op) -> None:
-        fits = shape_of(op.result) and element_of(op.result) == ir.type_of(op.operands[0])
+    def check(self) -> None:
+        fits = shape_of(self.result) and element_of(self.result) == ir.type_of(self.operands[0])
         require(fits, "expects a scalar of the result's element type")
 
 
-@checked
 class ExpandDimsOp(Dialect.Operation, name="expand_dims", traits=[Pure]):
     """Inserts a dimension of size 1 at `axis`."""
 
@@ -153,28 +134,24 @@ class ExpandDimsOp(Dialect.Operation, name="expand_dims", traits=[Pure]):
     axis: Integer
     tensor: Result
 
-    @staticmethod
-    def check(op: ir.Op) -> None:
-        wanted = list(shape_of(op.operands[0]))
-        wanted.insert(ir.get(op, "axis"), 1)
-        require(list(shape_of(op.result)) == wanted, f"expects a result of shape {wanted}")
+    def check(self) -> None:
+        wanted = list(shape_of(self.operands[0]))
+        wanted.insert(ir.get(self, "axis"), 1)
+        require(list(shape_of(self.result)) == wanted, f"expects a result of shape {wanted}")
 
 
-@checked
 class BroadcastOp(Dialect.Operation, name="broadcast", traits=[Pure]):
     """Repeats a tensor along its dimensions of size 1."""
 
     source: Operand
     tensor: Result
 
-    @staticmethod
-    def check(op: ir.Op) -> None:
-        source, result = shape_of(op.operands[0]), shape_of(op.result)
+    def check(self) -> None:
+        source, result = shape_of(self.operands[0]), shape_of(self.result)
         fits = len(source) == len(result) and all(a in (1, b) for a, b in zip(source, result))
         require(fits, f"cannot broadcast {list(source)} to {list(result)}")
 
 
-@checked
 class AddPtrOp(Dialect.Operation, name="addptr", traits=[Pure]):
     """Moves pointers by signed offsets, in elements."""
 
@@ -182,20 +159,18 @@ class AddPtrOp(Dialect.Operation, name="addptr", traits=[Pure]):
     offset: Operand
     moved: Result
 
-    check = staticmethod(_check_same_shape)
+    check = _check_same_shape
 
 
-@checked
 class BitcastOp(Dialect.Operation, name="bitcast", traits=[Pure]):
     """The same bits as another type."""
 
     source: Operand
     output: Result
 
-    check = staticmethod(_check_same_shape)
+    check = _check_same_shape
 
 
-@checked
 class PreciseDivfOp(Dialect.Operation, name="precise_divf", traits=[Pure]):
     """Correctly rounded f32 division; `arith.divf` on f32 is approximate in Triton."""
 
@@ -203,10 +178,9 @@ class PreciseDivfOp(Dialect.Operation, name="precise_divf", traits=[Pure]):
     divisor: Operand
     quotient: Result
 
-    check = staticmethod(_check_same_shape)
+    check = _check_same_shape
 
 
-@checked
 class MulhiuiOp(Dialect.Operation, name="mulhiui", traits=[Pure]):
     """The upper half of an unsigned product."""
 
@@ -214,10 +188,9 @@ class MulhiuiOp(Dialect.Operation, name="mulhiui", traits=[Pure]):
     right: Operand
     high: Result
 
-    check = staticmethod(_check_same_shape)
+    check = _check_same_shape
 
 
-@checked
 class ExternElementwiseOp(Dialect.Operation, name="extern_elementwise", traits=[Pure]):
     """Calls the libdevice function `symbol` on each element."""
 
@@ -225,35 +198,30 @@ class ExternElementwiseOp(Dialect.Operation, name="extern_elementwise", traits=[
     symbol: String
     output: Result
 
-    check = staticmethod(_check_same_shape)
+    check = _check_same_shape
 
 
-@checked
 class LoadOp(Dialect.Operation, name="load"):
     """Takes pointers, then perhaps a mask, then perhaps the value of masked-off lanes."""
 
     inputs: Operands
     value: Result
 
-    @staticmethod
-    def check(op: ir.Op) -> None:
-        require(1 <= len(op.operands) <= 3, "expects one to three operands")
-        _check_access(op, op.result, 1)
+    def check(self) -> None:
+        require(1 <= len(self.operands) <= 3, "expects one to three operands")
+        _check_access(self, self.result, 1)
 
 
-@checked
 class StoreOp(Dialect.Operation, name="store"):
     """Takes pointers, values and perhaps a mask. With `kern.unordered`, stores may collide."""
 
     inputs: Operands
 
-    @staticmethod
-    def check(op: ir.Op) -> None:
-        require(2 <= len(op.operands) <= 3, "expects two or three operands")
-        _check_access(op, op.operands[1], 2)
+    def check(self) -> None:
+        require(2 <= len(self.operands) <= 3, "expects two or three operands")
+        _check_access(self, self.operands[1], 2)
 
 
-@checked
 class AtomicRmwOp(Dialect.Operation, name="atomic_rmw"):
     """Takes pointers, values and perhaps a mask, and combines by one of `ATOMIC_KINDS`."""
 
@@ -261,14 +229,12 @@ class AtomicRmwOp(Dialect.Operation, name="atomic_rmw"):
     atomic_rmw_op: Integer
     old: Result
 
-    @staticmethod
-    def check(op: ir.Op) -> None:
-        require(2 <= len(op.operands) <= 3, "expects two or three operands")
-        require(ir.get(op, "atomic_rmw_op") in ATOMIC_KINDS.values(), "has an unknown kind")
-        _check_access(op, op.operands[1], 2)
+    def check(self) -> None:
+        require(2 <= len(self.operands) <= 3, "expects two or three operands")
+        require(ir.get(self, "atomic_rmw_op") in ATOMIC_KINDS.values(), "has an unknown kind")
+        _check_access(self, self.operands[1], 2)
 
 
-@checked
 class AtomicCasOp(Dialect.Operation, name="atomic_cas"):
     """Stores `value` where memory holds `expected`, and gives what memory held."""
 
@@ -277,60 +243,53 @@ class AtomicCasOp(Dialect.Operation, name="atomic_cas"):
     value: Operand
     old: Result
 
-    @staticmethod
-    def check(op: ir.Op) -> None:
-        _check_access(op, op.result, 3)
+    def check(self) -> None:
+        _check_access(self, self.result, 3)
 
 
-@checked
 class AssertOp(Dialect.Operation, name="assert"):
     """Stops the kernel with `message` unless the condition holds in every lane."""
 
     condition: Operand
     message: String
 
-    @staticmethod
-    def check(op: ir.Op) -> None:
-        require(element_of(op.operands[0]) == "i1", "expects a condition of type i1")
+    def check(self) -> None:
+        require(element_of(self.operands[0]) == "i1", "expects a condition of type i1")
 
 
-@checked
 class ReduceOp(Dialect.Operation, name="reduce"):
     """Combines along `axis` by the region, which takes two tuples and returns one."""
 
     inputs: Operands
     axis: Integer
     outputs: Results
-    combiner: Region
+    combiner: ext.Region
 
-    check = staticmethod(_check_combiner)
+    check = _check_combiner
 
 
-@checked
 class ReduceReturnOp(Dialect.Operation, name="reduce.return", traits=[mlir.IsTerminatorTrait]):
     """Ends the region of a `tt.reduce`."""
 
     values: Operands
 
-    check = staticmethod(_check_returns_something)
+    check = _check_returns_something
 
 
-@checked
 class ScanOp(Dialect.Operation, name="scan"):
     """The inclusive running combination along `axis`, with a region as in `tt.reduce`."""
 
     inputs: Operands
     axis: Integer
     outputs: Results
-    combiner: Region
+    combiner: ext.Region
 
-    check = staticmethod(_check_combiner)
+    check = _check_combiner
 
 
-@checked
 class ScanReturnOp(Dialect.Operation, name="scan.return", traits=[mlir.IsTerminatorTrait]):
     """Ends the region of a `tt.scan`."""
 
     values: Operands
 
-    check = staticmethod(_check_returns_something)
+    check = _check_returns_something
