@@ -128,6 +128,11 @@ def body(op: Op, region: int = 0) -> Block:
     return op.regions[region].blocks[0]
 
 
+def blocks(op: Op) -> list[Block]:
+    """The blocks of all the op's regions."""
+    return [block for region in op.regions for block in region.blocks]
+
+
 def ops(block: Block) -> list[Op]:
     """A snapshot of a block's ops, so that the caller may move and erase them."""
     return [op.operation for op in block.operations]
@@ -135,12 +140,11 @@ def ops(block: Block) -> list[Op]:
 
 def walk(op: Op) -> Iterator[Op]:
     """The ops nested in `op`, each before its own contents."""
-    for region in op.regions:
-        for block in region.blocks:
-            for inner in ops(block):
-                yield inner
-                if len(inner.regions):
-                    yield from walk(inner)
+    for block in blocks(op):
+        for inner in ops(block):
+            yield inner
+            if len(inner.regions):
+                yield from walk(inner)
 
 
 def top_level(module: Module, name: str) -> list[Op]:
@@ -153,10 +157,16 @@ def definition(value: Value) -> Op | None:
     return None if isinstance(owner, mlir.Block) else owner.operation
 
 
+def made_by(value: Value, name: str) -> Op | None:
+    """The op that defines `value`, if it has this name."""
+    op = definition(value)
+    return op if op is not None and op.name == name else None
+
+
 def constant_of(value: Value) -> Any:
     """The number that an `arith.constant` defines; None for any other value."""
-    op = definition(value)
-    return get(op, "value") if op is not None and op.name == "arith.constant" else None
+    op = made_by(value, "arith.constant")
+    return get(op, "value") if op else None
 
 
 def names(op: Op) -> Callable[[Value], str]:
@@ -232,6 +242,12 @@ class Builder:
             half = 1 << (63 if type == "index" else int(type[1:]) - 1)
             attr = mlir.IntegerAttr.get(type_(type), (int(number) + half) % (2 * half) - half)
         return self.value("arith.constant", (), type, value=attr)
+
+    def arith(self, name: str, *operands: Value | float) -> Value:
+        """`arith("addi", x, 1)`. The result, and any number, has the type of the last value."""
+        type = type_of([x for x in operands if not isinstance(x, int | float)][-1])
+        values = [self.constant(x, type) if isinstance(x, int | float) else x for x in operands]
+        return self.value(f"arith.{name}", values, type)
 
     def clone(self, op: Op) -> Op:
         """A deep copy, with the original's operands."""

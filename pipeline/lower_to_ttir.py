@@ -91,10 +91,10 @@ class Lowering:
         values, build = list(block.arguments), ir.Builder(block, self.kernel.location)
         every = kern.facts_of(self.kernel)
         for at in ir.get(self.kernel, "fine", ()):
-            facts, type = every[at], ir.type_of(values[at])
-            for name, limit in (("arith.minsi", facts.max), ("arith.maxsi", facts.min)):
+            facts = every[at]
+            for name, limit in (("minsi", facts.max), ("maxsi", facts.min)):
                 if facts.multiple == 1 and limit is not None:
-                    values[at] = build.value(name, [values[at], build.constant(limit, type)], type)
+                    values[at] = build.arith(name, values[at], limit)
         return values
 
     def block(self, old: ir.Block, new: ir.Block, yields: Sequence[Axes] = ()) -> None:
@@ -102,9 +102,7 @@ class Lowering:
         for op in ir.ops(old):
             name, self.build.location = op.name, op.location
             if name == "scf.yield":
-                self.build.op(
-                    name, [self.at(value, axes) for value, axes in zip(op.operands, yields)]
-                )
+                self.build.op(name, list(map(self.at, op.operands, yields)))
                 continue
             if any(ir.type_of(value) == "index" for value in (*op.operands, *op.results)):
                 raise ir.error(op, "has a value of type index; run lower-indices first")
@@ -138,9 +136,8 @@ class Lowering:
         for dim, axis in enumerate(sorted(axes)):
             if axis not in own:
                 shape.insert(dim, 1)
-                value = self.build.value(
-                    "tt.expand_dims", [value], _tensor(shape, element), axis=_i32(dim)
-                )
+                type = _tensor(shape, element)
+                value = self.build.value("tt.expand_dims", [value], type, axis=_i32(dim))
         return self.build.value("tt.broadcast", [value], self.shaped(element, axes))
 
     def constant(self, number: float, element: str, axes: Axes) -> ir.Value:
@@ -156,10 +153,8 @@ class Lowering:
     def address(self, op: ir.Op, axes: Axes) -> tuple[ir.Value, list[ir.Value]]:
         """The pointers of a load or a store, and its mask unless that is true."""
         pointer, offset, mask = list(op.operands)[:3]
-        type = self.shaped(_element(pointer), axes)
-        pointers = self.build.value(
-            "tt.addptr", [self.at(pointer, axes), self.at(offset, axes)], type
-        )
+        base = self.at(pointer, axes)
+        pointers = self.build.value("tt.addptr", [base, self.at(offset, axes)], base.type)
         return pointers, [] if ir.constant_of(mask) else [self.at(mask, axes)]
 
 
@@ -189,9 +184,8 @@ def _libdevice(to: Lowering, op: ir.Op, fn: str) -> Sequence[ir.Value]:
     type = ir.type_of(op.operands[0])
     if (symbol := to.target.math_symbol(fn, type)) is None:
         raise ir.error(op, f"has no function '{fn}' on {type}")
-    return to.elementwise(
-        "tt.extern_elementwise", op, libname="", libpath="", symbol=symbol, pure=True
-    )
+    callee: dict[str, Any] = {"libname": "", "libpath": "", "symbol": symbol}
+    return to.elementwise("tt.extern_elementwise", op, **callee, pure=True)
 
 
 @_rule("kern.math")
@@ -234,9 +228,8 @@ def _lane(to: Lowering, op: ir.Op) -> Sequence[ir.Value]:
     width = to.tile[ir.get(op, "axis")]
     if width == 1:
         return [to.build.constant(0, "i32")]
-    return [
-        to.build.value("tt.make_range", [], _tensor([width], "i32"), start=_i32(0), end=_i32(width))
-    ]
+    type = _tensor([width], "i32")
+    return [to.build.value("tt.make_range", [], type, start=_i32(0), end=_i32(width))]
 
 
 @_rule("kern.pick")
@@ -246,7 +239,7 @@ def _pick(to: Lowering, op: ir.Op) -> Sequence[ir.Value]:
     for number, option in enumerate(others, 1):
         operands = [index, to.constant(number, _element(op.operands[0]), axes)]
         is_it = to.build.value("arith.cmpi", operands, to.shaped("i1", axes), predicate=0)
-        chosen = to.build.value("arith.select", [is_it, option, chosen], chosen.type)
+        chosen = to.build.arith("select", is_it, option, chosen)
     return [chosen]
 
 
@@ -270,24 +263,24 @@ def _load(to: Lowering, op: ir.Op) -> Sequence[ir.Value]:
 def _store(to: Lowering, op: ir.Op) -> Sequence[ir.Value]:
     axes, kind, element = to.lanes(op), ir.get(op, "kind"), _element(op.operands[3])
     if extra := to.varies.joined(list(op.operands)) - axes:
-        raise ir.error(
-            op, f"has an operand that varies along {sorted(extra)}, which it does not name"
-        )
+        message = f"has an operand that varies along {sorted(extra)}, which it does not name"
+        raise ir.error(op, message)
     (pointers, mask), value = to.address(op, axes), to.at(op.operands[3], axes)
     if kind in ("unique", "set"):
         marks = {"kern.unordered": ir.mlir.UnitAttr.get()} if kind == "set" else {}
         to.build.op("tt.store", [pointers, value, *mask], [], marks)
     elif kind == "sum" or (kind != "prod" and not is_float(element)):
         name = {"sum": "fadd" if is_float(element) else "add"}.get(kind, kind)
-        attributes = {
-            "atomic_rmw_op": _i32(tt.ATOMIC_KINDS[name]),
-            "sem": _i32(_RELAXED),
-            "scope": _i32(_DEVICE_SCOPE),
-        }
+        attributes = {"atomic_rmw_op": _i32(tt.ATOMIC_KINDS[name]), **_relaxed()}
         to.build.op("tt.atomic_rmw", [pointers, value, *mask], [value.type], attributes)
     else:
         _swap_until_done(to, op, axes)
     return []
+
+
+def _relaxed() -> dict[str, Any]:
+    """The ordering and the scope of every atomic."""
+    return {"sem": _i32(_RELAXED), "scope": _i32(_DEVICE_SCOPE)}
 
 
 def _swap_until_done(to: Lowering, op: ir.Op, axes: Axes) -> None:
@@ -297,7 +290,7 @@ def _swap_until_done(to: Lowering, op: ir.Op, axes: Axes) -> None:
     bits, flags = to.shaped("i" + element[1:], axes), to.shaped("i1", axes)
     # A swap has no mask, so dead lanes go to the first element.
     first = to.constant(0, ir.type_of(op.operands[1]), axes)
-    offset = outer.value("arith.select", [pending, offset, first], offset.type)
+    offset = outer.arith("select", pending, offset, first)
     pointers = outer.value("tt.addptr", [pointer, offset], pointer.type)
     types = [flags, to.shaped(element, axes)]
     loop = outer.op("scf.while", [pending, to.constant(0, element, axes)], types, regions=2)
@@ -306,28 +299,19 @@ def _swap_until_done(to: Lowering, op: ir.Op, axes: Axes) -> None:
     count = [build.value("arith.extui", [test.arguments[0]], to.shaped("i32", axes))]
     for axis in sorted(axes):
         count = _across(to, "reduce", "max", count, frozenset(a for a in axes if a >= axis), axis)
-    build.op(
-        "scf.condition", [compare(build, "ne", count[0], build.constant(0, "i32")), *test.arguments]
-    )
+    is_pending = compare(build, "ne", count[0], build.constant(0, "i32"))
+    build.op("scf.condition", [is_pending, *test.arguments])
     to.build = build = ir.Builder(retry, op.location)
     pending, expected = retry.arguments
     name = {"prod": "mul", "max": "maximum", "min": "minimum"}[ir.get(op, "kind")]
-    updated = build.value(
-        f"arith.{name}{'f' if is_float(element) else 'i'}", [expected, value], value.type
-    )
-    wanted = build.value("arith.select", [pending, updated, expected], value.type)
-    found = build.value(
-        "tt.atomic_cas",
-        [pointers, expected, wanted],
-        value.type,
-        sem=_i32(_RELAXED),
-        scope=_i32(_DEVICE_SCOPE),
-    )
-    as_bits = [
-        build.value("tt.bitcast", [v], bits) if is_float(element) else v for v in (found, expected)
-    ]
-    differs = build.value("arith.cmpi", as_bits, flags, predicate=1)
-    build.op("scf.yield", [build.value("arith.andi", [pending, differs], flags), found])
+    updated = build.arith(name + ("f" if is_float(element) else "i"), expected, value)
+    wanted = build.arith("select", pending, updated, expected)
+    found = build.value("tt.atomic_cas", [pointers, expected, wanted], value.type, **_relaxed())
+    compared = [found, expected]
+    if is_float(element):
+        compared = [build.value("tt.bitcast", [number], bits) for number in compared]
+    differs = build.value("arith.cmpi", compared, flags, predicate=1)
+    build.op("scf.yield", [build.arith("andi", pending, differs), found])
     to.build = outer
 
 
@@ -335,7 +319,7 @@ def _swap_until_done(to: Lowering, op: ir.Op, axes: Axes) -> None:
 def _assert(to: Lowering, op: ir.Op) -> Sequence[ir.Value]:
     axes = to.varies.joined(list(op.operands))
     condition, mask = (to.at(operand, axes) for operand in op.operands)
-    holds = to.build.value("arith.select", [mask, condition, to.constant(1, "i1", axes)], mask.type)
+    holds = to.build.arith("select", mask, condition, to.constant(1, "i1", axes))
     to.build.op("tt.assert", [holds], [], {"message": ir.get(op, "message")})
     return []
 
@@ -350,17 +334,13 @@ def _across(
     to: Lowering, name: str, kind: str, values: list[ir.Value], axes: Axes, axis: int
 ) -> list[ir.Value]:
     """One `tt.reduce` or `tt.scan` of `values`, which have `axes`."""
-    elements = [tt.element_of(value) for value in values]
-    types = [to.shaped(element, axes if name == "scan" else axes - {axis}) for element in elements]
-    attributes = {"axis": _i32(sorted(axes).index(axis))} | (
-        {"reverse": False} if name == "scan" else {}
-    )
+    elements, is_scan = [tt.element_of(value) for value in values], name == "scan"
+    types = [to.shaped(element, axes if is_scan else axes - {axis}) for element in elements]
+    attributes = {"axis": _i32(sorted(axes).index(axis))} | ({"reverse": False} if is_scan else {})
     op = to.build.op(f"tt.{name}", values, types, attributes, regions=1)
     block = to.build.block(op, elements * 2)
     build, arguments = ir.Builder(block, to.build.location), list(block.arguments)
-    combined = combine(
-        build, kind, arguments[: len(values)], arguments[len(values) :], name == "scan"
-    )
+    combined = combine(build, kind, arguments[: len(values)], arguments[len(values) :], is_scan)
     build.op(f"tt.{name}.return", combined)
     outer = to.build
     for inner in ir.ops(block):

@@ -22,7 +22,7 @@ _LAST_COMMENT_COLUMN = 72
 # Attributes whose value says more than the op's name, and follows it.
 _DETAILS = ("fn", "target", "kind", "symbol", "predicate")
 _NUMBERS = ("number", "dim", "axis")  # likewise, where no operand can be mistaken for one
-_RELATIONS = {"eq": "==", "ne": "!=", "slt": "<", "sle": "<=", "sgt": ">", "sge": ">="}
+RELATIONS = {"eq": "==", "ne": "!=", "slt": "<", "sle": "<=", "sgt": ">", "sge": ">="}
 _MARKS = {"message": '"{}"'} | dict.fromkeys(("map", "limits", "grid", "kern.grid"), "[{}]")
 _HIDDEN = ("function_type", "operandSegmentSizes", "pure", "varies")
 _STEMS = {"program_id": "program", "get_program_id": "program", "make_range": "lane", "for": "loop"}
@@ -83,7 +83,7 @@ def _names(top: ir.Op) -> dict[ir.Value, str]:
         if count := len(op.results):
             name = fresh(_stem(op, top))
             names |= {v: f"{name}#{n}" if count > 1 else name for n, v in enumerate(op.results)}
-        for block in (block for region in op.regions for block in region.blocks):
+        for block in ir.blocks(op):
             for n, argument in enumerate(block.arguments):
                 stem = ("carried" if n else "i") if op.name == "scf.for" else "x"
                 names[argument] = fresh(f"arg{n}" if op == top else stem)
@@ -132,7 +132,7 @@ class _View:
         if in_place := self._in_place(op):
             self.texts[op.result] = in_place
             return
-        blocks = [block for region in op.regions for block in region.blocks]
+        blocks = ir.blocks(op)
         if op == self.top and "sym_name" in op.attributes and blocks:
             yield from ((code, "", op) for code in self._heading(op))
         elif len(op.operands) or op.name not in ("scf.yield", "tt.return"):
@@ -155,9 +155,9 @@ class _View:
         if op.name == "arith.constant":
             number = ir.get(op, "value")
             is_short = isinstance(number, float) and ir.type_of(op.result) != "f64"
-            return _spelt(float(f"{number:.7g}") if is_short else number)
+            return spelt(float(f"{number:.7g}") if is_short else number)
         if op.name == "graph.constant" and self._type(op.result).endswith("[]"):
-            return _spelt(ir.get(op, "value"))
+            return spelt(ir.get(op, "value"))
         if op.name == "tt.splat" and ir.constant_of(op.operands[0]) is not None:
             return self.texts.get(op.operands[0])
         if op.name == "kern.index" and len(text := self._code(op)) <= _LONGEST_IN_PLACE:
@@ -169,9 +169,9 @@ class _View:
         yield f"{op.name} @{attributes.pop('sym_name')}"
         facts = attributes.pop("facts", None) or attributes.pop("arg_attrs", ())
         for key, value in attributes.items():
-            yield f"    {key} = " + re.sub(r"\ba(\d+)\b", r"%arg\1", _spelt(value))
+            yield f"    {key} = " + re.sub(r"\ba(\d+)\b", r"%arg\1", spelt(value))
         for number, argument in enumerate(ir.body(op).arguments):
-            known = f" {_spelt(facts[number])}" if number < len(facts) and facts[number] else ""
+            known = f" {spelt(facts[number])}" if number < len(facts) and facts[number] else ""
             yield f"    {self.texts[argument]}: {self._type(argument)}{known}"
         yield "{"
 
@@ -188,8 +188,8 @@ class _View:
             case "kern.index":
                 terms = [x if re.fullmatch(r"[%\w#]+", x) else f"({x})" for x in given]
                 return re.sub(r"\bv(\d+)\b", lambda v: terms[int(v[1])], attributes["expr"])
-            case "arith.cmpi" if detail in _RELATIONS:
-                detail, words = "", f" {_RELATIONS[detail]} ".join(given)
+            case "arith.cmpi" if detail in RELATIONS:
+                detail, words = "", f" {RELATIONS[detail]} ".join(given)
             case "kern.load" | "kern.store":
                 detail = "" if detail == "unique" else detail
                 words = ", ".join([f"{given[0]}[{given[1]}]", *given[3:]])
@@ -209,7 +209,7 @@ class _View:
                 listed = [_argument(x, given) for x in args]
                 listed += [f"{name}={_argument(x, given)}" for name, x in kwargs.items()]
                 detail, words = "", f"{detail}({', '.join(listed)})"
-        parts = op.name, detail, words, _spelt(attributes) if attributes else None
+        parts = op.name, detail, words, spelt(attributes) if attributes else None
         return " ".join(str(part) for part in parts if part not in (None, ""))
 
     def _comment(self, op: ir.Op) -> str:
@@ -248,11 +248,12 @@ def _attributes(op: ir.Op) -> dict[str, Any]:
     return shown
 
 
-def _spelt(value: Any) -> str:
+def spelt(value: Any) -> str:
+    """The text of an attribute's value, or of a pass's option."""
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{key} = {_spelt(item)}" for key, item in value.items()) + "}"
+        return "{" + ", ".join(f"{key} = {spelt(item)}" for key, item in value.items()) + "}"
     if isinstance(value, tuple):
-        return f"[{', '.join(map(_spelt, value))}]"
+        return f"[{', '.join(map(spelt, value))}]"
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 

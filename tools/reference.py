@@ -12,9 +12,10 @@ from types import ModuleType
 
 from pipeline import ir
 from pipeline.pass_manager import remarks
-from pipeline.pass_manager.text import options_of, spelt
+from pipeline.pass_manager.text import options_of
 from pipeline.passes.order import graph_passes, kernel_passes
 from pipeline.passes.registry import PASSES
+from pipeline.readable import spelt
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 _NOTICE = "`python tools/reference.py` writes this page from the definitions in `pipeline/`."

@@ -11,7 +11,7 @@ from pipeline.dialects.symbols import ARGUMENT, AXIS, LANE, OPAQUE, PART, PROGRA
 from pipeline.symbolic import Bounds, Expr
 
 # For `arith.cmpi`'s signed predicates: a compares to b when `sign * (b - a) - gap >= 0`.
-_ORDERINGS = {2: (1, 1), 3: (1, 0), 4: (-1, 1), 5: (-1, 0)}
+_ORDERINGS = {"slt": (1, 1), "sle": (1, 0), "sgt": (-1, 1), "sge": (-1, 0)}
 _ARITHMETIC = {"arith.addi": Expr.__add__, "arith.subi": Expr.__sub__, "arith.muli": Expr.__mul__}
 
 
@@ -22,15 +22,12 @@ class Ranges:
         self._kernel, self._launch = kernel, kern.launch_of(kernel)
         self._exprs: dict[ir.Value, Expr] = {}
         self._exact: dict[str, Expr] = {}
-        for number, (value, facts) in enumerate(
-            zip(ir.body(kernel).arguments, kern.facts_of(kernel))
-        ):
+        arguments = zip(ir.body(kernel).arguments, kern.facts_of(kernel))
+        for number, (value, facts) in enumerate(arguments):
             if ir.type_of(value) == "index":
-                name = ARGUMENT(number)
-                low = (
-                    None if facts.min is None else -(-facts.min // facts.multiple) * facts.multiple
-                )
-                self._exprs[value] = self._declare(name, value, low, facts.max, facts.multiple)
+                name, multiple = ARGUMENT(number), facts.multiple
+                low = None if facts.min is None else -(-facts.min // multiple) * multiple
+                self._exprs[value] = self._declare(name, value, low, facts.max, multiple)
                 if low is not None and low == facts.max:
                     self._exprs[value] = self._exact[name] = symbolic.expr(low)
 
@@ -87,18 +84,15 @@ class Ranges:
         # The counter is `low` plus some steps. It stays below `high` by a divisor of both.
         low, high, step = (self[operand] for operand in list(loop.operands)[:3])
         multiple = gcd(self.bounds.multiple(low), self.bounds.multiple(step)) or 1
-        return self._declare(
-            None, value, low, high - gcd(multiple, self.bounds.multiple(high)), multiple
-        )
+        last = high - gcd(multiple, self.bounds.multiple(high))
+        return self._declare(None, value, low, last, multiple)
 
     def margin(self, condition: ir.Value) -> Expr | None:
         """An expression that is negative exactly where a comparison of indices is false."""
-        op = ir.definition(condition)
-        if op is None or op.name != "arith.cmpi" or ir.type_of(op.operands[0]) != "index":
+        op = ir.made_by(condition, "arith.cmpi")
+        if not op or ir.type_of(op.operands[0]) != "index" or ir.predicate(op) not in _ORDERINGS:
             return None
-        if (ordering := _ORDERINGS.get(ir.get(op, "predicate"))) is None:
-            return None
-        sign, gap = ordering
+        sign, gap = _ORDERINGS[ir.predicate(op)]
         return (self[op.operands[1]] - self[op.operands[0]]) * sign - gap
 
     def proves(self, margin: Expr, at: ir.Op) -> bool:
@@ -110,19 +104,17 @@ class Ranges:
         """The margins of the branches that lead to `op`."""
         known: list[Expr | None] = []
         while (parent := op.parent) != self._kernel:
-            if parent.name == "scf.if" and op.block == ir.body(parent):
-                known += map(self.margin, conjuncts(parent.operands[0]))
-            elif (
-                parent.name == "scf.if" and (margin := self.margin(parent.operands[0])) is not None
-            ):
-                known.append(-margin - 1)
+            if parent.name == "scf.if":
+                if op.block == ir.body(parent):
+                    known += map(self.margin, conjuncts(parent.operands[0]))
+                elif (margin := self.margin(parent.operands[0])) is not None:
+                    known.append(-margin - 1)
             op = parent
         return [margin for margin in known if margin is not None]
 
 
 def conjuncts(mask: ir.Value) -> list[ir.Value]:
     """The conditions that a mask joins by `and`, without those that are constantly true."""
-    op = ir.definition(mask)
-    if op is not None and op.name == "arith.andi":
+    if op := ir.made_by(mask, "arith.andi"):
         return list(dict.fromkeys(part for side in op.operands for part in conjuncts(side)))
     return [] if ir.constant_of(mask) else [mask]

@@ -127,8 +127,7 @@ class ViewOp(Dialect.Operation, name="view", traits=[Pure]):
         symbolic.parse(ir.get(self, "offset"))
         source, view = buffer_of(self.operands[0]), buffer_of(self.result)
         require(source.device == view.device, "cannot change the device")
-        parent = ir.definition(self.operands[0])
-        require(parent is None or parent.name != self.name, "expects a source that is no view")
+        require(not ir.made_by(self.operands[0], self.name), "expects a source that is no view")
 
 
 class CallOp(Dialect.Operation, name="call"):

@@ -9,8 +9,9 @@ from pipeline import ir
 from pipeline.opt.diagnostics import Diagnostic, Failure
 from pipeline.opt.limits import MAX_NESTING
 from pipeline.pass_manager.base import KernelPass, Pass, Upstream
-from pipeline.pass_manager.text import options_of, spelt
+from pipeline.pass_manager.text import options_of
 from pipeline.passes.registry import PASSES
+from pipeline.readable import spelt
 from pipeline.targets.target import Target, describe
 
 # The bindings cannot list MLIR's passes. Any other that they hold works too.

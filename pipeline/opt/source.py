@@ -51,7 +51,7 @@ class Source:
         module = ir.parse(text)
         for op in (module.operation, *ir.walk(module.operation)):
             op.location = self._named(op.location)
-            for block in (block for region in op.regions for block in region.blocks):
+            for block in ir.blocks(op):
                 for argument in block.arguments:
                     argument.set_location(self._named(argument.location))
         return module

@@ -11,11 +11,9 @@ Each is an attribute of a `kern.func`, and changes no code.
 
 from typing import Any
 
-from pipeline import ir
+from pipeline import ir, readable
 from pipeline.analysis.ranges import Ranges, conjuncts
 from pipeline.dialects.symbols import ARGUMENT, LANE, OPAQUE, in_words, only
-
-_SIGNS = {2: "<", 3: "<=", 4: ">", 5: ">="}  # by `arith.cmpi`'s predicate
 
 
 def add(kernel: ir.Op, name: str, /, **remark: Any) -> None:
@@ -62,7 +60,7 @@ class MaskLog:
         if op is None or self._ranges.margin(condition) is None:
             return "a computed condition"
         left, right = (self._ranges[operand] for operand in op.operands)
-        return in_words(f"{left} {_SIGNS[ir.get(op, 'predicate')]} {right}")
+        return in_words(f"{left} {readable.RELATIONS[ir.predicate(op)]} {right}")
 
     def _proof(self, condition: ir.Value, truth: bool) -> str:
         margin = self._ranges.margin(condition)

@@ -4,14 +4,11 @@ from collections.abc import Sequence
 from dataclasses import fields
 
 from pipeline.pass_manager.base import Pass, Upstream
+from pipeline.readable import spelt
 
 
 def options_of(step: Pass | type[Pass]) -> dict[str, object]:
     return {f.name.replace("_", "-"): getattr(step, f.name) for f in fields(step)}
-
-
-def spelt(value: object) -> str:
-    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def text_of(step: Pass) -> str:

@@ -65,9 +65,8 @@ def _resize(build: ir.Builder, value: ir.Value, type: str) -> ir.Value:
     current = ir.type_of(value)
     if current == type:
         return value
-    return build.value(
-        "arith.extsi" if int(current[1:]) < int(type[1:]) else "arith.trunci", [value], type
-    )
+    grows = int(current[1:]) < int(type[1:])
+    return build.value("arith.extsi" if grows else "arith.trunci", [value], type)
 
 
 class _Lowering:
@@ -142,11 +141,8 @@ class _Lowering:
         if name == "kern.index":
             return _Expansion(self, build, operands).sum(symbolic.parse(ir.get(op, "expr")))
         limit = _resize(build, self.lowered[operands[1]], "i64")
-        last = build.value("arith.subi", [limit, build.constant(1, "i64")], "i64")
-        below = build.value("arith.minsi", [operands[0], last], "i64")
-        return _resize(
-            build, build.value("arith.maxsi", [below, build.constant(0, "i64")], "i64"), type
-        )
+        below = build.arith("minsi", operands[0], build.arith("subi", limit, 1))
+        return _resize(build, build.arith("maxsi", below, 0), type)
 
 
 class _Expansion:
@@ -165,9 +161,7 @@ class _Expansion:
         return len(axes), sorted(axes)
 
     def binary(self, name: str, a: ir.Value, b: ir.Value, type: str) -> ir.Value:
-        return self.build.value(
-            f"arith.{name}", [_resize(self.build, v, type) for v in (a, b)], type
-        )
+        return self.build.arith(name, _resize(self.build, a, type), _resize(self.build, b, type))
 
     def sum(self, value: Expr) -> ir.Value:
         if value.constant is not None:
@@ -186,11 +180,10 @@ class _Expansion:
         result = None if coefficient == 1 and monomial else self.sum(total)
         for atom in sorted(monomial, key=lambda atom: self.spread(atom.symbols)):
             total, factor = total * atom.expr, self.atom(atom)
-            result = (
-                factor
-                if result is None
-                else self.binary("muli", result, factor, self.type_for(total))
-            )
+            if result is None:
+                result = factor
+            else:
+                result = self.binary("muli", result, factor, self.type_for(total))
         return result
 
     def by_reciprocal(self, atom: Atom) -> ir.Value | None:
@@ -202,21 +195,15 @@ class _Expansion:
         (dividend, divisor), bounds = atom.args, self.lowering.ranges.bounds
         lanes = sum((t for t in dividend.summands() if self.spread(t.symbols)[0]), symbolic.expr(0))
         base, size = dividend - lanes, divisor.substitute(self.meaning)
-        (low, high), (least, most) = (
-            bounds.interval(lanes.substitute(self.meaning)),
-            bounds.interval(size),
-        )
-        narrow = (
-            size.constant is None
-            and bounds.multiple(size) % 2
-            and not self.spread(divisor.symbols)[0]
-        )
+        low, high = bounds.interval(lanes.substitute(self.meaning))
+        least, most = bounds.interval(size)
+        is_uniform = not self.spread(divisor.symbols)[0]
+        narrow = size.constant is None and bounds.multiple(size) % 2 and is_uniform
         if not narrow or lanes == 0 or low < 0 or least < 2 or (high + most) * most >= 2**32:
             return None
         one, d = self.build.constant(1, "i32"), _resize(self.build, self.sum(divisor), "i32")
-        factor = self.binary(
-            "addi", self.binary("divui", self.build.constant(-1, "i32"), d, "i32"), one, "i32"
-        )
+        floor = self.binary("divui", self.build.constant(-1, "i32"), d, "i32")
+        factor = self.binary("addi", floor, one, "i32")
         x = self.binary("addi", self.sum(base % divisor), self.sum(lanes), "i32")
         quotient = self.build.value("kern.math", [x, factor], "i32", fn="mulhi")
         if atom.kind == "%":

@@ -105,7 +105,7 @@ class _Comparison(Machine):
                 last = max(last, number)
             if op.name in EFFECTS or len(op.regions):
                 start, previous = number if op.name == "scf.for" else last, op
-                ends = [self._check_order(b, start) for region in op.regions for b in region.blocks]
+                ends = [self._check_order(b, start) for b in ir.blocks(op)]
                 last = max([last, *ends])
         return last
 

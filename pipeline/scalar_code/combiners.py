@@ -55,11 +55,8 @@ def combine(build: ir.Builder, kind: str, a: State, b: State, scan: bool = False
         count, delta = op("add", a[2], b[2]), op("sub", b[0], a[0])
         share = op("fast_div", b[2], op("max", count, 1))
         weighted = op("mul", delta, op("mul", a[2], share))
-        return [
-            op("fma", delta, share, a[0]),
-            op("fma", weighted, delta, op("add", a[1], b[1])),
-            count,
-        ]
+        mean = op("fma", delta, share, a[0])
+        return [mean, op("fma", weighted, delta, op("add", a[1], b[1])), count]
     if kind in EXPONENTIALS:
         top = op("max", a[0], b[0])
         shift = op.shift(top)

@@ -34,7 +34,7 @@ def build_guard(build: ir.Builder, margin: Expr, values: Mapping[str, ir.Value])
     # A quotient beside plain positions is a limit: where a row's aligned part ends, for one.
     varying = Expr({m: c for m, c in terms.items() if not any(a.args for a in m)} or terms)
     falling = Expr({m: c for m, c in varying.terms.items() if c < 0})
-    lanes = {name for name in varying.symbols if _is_lane(values[name])}
+    lanes = {name for name in varying.symbols if ir.made_by(values[name], "kern.lane")}
     if lanes and lanes.isdisjoint((varying - falling).symbols):  # as where programs run backwards
         varying = falling
     fixed = margin - varying
@@ -45,10 +45,6 @@ def build_guard(build: ir.Builder, margin: Expr, values: Mapping[str, ir.Value])
     return compare(build, predicate, *(build_index(build, e, values) for e in (left, right)))
 
 
-def _is_lane(value: ir.Value) -> bool:
-    return (op := ir.definition(value)) is not None and op.name == "kern.lane"
-
-
 def _is_fixed(atom: symbolic.Atom, values: Mapping[str, ir.Value]) -> bool:
     return all(ir.definition(values[name]) is None for name in atom.symbols)
 
@@ -56,7 +52,5 @@ def _is_fixed(atom: symbolic.Atom, values: Mapping[str, ir.Value]) -> bool:
 def conjunction(build: ir.Builder, conditions: Iterable[ir.Value]) -> ir.Value:
     result = None
     for condition in conditions:
-        result = (
-            condition if result is None else build.value("arith.andi", [result, condition], "i1")
-        )
+        result = condition if result is None else build.arith("andi", result, condition)
     return build.constant(1, "i1") if result is None else result

@@ -16,28 +16,23 @@ def word(
     build: ir.Builder, key: ir.Value, low: ir.Value, high: ir.Value, which: ir.Value
 ) -> ir.Value:
     """Word number `which` for the 128-bit counter `(low, high)`. All are i64, as is the result."""
-
-    def op(name: str, a: ir.Value, b: ir.Value) -> ir.Value:
-        return build.value(f"arith.{name}", [a, b], "i32")
-
-    def number(value: int) -> ir.Value:
-        return build.constant((value + 2**31) % 2**32 - 2**31, "i32")
+    op = build.arith
 
     def halves(wide: ir.Value) -> list[ir.Value]:
-        upper = build.value("arith.shrui", [wide, build.constant(32, "i64")], "i64")
+        upper = op("shrui", wide, 32)
         return [build.value("arith.trunci", [half], "i32") for half in (wide, upper)]
 
     def mix(source: ir.Value, factor: int, other: ir.Value, salt: ir.Value) -> list[ir.Value]:
-        upper = build.value("kern.math", [source, number(factor)], "i32", fn="mulhi")
-        return [op("xori", op("xori", upper, other), salt), op("muli", source, number(factor))]
+        upper = build.value("kern.math", [source, build.constant(factor, "i32")], "i32", fn="mulhi")
+        return [op("xori", op("xori", upper, other), salt), op("muli", source, factor)]
 
     keys, state = halves(key), [*halves(low), *halves(high)]
     for _ in range(_ROUNDS):
         a, b, c, d = state
         state = [*mix(c, _MULTIPLIERS[1], b, keys[0]), *mix(a, _MULTIPLIERS[0], d, keys[1])]
-        keys = [op("addi", half, number(step)) for half, step in zip(keys, _KEY_STEPS)]
+        keys = [op("addi", half, step) for half, step in zip(keys, _KEY_STEPS)]
     result, place = state[0], build.value("arith.trunci", [which], "i32")
     for at in (1, 2, 3):
-        chosen = compare(build, "eq", place, number(at))
-        result = build.value("arith.select", [chosen, state[at], result], "i32")
+        chosen = compare(build, "eq", place, build.constant(at, "i32"))
+        result = op("select", chosen, state[at], result)
     return build.value("arith.extui", [result], "i64")

@@ -57,9 +57,8 @@ def pointwise(
     if fn == "cast":
         return cast(build, args[0], source, result)
     if fn == "bitcast":
-        return from_memory(
-            build, _bitcast(build, to_memory(build, args[0], source), memory_type(result)), result
-        )
+        bits = _bitcast(build, to_memory(build, args[0], source), memory_type(result))
+        return from_memory(build, bits, result)
     if fn == "select":
         return build.value("arith.select", args, type)
     if not is_float(source):
@@ -84,15 +83,15 @@ def _integer(build: ir.Builder, fn: str, args: Sequence[ir.Value], dtype: str) -
         return compare(build, fn if fn in ("eq", "ne") else sign + fn, *args)
     match fn:
         case "neg":
-            return build.value("arith.subi", [build.constant(0, type), *args], type)
+            return build.arith("subi", 0, *args)
         case "not":
-            return build.value("arith.xori", [*args, build.constant(-1, type)], type)
+            return build.arith("xori", *args, -1)
         case "abs":
             return args[0] if sign == "u" else build.value("math.absi", args, type)
         case "min" | "max" | "shr":
-            return build.value(f"arith.{fn}{sign}i", args, type)
+            return build.arith(f"{fn}{sign}i", *args)
         case "div" | "rem":
-            return _divide(build, f"arith.{fn}{sign}i", args[0], args[1], type)
+            return _divide(build, f"{fn}{sign}i", *args)
         case "fma":
             return _integer(build, "add", [_integer(build, "mul", args[:2], dtype), args[2]], dtype)
         case "philox":
@@ -102,12 +101,12 @@ def _integer(build: ir.Builder, fn: str, args: Sequence[ir.Value], dtype: str) -
     return build.value(_INTEGER_OPS[fn], args, type)
 
 
-def _divide(build: ir.Builder, op: str, a: ir.Value, b: ir.Value, type: str) -> ir.Value:
+def _divide(build: ir.Builder, op: str, a: ir.Value, b: ir.Value) -> ir.Value:
     """Dead lanes hold zeros, and LLVM may assume that no division by zero happens."""
-    zero = build.constant(0, type)
+    zero = build.constant(0, ir.type_of(b))
     by_zero = compare(build, "eq", b, zero)
-    divisor = build.value("arith.select", [by_zero, build.constant(1, type), b], type)
-    return build.value("arith.select", [by_zero, zero, build.value(op, [a, divisor], type)], type)
+    divisor = build.arith("select", by_zero, 1, b)
+    return build.arith("select", by_zero, zero, build.arith(op, a, divisor))
 
 
 def _bitcast(build: ir.Builder, value: ir.Value, type: str) -> ir.Value:
@@ -153,13 +152,10 @@ def cast(build: ir.Builder, value: ir.Value, source: str, result: str) -> ir.Val
 
 def _integer_to_float(build: ir.Builder, value: ir.Value, source: str, result: str) -> ir.Value:
     if source == "i1":
-        return build.value(
-            "arith.select", [value, *(build.constant(n, result) for n in (1, 0))], result
-        )
+        return build.arith("select", value, build.constant(1, result), 0)
     unsigned = _is_unsigned(source)
     if result == "f32" and _bits(source) >= 32:
         # `arith.sitofp` would be folded with a later narrowing, into one rounding instead of two.
-        return build.value(
-            "kern.math", [value], result, fn="uint_to_float" if unsigned else "int_to_float"
-        )
+        fn = "uint_to_float" if unsigned else "int_to_float"
+        return build.value("kern.math", [value], result, fn=fn)
     return build.value("arith.uitofp" if unsigned else "arith.sitofp", [value], result)

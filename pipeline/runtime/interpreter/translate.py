@@ -110,8 +110,7 @@ class _Translator:
         if name in _AFTER_TRITON_3_6 and not self.is_users:
             raise Fault("is not among the ops that Triton 3.6 lowers")
         operands = [self.slots[value] for value in op.operands]
-        inner = [block for region in op.regions for block in region.blocks]
-        blocks = [self.block(block) for block in inner or op.successors]
+        blocks = [self.block(block) for block in ir.blocks(op) or op.successors]
         results = [self.define(value) for value in op.results]
         if name in ("arith.constant", "tt.make_range"):
             self.constants[results[0]] = elementwise.constant(op)
