@@ -121,6 +121,13 @@ def put(op: Op, **attributes: Any) -> None:
         op.attributes[name] = attribute(value)
 
 
+def take(op: Op, name: str) -> Any:
+    """Removes an attribute and returns its value; None if the op lacks it."""
+    if (value := get(op, name)) is not None:
+        del op.attributes[name]
+    return value
+
+
 # Reading IR
 
 

@@ -386,7 +386,6 @@ def _branch(to: Lowering, op: ir.Op) -> Sequence[ir.Value]:
     results = [to.varies[result] for result in op.results]
     types = [to.shaped(_element(result), axes) for result, axes in zip(op.results, results)]
     branch = to.build.op("scf.if", [to.at(op.operands[0], UNIFORM)], types, regions=2)
-    for number, region in enumerate(op.regions):
-        for block in region.blocks:
-            to.block(block, to.build.block(branch, region=number), results)
+    for number, block in enumerate(ir.blocks(op)):
+        to.block(block, to.build.block(branch, region=number), results)
     return list(branch.results)

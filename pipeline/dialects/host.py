@@ -40,6 +40,8 @@ class ObjectType(Dialect.Type, name="object"):
 
 
 OBJECT = "!host.object"
+# These ops do nothing that another could see, so they may stand anywhere before their users.
+MOVABLE = ("host.alloc", "host.view", "host.constant")
 
 
 @dataclass(frozen=True)

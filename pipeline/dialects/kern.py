@@ -79,6 +79,18 @@ def launch_of(kernel: ir.Op) -> Launch:
     return Launch(tile, grid, warps, stages, ir.get(kernel, "registers"))
 
 
+def by_name(module: ir.Module) -> dict[str, ir.Op]:
+    return {ir.get(op, "sym_name"): op for op in ir.top_level(module, "kern.func")}
+
+
+def erase_unlaunched(module: ir.Module, names: set[str]) -> None:
+    """Erases those of the named kernels that no function launches any more."""
+    if names:
+        kernels, functions = by_name(module), ir.top_level(module, "func.func")
+        for name in names - {ir.get(op, "kernel") for f in functions for op in ir.walk(f)}:
+            ir.erase(kernels[name])
+
+
 def is_tiled(kernel: ir.Op) -> bool:
     return "tile" in kernel.attributes
 

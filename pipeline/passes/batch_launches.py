@@ -11,7 +11,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from pipeline import ir
-from pipeline.dialects import kern
+from pipeline.dialects import host, kern
 from pipeline.pass_manager.base import Pass
 
 _MAX_POINTERS = 448  # CUDA passes 4 KB of arguments
@@ -33,18 +33,17 @@ class BatchLaunches(Pass):
             for op in ir.ops(ir.body(function)):
                 if op.name == "host.launch":
                     run.append(op)
-                elif op.name not in ("host.alloc", "host.view", "host.constant"):
+                elif op.name not in host.MOVABLE:
                     _merge(run, op, kernels)
                     run = []
-        kernels.drop_replaced()
+        kern.erase_unlaunched(module, kernels.repeated)
 
 
 class _Kernels:
     def __init__(self, module: ir.Module) -> None:
-        self.module = module
-        self.by_name = {ir.get(op, "sym_name"): op for op in ir.top_level(module, "kern.func")}
+        self.by_name = kern.by_name(module)
         self._stored: dict[str, set[int]] = {}
-        self._batched: set[str] = set()
+        self.repeated: set[str] = set()
 
     def stored(self, launch: ir.Op) -> set[int]:
         """The positions of the buffers that a launch changes."""
@@ -71,22 +70,15 @@ class _Kernels:
         new = f"{name}_x{count}"
         if new not in self.by_name:
             self.by_name[new] = _repeat(self.by_name[name], new, count)
-            self._batched.add(name)
+            self.repeated.add(name)
         return new
-
-    def drop_replaced(self) -> None:
-        functions = ir.top_level(self.module, "func.func")
-        launched = {ir.get(op, "kernel") for f in functions for op in ir.ops(ir.body(f))}
-        for name in self._batched - launched:
-            ir.erase(self.by_name[name])
 
 
 def _memory(value: ir.Value) -> ir.Value:
     """The value that stands for all that may share memory with `value`."""
-    op = ir.definition(value)
-    if op is not None and op.name == "host.view":
+    if op := ir.made_by(value, "host.view"):
         return _memory(op.operands[0])
-    if op is not None and op.name == "host.call":
+    if op := ir.made_by(value, "host.call"):
         source = ir.get(op, "aliases")[list(op.results).index(value)]
         return value if source < 0 else _memory(op.operands[source])
     return value
@@ -136,11 +128,10 @@ def _repeat(kernel: ir.Op, name: str, count: int) -> ir.Op:
     for at, argument in enumerate(old):
         if at < pointers:
             options = arguments[at : pointers * count : pointers]
-            argument.replace_all_uses_with(
-                build.value("kern.pick", [instance, *options], types[at])
-            )
+            value = build.value("kern.pick", [instance, *options], types[at])
         else:
-            argument.replace_all_uses_with(arguments[at + pointers * (count - 1)])
+            value = arguments[at + pointers * (count - 1)]
+        argument.replace_all_uses_with(value)
     for op in ir.ops(ir.body(copy)):
         if op.name == "kern.axis":
             ir.put(op, number=ir.get(op, "number") + 1)

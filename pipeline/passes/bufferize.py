@@ -17,8 +17,6 @@ from pipeline.dialects import host
 from pipeline.pass_manager.base import Pass
 from pipeline.symbolic import INF, Expr
 
-_MOVABLE = ("host.alloc", "host.view", "host.constant")
-
 
 @dataclass(frozen=True)
 class Bufferize(Pass):
@@ -42,11 +40,11 @@ def _sink(block: ir.Block) -> None:
         name = op.name
         if name.startswith("graph."):
             raise ir.error(op, "must be fused before buffers get their lifetimes")
-        if name == "host.free" or (name in _MOVABLE and op.result not in first_user):
+        if name == "host.free" or (name in host.MOVABLE and op.result not in first_user):
             ir.erase(op)
             continue
         position[op] = (at, INF)
-        if name in _MOVABLE:
+        if name in host.MOVABLE:
             op.move_before(first_user[op.result])
             position[op] = (*position[first_user[op.result]][:-1], -at, INF)
         for operand in op.operands:
@@ -62,7 +60,7 @@ def _reuse(block: ir.Block) -> None:
     for op in ops:
         if op.name == "host.alloc" and spare.get(op.result.type):
             replaced[op.result] = spare[op.result.type].pop()
-        elif op.name not in _MOVABLE:
+        elif op.name not in host.MOVABLE:
             spare = {}
             for value in dying.get(op, ()):
                 if value not in lent:

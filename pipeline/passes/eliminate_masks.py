@@ -102,9 +102,8 @@ def _needed_conditions(
 def _selects_nothing(select: ir.Op) -> bool:
     mask, chosen, otherwise = select.operands
     conditions = set(conjuncts(mask))
-    return not conditions or (
-        repr(ir.constant_of(otherwise)) in ("0", "0.0") and _zero_without(chosen, conditions)
-    )
+    gives_zero = repr(ir.constant_of(otherwise)) in ("0", "0.0")
+    return not conditions or (gives_zero and _zero_without(chosen, conditions))
 
 
 def _zero_without(value: ir.Value, conditions: set[ir.Value], depth: int = _ZERO_DEPTH) -> bool:
@@ -114,9 +113,8 @@ def _zero_without(value: ir.Value, conditions: set[ir.Value], depth: int = _ZERO
         return False
     if op.name == "kern.load":
         return conditions <= set(conjuncts(op.operands[2]))
-    return op.name in _KEEP_ZERO and all(
-        _zero_without(v, conditions, depth - 1) for v in op.operands
-    )
+    operands_are_zero = (_zero_without(v, conditions, depth - 1) for v in op.operands)
+    return op.name in _KEEP_ZERO and all(operands_are_zero)
 
 
 def _tidy(kernel: ir.Op) -> None:

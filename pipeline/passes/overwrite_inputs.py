@@ -27,7 +27,7 @@ class OverwriteInputs(Pass):
     least_bytes: int = 1 << 25  # a smaller buffer does not repay the barrier and one more kernel
 
     def run(self, module: ir.Module) -> None:
-        kernels = {ir.get(op, "sym_name"): op for op in ir.top_level(module, "kern.func")}
+        kernels = kern.by_name(module)
         touched: set[str] = set()
         for function in ir.top_level(module, "func.func"):
             bounds = host.bounds_of(function)
@@ -38,9 +38,7 @@ class OverwriteInputs(Pass):
                 if pair := self._choose(launch, kernel, bounds):
                     _rewrite(launch, kernels, *pair)
                     touched.add(name)
-        launched = {ir.get(op, "kernel") for op in ir.walk(module.operation)} if touched else set()
-        for name in touched - launched:
-            ir.erase(kernels[name])
+        kern.erase_unlaunched(module, touched)
 
     def _choose(self, launch: ir.Op, kernel: ir.Op, bounds: Bounds) -> tuple[int, int] | None:
         """The positions of an input and of the result that can take its place."""
@@ -62,8 +60,7 @@ def _users(value: ir.Value) -> list[ir.Op]:
 
 
 def _is_first_used(value: ir.Value, launch: ir.Op) -> bool:
-    op = ir.definition(value)
-    is_new = op is not None and op.name == "host.alloc"
+    is_new = bool(ir.made_by(value, "host.alloc"))
     return is_new and not any(user.is_before_in_block(launch) for user in _users(value))
 
 
@@ -73,10 +70,9 @@ def _shares_nothing(call: ir.Op) -> bool:
 
 def _dies(value: ir.Value, launch: ir.Op) -> bool:
     """Whether `value` is this function's own memory, which nothing refers to after `launch`."""
-    op = ir.definition(value)
-    if op is None or not (
-        op.name == "host.alloc" or (_shares_nothing(op) and len(op.results) == 1)
-    ):
+    call = ir.made_by(value, "host.call")
+    is_new_result = call and len(call.results) == 1 and _shares_nothing(call)
+    if not (is_new_result or ir.made_by(value, "host.alloc")):
         return False
     views = [user.result for user in _users(value) if user.name == "host.view"]
     others = [user for user in _users(value) if user != launch and user.name != "host.view"]
@@ -112,9 +108,8 @@ def _rewrite(launch: ir.Op, kernels: dict[str, ir.Op], source: int, result: int)
         if fine := ir.get(kernel, "fine"):
             ir.put(kernel, fine=[at - 1 for at in fine])
     buffers = list(launch.operands)
-    new, old = buffers[result], buffers[source]
+    old, new = buffers[source], buffers.pop(result)
     attributes = {"kernel": name, "scalars": ir.get(launch, "scalars")}
-    del buffers[result]
     ir.Builder(launch, launch.location).op("host.launch", buffers, [], attributes)
     ir.erase(launch)
     ir.replace(new.owner.operation, [old])

@@ -117,10 +117,8 @@ def _regions(kernel: ir.Op, ops: list[ir.Op], ranges: Ranges) -> list[tuple[Expr
 def _peel_programs(
     kernel: ir.Op, ops: list[ir.Op], ranges: Ranges, regions: list[tuple[Expr, ...]]
 ) -> None:
-    build, body = (
-        ir.Builder(ir.body(kernel), kernel.location),
-        [op for op in ops if op.name not in _SOURCES],
-    )
+    build = ir.Builder(ir.body(kernel), kernel.location)
+    body = [op for op in ops if op.name not in _SOURCES]
     for margins in regions:
         inside = conjunction(build, [build_guard(build, m, ranges.values) for m in margins])
         branch = build.op("scf.if", [inside], regions=2)
@@ -139,9 +137,8 @@ def _peel_loop(kernel: ir.Op, loop: ir.Op) -> None:
     ranges = Ranges(kernel)
     low, high, step = (ranges[operand] for operand in list(loop.operands)[:3])
     counter = ranges[ir.body(loop).arguments[0]]
-    margins = (
-        _in_worst_lane(kernel, ranges, op.result) for op in ir.walk(loop) if op.name == "arith.cmpi"
-    )
+    conditions = (op.result for op in ir.walk(loop) if op.name == "arith.cmpi")
+    margins = (_in_worst_lane(kernel, ranges, condition) for condition in conditions)
     # The limit must be the loop's own, less a constant: the margin is `high - counter - width`.
     widths = (
         (high - counter - margin).constant

@@ -19,11 +19,8 @@ class PrintRanges(KernelPass):
     def run_on_kernel(self, kernel: ir.Op) -> None:
         ranges = Ranges(kernel)
         for op in ir.walk(kernel):
-            if (
-                len(op.results) == 1
-                and ir.type_of(op.result) == "index"
-                and op.name != "arith.constant"
-            ):
+            gives_index = [ir.type_of(result) for result in op.results] == ["index"]
+            if gives_index and op.name != "arith.constant":
                 value = ranges[op.result]
                 low, high = ranges.bounds.interval(value)
                 ir.put(op, range=f"[{low}, {high}] multiple of {ranges.bounds.multiple(value)}")

@@ -30,6 +30,6 @@ class ScalarAnalysis(KernelPass):
 
 def remove_marks(kernel: ir.Op) -> None:
     """For a pass that outdates the marks. Stale ones would mislead, and keep `cse` from merging."""
-    for op in (kernel, *ir.walk(kernel)) if "varies" in kernel.attributes else ():
-        if "varies" in op.attributes:
-            del op.attributes["varies"]
+    if "varies" in kernel.attributes:
+        for op in (kernel, *ir.walk(kernel)):
+            ir.take(op, "varies")

@@ -32,7 +32,7 @@ class VerifyMasks(Pass):
 
     def run(self, module: ir.Module) -> None:
         import_z3()
-        copy = _copy(module.operation)
+        copy = ir.new_module(*ir.ops(module.body))
         if any(op.name.startswith("graph.") for op in ir.walk(copy.operation)):
             for step in graph_passes(self.target.name):
                 step.run(copy)
@@ -50,7 +50,7 @@ class VerifyMasks(Pass):
 
     def prove(self, kernel: ir.Op) -> Ledger:
         """What was proved of one kernel, and what was not."""
-        ledger, module = Ledger(self.limit), _copy(kernel)
+        ledger, module = Ledger(self.limit), ir.new_module(kernel)
         steps = remaining_kernel_passes([kernel], self.target.name, self.choice)
         try:
             ledger.settle(machine.of_input(kernel))
@@ -62,13 +62,6 @@ class VerifyMasks(Pass):
         except UnmodelledError as error:
             ledger.findings.append(error.finding(ledger.stage))
         return ledger
-
-
-def _copy(op: ir.Op) -> ir.Module:
-    module = ir.new_module()
-    for inner in ir.ops(ir.body(op)) if op.name == "builtin.module" else [op]:
-        ir.Builder(module.body).clone(inner)
-    return module
 
 
 def _function(module: ir.Module) -> ir.Op:
@@ -83,7 +76,7 @@ def _run_checked(step: Pass, module: ir.Module, ledger: Ledger) -> None:
         return
     if step.name in _COMPARED:
         reading.mark(_function(module))
-    before = _copy(module.operation)
+    before = ir.new_module(_function(module))
     step.run(module)
     old, new = _function(before), _function(module)
     if isinstance(step, Tile):
@@ -102,6 +95,6 @@ def _check_tiling(step: Tile, module: ir.Module, tiled: ir.Op, ledger: Ledger) -
     kernel = _function(module)
     ranges = Ranges(kernel)
     witness = Witness(kernel, ranges, step.plan(kernel, ranges))
-    if ir.text(_copy(witness.tiled)) != ir.text(_copy(tiled)):
+    if ir.text(ir.new_module(witness.tiled)) != ir.text(ir.new_module(tiled)):
         raise UnmodelledError(kernel, "a tiling that has no witness")
     tiling.check(kernel, witness.tiled, witness.sites, ledger)

@@ -20,6 +20,7 @@ The option `print` writes the `anchors`, the `nests` or the merged `groups` to s
 from dataclasses import dataclass
 
 from pipeline import ir
+from pipeline.dialects import kern
 from pipeline.pass_manager import remarks
 from pipeline.pass_manager.base import Pass, one_of, show
 from pipeline.passes.fuse.anchors import choose_anchors
@@ -46,7 +47,7 @@ class Fuse(Pass):
         table = KernelTable(module)
         for function in ir.top_level(module, "func.func"):
             program = Program(function)
-            if not program.graph_ops:
+            if not program.defs:
                 continue
             choose_anchors(program, self.target)
             dag = build_nodes(program, self.target)
@@ -63,7 +64,7 @@ class Fuse(Pass):
 
 
 def _remark(module: ir.Module, apart: dict[Pair, str], names: dict[Nest, str]) -> None:
-    kernels = {ir.get(op, "sym_name"): op for op in ir.top_level(module, "kern.func")}
+    kernels = kern.by_name(module)
     for pair, reason in apart.items():
         a, b = (vertex.current().item for vertex in pair)
         if a is not b and a in names and b in names:

@@ -187,22 +187,18 @@ def _recipe(value: Def, recipes: dict[Def, _Recipe], bounds: Bounds) -> _Recipe:
     if value.kind == "read" and value.place:
         writes, buffer = value.place.memory.writes, value.place.buffer
         later = bisect_right(writes, value.order)
-        stored = symbolic.product(
-            n for n, stride in zip(buffer.shape, buffer.strides) if stride != 0
-        )
-        size = bounds.hint(stored) * ELEMENT_BYTES[value.dtype]
+        stored = (n for n, stride in zip(buffer.shape, buffer.strides) if stride != 0)
+        size = bounds.hint(symbolic.product(stored)) * ELEMENT_BYTES[value.dtype]
         return _Recipe({value: size}, expires=writes[later] if later < len(writes) else INF)
     inputs: dict[Def, float] = {}
     parts = {operand: recipes[operand] for operand in value.operands}
     elements = _elements(value, bounds)
     for part in parts.values():
         for source, read in part.inputs.items():
-            inputs[source] = max(
-                inputs.get(source, 0), min(read, elements * ELEMENT_BYTES[source.dtype])
-            )
-    own = _OWN_INSTRUCTIONS.get(
-        value.kind, cost.INSTRUCTIONS.get(value.attributes.get("fn", ""), 1)
-    )
+            most = elements * ELEMENT_BYTES[source.dtype]
+            inputs[source] = max(inputs.get(source, 0), min(read, most))
+    fn = value.attributes.get("fn", "")
+    own = _OWN_INSTRUCTIONS.get(value.kind, cost.INSTRUCTIONS.get(fn, 1))
     return _Recipe(
         inputs,
         {op: n for part in parts.values() for op, n in part.ops.items()} | {value: own},

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Callable, Iterable
+from operator import attrgetter
 from typing import Any
+
+Edges = dict["Vertex", None]  # a dictionary, for an order that is the same in every run
+_rank, _before, _after = attrgetter("rank"), attrgetter("before"), attrgetter("after")
 
 
 class Vertex:
     def __init__(self, item: Any, priority: float) -> None:
         self.item, self.priority = item, priority
-        # Dictionaries, for an order that is the same in every run.
-        self.before: dict[Vertex, None] = {}
-        self.after: dict[Vertex, None] = {}
+        self.before: Edges = {}
+        self.after: Edges = {}
         self.rank = 0  # a position in some topological order
         self.merged_into: Vertex | None = None
 
@@ -71,21 +74,7 @@ class Dag:
         kept.priority = min(kept.priority, gone.priority)
 
 
-def _rank(vertex: Vertex) -> int:
-    return vertex.rank
-
-
-def _after(vertex: Vertex) -> dict[Vertex, None]:
-    return vertex.after
-
-
-def _before(vertex: Vertex) -> dict[Vertex, None]:
-    return vertex.before
-
-
-def _between(
-    start: Vertex, end: Vertex, edges: Callable[[Vertex], Iterable[Vertex]]
-) -> set[Vertex]:
+def _between(start: Vertex, end: Vertex, edges: Callable[[Vertex], Edges]) -> set[Vertex]:
     """What `edges` reach from `start`, ranked strictly between it and `end`."""
     low, high = sorted((start.rank, end.rank))
     found, stack = set(), [start]

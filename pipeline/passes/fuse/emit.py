@@ -34,12 +34,10 @@ class KernelTable:
             facts = [kern.Facts(kern.ALIGNMENT)] * len(kernel.pointers)
             lengths = _row_lengths(kernel)
             for at, (type, value) in enumerate(zip(kernel.scalars, call.scalars)):
-                is_size = type == "index"
-                facts.append(
-                    kern.Facts.of_size(bounds.hint(value), at in lengths)
-                    if is_size
-                    else kern.Facts()
-                )
+                if type == "index":
+                    facts.append(kern.Facts.of_size(bounds.hint(value), at in lengths))
+                else:
+                    facts.append(kern.Facts())
             kern.set_facts(op, facts)
             if lengths:
                 ir.put(op, fine=[len(kernel.pointers) + at for at in lengths])
@@ -59,12 +57,10 @@ def _label(kernel: Kernel) -> str:
     ranks = {steps.Reduce: 0, steps.Scan: 0, steps.Indirect: 1, steps.Guard: 1, steps.Pointwise: 2}
     ranked = [(op, at) for (op, *_), at in zip(kernel.body, kernel.locations) if type(op) in ranks]
     ranked.sort(key=lambda step: ranks[type(step[0])] + (step[0] == steps.Pointwise("cast")))
-    work = [location for _, location in ranked]
-    labels = (
-        re.sub(r"[^A-Za-z0-9]+", "_", ir.source_of(location)[0]).strip("_") for location in work
-    )
+    sources = (ir.source_of(location)[0] for _, location in ranked)
+    labels = (re.sub(r"[^A-Za-z0-9]+", "_", source).strip("_") for source in sources)
     names = list(dict.fromkeys(label for label in labels if label[:1].isalpha()))
-    return "_".join(names[:_NAME_PARTS]) or ("kernel" if work else "copy")
+    return "_".join(names[:_NAME_PARTS]) or ("kernel" if ranked else "copy")
 
 
 class _Emitter:
@@ -85,9 +81,8 @@ class _Emitter:
         self.pointers, self.numbers = arguments, arguments[len(pointers) + sizes :]
         self.symbols = {SIZE(at): arguments[len(pointers) + at] for at in range(sizes)}
         for at, size in enumerate(kernel.sizes):
-            self.symbols[AXIS(at)] = self.build.value(
-                "kern.axis", [self.index(size)], "index", number=at
-            )
+            axis = self.build.value("kern.axis", [self.index(size)], "index", number=at)
+            self.symbols[AXIS(at)] = axis
         if kernel.parts:
             split = {"axes": AXIS.numbers(kernel.split), "count": kernel.parts}
             self.symbols[PART] = self.build.value("kern.part", [], "index", **split)
@@ -140,8 +135,7 @@ class _Emitter:
         end = build.value("arith.index_cast", [limit], "i64")
         if op.policy == "wrap":
             negative = compare(build, "slt", value, build.constant(0, "i64"))
-            wrapped = build.value("arith.addi", [value, end], "i64")
-            value = build.value("arith.select", [negative, wrapped, value], "i64")
+            value = build.arith("select", negative, build.arith("addi", value, end), value)
         if op.policy != "clamp":
             operands = [compare(build, "ult", value, end), conjunction(build, mask)]
             build.op("kern.assert", operands, [], {"message": op.message})

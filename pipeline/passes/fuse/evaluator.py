@@ -94,7 +94,7 @@ class Evaluator:
         if kind == "scalar":
             return self.add(steps.Scalar(attributes["symbol"]), value, dtype)
         if kind == "read" and value.place:
-            address = self._bounds.simplify(value.place.address(index))
+            address = value.place.address(index, self._bounds)
             return self.add(steps.Load(value.place, address), value, dtype, mask=mask)
         if kind == "cat":
             return self._cat(value, index, mask)

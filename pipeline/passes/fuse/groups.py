@@ -34,9 +34,8 @@ def merge_groups(dag: Dag, target: Target) -> dict[Pair, str]:
 class _Merger:
     def __init__(self, dag: Dag, target: Target) -> None:
         self.dag, self.target = dag, target
-        self.estimates = Estimates(
-            (v.item for v in dag.vertices if isinstance(v.item, Nest)), target
-        )
+        nests = (vertex.item for vertex in dag.vertices if isinstance(vertex.item, Nest))
+        self.estimates = Estimates(nests, target)
         self.refused: dict[tuple[Any, ...], str] = {}
 
     def run(self, hopes: dict[Pair, float]) -> dict[Pair, str]:

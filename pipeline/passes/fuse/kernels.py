@@ -150,7 +150,7 @@ class _Sizes:
 
 
 def describe_call(nest: Nest, body: list[Step], parts: int, backwards: bool) -> Call:
-    """Consumes `body`, which hold no fetch and no definition."""
+    """Consumes `body`, which holds no fetch and no definition."""
     indirect = [step.op.name for step in body if isinstance(step.op, steps.Indirect)]
     local = {axis: AXIS(at) for at, axis in enumerate(nest.axes)} | {PART: PART}
     local |= {name: INDIRECT(at) for at, name in enumerate(indirect)}

@@ -22,9 +22,8 @@ def rewrite_function(
     program: Program, order: list[Vertex], table: KernelTable, target: Target
 ) -> dict[Nest, str]:
     """Returns the name of each nest's kernel."""
-    rewriter = _Rewriter(
-        program, [v.item for v in order if isinstance(v.item, Nest)], table, target
-    )
+    nests = [vertex.item for vertex in order if isinstance(vertex.item, Nest)]
+    rewriter = _Rewriter(program, nests, table, target)
     for vertex in order:
         if isinstance(vertex.item, Nest):
             rewriter.launch(vertex.item)
@@ -82,13 +81,10 @@ class _Rewriter:
         sizes |= {axis: sizes[axis].substitute(self.counts) for axis in nest.axes}
         self._fetch_from_memory(nest)
         nest.refine()
-        in_memory = [
-            a for key, group in nest.accesses.items() if isinstance(key, Memory) for a in group
-        ]
+        in_memory = [group for key, group in nest.accesses.items() if isinstance(key, Memory)]
+        accesses = (access for group in in_memory for access in group)
         # A tie goes to the stores, since a partial write costs more than a partial read.
-        order_axes(
-            nest, [(a.address, nest.bytes(a) * (1.01 if a.writes else 1)) for a in in_memory]
-        )
+        order_axes(nest, [(a.address, nest.bytes(a) * (1.01 if a.writes else 1)) for a in accesses])
         body = _stores_last(steps.needed(self._resolve_anchors(nest)))
         if not body:
             return
@@ -115,9 +111,8 @@ class _Rewriter:
 
     def _runs_backwards(self, nest: Nest, body: list[Step]) -> bool:
         """Data too large for L2 is best read from the end that was touched last."""
-        large = [
-            op.place.root for op, size in _sized(nest, body) if size > self.target.l2_bytes // 4
-        ]
+        limit = self.target.l2_bytes // 4
+        large = [op.place.root for op, size in _sized(nest, body) if size > limit]
         backwards = any(self.cached.get(root) is False for root in large)
         self.cached = dict.fromkeys(large, backwards) or self.cached
         return backwards
@@ -126,9 +121,7 @@ class _Rewriter:
         """Turns each fetch of another kernel's anchor into a load."""
         for step in nest.steps():
             if isinstance(step.op, steps.Fetch) and (place := self.places.get(step.op.anchor)):
-                step.op = steps.Load(
-                    place, nest.symbols.bounds.simplify(place.address(step.op.index))
-                )
+                step.op = steps.Load(place, place.address(step.op.index, nest.symbols.bounds))
         del nest.accesses
 
     def _resolve_anchors(self, nest: Nest) -> list[Step]:
@@ -150,7 +143,7 @@ class _Rewriter:
                     self.places[anchor] = anchor.home.place
                 elif anchor in self.shared:
                     place = self.places[anchor] = self._allocate(anchor, index, nest)
-                    address = nest.symbols.bounds.simplify(place.address(index))
+                    address = place.address(index, nest.symbols.bounds)
                     store = steps.Store(place, address, nest.symbols.axes_in(index))
                     body.append(Step(store, step.dtype, step.location, step.args))
         return body
@@ -158,10 +151,8 @@ class _Rewriter:
     def _allocate(self, anchor: Def, index: Index, nest: Nest) -> Place:
         """A temporary whose dimensions lie in the order of the kernel's axes."""
         depth = {PART: -1} | {axis: at for at, axis in enumerate(nest.axes)}
-        dims = sorted(
-            range(len(index)),
-            key=lambda d: max((depth.get(s, -1) for s in index[d].symbols), default=-1),
-        )
+        innermost = [max((depth.get(s, -1) for s in at.symbols), default=-1) for at in index]
+        dims = sorted(range(len(index)), key=lambda dim: innermost[dim])
         shape = tuple(size.substitute(self.counts) for size in anchor.shape)
         dense = dict(zip(dims, symbolic.dense_strides([shape[dim] for dim in dims])))
         strides = tuple(dense[dim] for dim in range(len(shape)))

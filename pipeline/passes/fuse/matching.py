@@ -80,10 +80,8 @@ class Match:
         pair, sizes = [left, right], [self.symbols.sizes[left], self.symbols.sizes[right]]
         if sizes[0] != sizes[1]:
             side = 0 if sizes[0].exact_quotient(sizes[1]) is not None else 1
-            if (
-                sizes[side].exact_quotient(sizes[1 - side]) is None
-                or pair[side] in self._unsplittable
-            ):
+            divides = sizes[side].exact_quotient(sizes[1 - side]) is not None
+            if not divides or pair[side] in self._unsplittable:
                 return False
             outer, inner, whole = split_axis(self.symbols, pair[side], sizes[1 - side])
             for names in (self.axes[side], self.free[side]):

@@ -78,8 +78,7 @@ class Nest:
 
     def elements(self, address: Expr) -> int:
         """The typical number of distinct values of an address."""
-        varying = frozenset(name for name in address.symbols if name in self.symbols.sizes)
-        return min(self.points(varying), self.points(self.axes))
+        return min(self.points(self.symbols.axes_in([address])), self.points(self.axes))
 
     def bytes(self, access: Access) -> int:
         return self.elements(access.address) * ELEMENT_BYTES[access.step.dtype]
@@ -91,10 +90,8 @@ class Nest:
 
     def substitute(self, values: Mapping[str, Expr]) -> None:
         """Rewrites the steps, but not `axes`."""
-        simplify, axes = (
-            self.symbols.bounds.simplify,
-            partial(self.symbols.substituted, values=values),
-        )
+        simplify = self.symbols.bounds.simplify
+        axes = partial(self.symbols.substituted, values=values)
         for node in self.nodes:
             node.domain = axes(node.domain)
             for step in node.steps:

@@ -76,10 +76,9 @@ def _nest(op: Def, symbols: Symbols) -> Nest:
             mask = None if always else body.operand(op.operands[1], index)
             target = body.mapped(op, op.operands[2:], index, mask)
         value = body.operand(op.operands[0], index)
-        address = symbols.bounds.simplify(op.place.address(target))
-        body.add(
-            steps.Store(op.place, address, frozenset(axes), kind), op, value.dtype, value, mask=mask
-        )
+        address = op.place.address(target, symbols.bounds)
+        store = steps.Store(op.place, address, frozenset(axes), kind)
+        body.add(store, op, value.dtype, value, mask=mask)
     else:
         body.add(steps.Define(op, index), op, op.dtype, body.compute(op, index))
     nest = Nest(symbols, axes, [Node(op.order, steps.needed(body.steps), frozenset(axes))])
@@ -101,11 +100,8 @@ def _split(nest: Nest, op: Def, target: Target) -> Nest:
     """Makes `nest` reduce each of its parts, and returns the nest that combines those."""
     count = f"parts_{op.order}"
     nest.symbols.bounds.declare(count, 1, None, hint=target.multiprocessors)
-    nest.counts, nest.nodes[0].partial, nest.split = (
-        [count],
-        True,
-        next(nest.ops(steps.Reduce)).axes,
-    )
+    nest.counts, nest.split = [count], next(nest.ops(steps.Reduce)).axes
+    nest.nodes[0].partial = True
     shape = (symbolic.symbol(count), *op.results[0].shape)
     partials = {
         result: Def("result", op.order, op.location, shape, result.dtype, anchor=Anchored.COMBINED)
@@ -113,9 +109,8 @@ def _split(nest: Nest, op: Def, target: Target) -> Nest:
     }
     for step in nest.steps():
         if isinstance(step.op, steps.Define):
-            step.op = steps.Define(
-                partials[step.op.anchor], (symbolic.symbol(PART), *step.op.index)
-            )
+            index = (symbolic.symbol(PART), *step.op.index)
+            step.op = steps.Define(partials[step.op.anchor], index)
     del nest.accesses
     axes, index = _axes(shape, nest.symbols)
     body = Evaluator(nest.symbols)

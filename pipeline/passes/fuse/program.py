@@ -11,7 +11,6 @@ from pipeline.dialects import graph, host
 from pipeline.symbolic import Expr
 
 EFFECTS = ("write", "scatter", "assert")
-_PLACED_ON_DEMAND = ("host.alloc", "host.view", "host.constant")
 
 
 @dataclass(eq=False)
@@ -31,8 +30,8 @@ class Place:
     buffer: host.Buffer
     offset: Expr
 
-    def address(self, index: tuple[Expr, ...]) -> Expr:
-        return symbolic.dot(index, self.buffer.strides) + self.offset
+    def address(self, index: tuple[Expr, ...], bounds: symbolic.Bounds) -> Expr:
+        return bounds.simplify(symbolic.dot(index, self.buffer.strides) + self.offset)
 
 
 class Anchored(Enum):
@@ -83,7 +82,6 @@ class Program:
 
     def __init__(self, function: ir.Op) -> None:
         self.function, self.bounds = function, host.bounds_of(function)
-        self.graph_ops: list[ir.Op] = []
         self.defs: dict[ir.Value, Def] = {}
         self._places: dict[ir.Value, Place] = {}
         self._memories: dict[ir.Value, Memory] = {}
@@ -92,27 +90,24 @@ class Program:
         for order, op in enumerate(ir.ops(ir.body(function))[:-1]):
             name = op.name
             if name.startswith("graph."):
-                self.graph_ops.append(op)
                 items.append(self._read_graph_op(op, name.removeprefix("graph."), order))
             elif name in ("host.call", "host.eval"):
                 items.append(self._read_host_op(op, order))
-            elif name not in _PLACED_ON_DEMAND:
+            elif name not in host.MOVABLE:
                 raise ir.error(op, "cannot be beside graph ops in a function that is fused")
         self.items = _live(items)
 
     def memory(self, value: ir.Value) -> Memory:
         if value not in self._memories:
-            op = ir.definition(value)
-            name = "" if op is None else op.name
-            shared = self.memory(op.operands[0]) if op and name == "host.view" else None
-            self._memories[value] = shared or Memory(fresh=name == "host.alloc")
+            if view := ir.made_by(value, "host.view"):
+                return self.memory(view.operands[0])
+            self._memories[value] = Memory(fresh=bool(ir.made_by(value, "host.alloc")))
         return self._memories[value]
 
     def place(self, value: ir.Value) -> Place:
         if value not in self._places:
-            op, root, offset = ir.definition(value), value, "0"
-            if op is not None and op.name == "host.view":
-                root, offset = op.operands[0], ir.get(op, "offset")
+            view = ir.made_by(value, "host.view")
+            root, offset = (view.operands[0], ir.get(view, "offset")) if view else (value, "0")
             buffer = host.buffer_of(value)
             self._places[value] = Place(self.memory(root), root, buffer, symbolic.parse(offset))
         return self._places[value]
