@@ -74,10 +74,7 @@ class Ledger:
                 # Little is known of data, so real data may never take such values.
                 reason = "it may fail" if one.goal.is_opaque else "it fails"
                 reason += f" for {values}" if values else ""
-            self.report(one.kind, one.op, f"that {one.claim}: {reason}", example)
-
-    def report(self, kind: str, op: ir.Op, what: str, example: dict[str, int] | None) -> None:
-        message = f"'{op.name}' op in {self.stage}: cannot prove {what}"
-        finding = Finding(self.stage, kind, message, op.location, example)
-        if finding not in self.findings:
-            self.findings.append(finding)
+            message = f"'{one.op.name}' op in {self.stage}: cannot prove that {one.claim}: {reason}"
+            finding = Finding(self.stage, one.kind, message, one.op.location, example)
+            if finding not in self.findings:
+                self.findings.append(finding)

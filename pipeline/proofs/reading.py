@@ -52,8 +52,7 @@ def mark(kernel: ir.Op) -> None:
 
 def unmark(kernel: ir.Op) -> None:
     for op in ir.walk(kernel):
-        if ORIGIN in op.attributes:
-            del op.attributes[ORIGIN]
+        ir.take(op, ORIGIN)
 
 
 def signature(op: ir.Op) -> str:
@@ -75,13 +74,10 @@ def fits(value: Term, width: int) -> Term:
 def permitted(value: Term, facts: kern.Facts) -> Term:
     """A premise about a variable. It names the variable's cofactor, so it cannot be a goal."""
     cofactor = terms.variable(f"{value.label}/{facts.multiple}")
-    return every(
-        [
-            TRUE if facts.min is None else value >= facts.min,
-            TRUE if facts.max is None else value <= facts.max,
-            TRUE if facts.multiple == 1 else equal(value, cofactor * facts.multiple),
-        ]
-    )
+    above = TRUE if facts.min is None else value >= facts.min
+    below = TRUE if facts.max is None else value <= facts.max
+    divisible = TRUE if facts.multiple == 1 else equal(value, cofactor * facts.multiple)
+    return above & below & divisible
 
 
 def opaque(name: str, args: Iterable[Term], like: ir.Value) -> Term:
@@ -192,11 +188,7 @@ class Reading:
         return self.meaning(op, operands)
 
     def branch(self, op: ir.Op, condition: Term) -> list[Term]:
-        sides = [
-            self.block(block, taken)
-            for region, taken in zip(op.regions, (condition, ~condition))
-            for block in region.blocks
-        ]
+        sides = map(self.block, ir.blocks(op), (condition, ~condition))
         return [choose(condition, *pair) for pair in zip(*sides)]
 
     def iterations(self, loop: ir.Op, operands: Sequence[Term]) -> Term:

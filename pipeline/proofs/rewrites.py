@@ -46,9 +46,8 @@ def _is_bounded(kernel: ir.Op) -> bool:
     if any(ir.type_of(v) == "index" and None in (f.min, f.max) for v, f in pairs):
         return False
     known = ("arith.constant", "kern.index", "kern.clamp", "kern.lane", "kern.program_id")
-    return all(
-        op.name in known for op in ir.walk(kernel) for v in op.results if ir.type_of(v) == "index"
-    )
+    others = (v for op in ir.walk(kernel) if op.name not in known for v in op.results)
+    return not any(ir.type_of(value) == "index" for value in others)
 
 
 class _Comparison(Machine):
@@ -85,9 +84,8 @@ class _Comparison(Machine):
 
     def _check_count(self, original: ir.Op, copies: list[ir.Op]) -> None:
         def runs(premise: Term) -> Term:
-            return every(
-                c for c in terms.conjuncts(premise) if c not in terms.conjuncts(self.launch)
-            )
+            always = terms.conjuncts(self.launch)
+            return every(c for c in terms.conjuncts(premise) if c not in always)
 
         times = terms.count(runs(self.premises[copy]) for copy in copies)
         goal = equal(times, terms.count([runs(self.old.premises[original])]))
@@ -264,10 +262,9 @@ class _Comparison(Machine):
             for value, same, was in zip(carried, trust, were):
                 self.values[value] = choose(same, was, self._unknown(value))
             kept = map(implies, trust, map(equal, self.block(ir.body(op), inside), yields))
+            premise = self.premise & inside
             weaker = [
-                same
-                if self.ledger.holds("mask", self.premise & inside, goal)
-                else self._weaken(same, was)
+                same if self.ledger.holds("mask", premise, goal) else self._weaken(same, was)
                 for same, goal, was in zip(trust, kept, were)
             ]
             if weaker == trust:

@@ -35,9 +35,8 @@ def import_z3() -> Any:
     try:
         import z3
     except ImportError:
-        raise UnsupportedError(
-            "proofs need z3: pip install z3-solver, or this package's 'verify' extra"
-        ) from None
+        message = "proofs need z3: pip install z3-solver, or this package's 'verify' extra"
+        raise UnsupportedError(message) from None
     return z3
 
 

@@ -21,9 +21,8 @@ class Term:
     def __init__(self, op: str, args: tuple[Term, ...], label: str | int) -> None:
         self.op, self.args, self.label = op, args, label
         self.is_opaque: bool = op == "function" or any(arg.is_opaque for arg in args)
-        self.variables: frozenset[str] = frozenset([str(label)] if op == "variable" else ()).union(
-            *(arg.variables for arg in args)
-        )
+        own = frozenset([str(label)] if op == "variable" else ())
+        self.variables: frozenset[str] = own.union(*(arg.variables for arg in args))
 
     @property
     def constant(self) -> int | None:

@@ -84,8 +84,7 @@ class _Tiling:
         self.split = {x for op in ops if op.name == "kern.part" for x in self.old.named_lanes(op)}
 
     def _premise(self, place: Place) -> Term:
-        operations = place.block.operations
-        return self.new.premises[operations[len(operations) - 1].operation]
+        return self.new.premises[place.block.operations[-1].operation]
 
     def _named(self, place: Place, witness: Mapping[str, Term]) -> dict[str, Term]:
         """With the loop counters under the names that the reading gives them."""
@@ -131,9 +130,8 @@ class _Tiling:
         if op.name == "kern.store":
             axes = self.old.named_lanes(op)
             runs = every(live[axis] for axis in axes)
-            self._require(
-                "mask", site, "it stores in the live lanes", equal(mask, wanted[at] & runs)
-            )
+            same = equal(mask, wanted[at] & runs)
+            self._require("mask", site, "it stores in the live lanes", same)
             self._add_part(site, axes, self.new.named_lanes(site.copy), runs, positions)
             return
         axes = self.old.lanes_of(self.old.operands(op))
