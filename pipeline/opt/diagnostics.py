@@ -115,9 +115,8 @@ def mismatches(
     expected, met, wrong = list(_expectations(file, lines, numbers)), set(), []
     for one in produced:
         key = one.severity, one.line if one.file == file else 0
-        fits = {
-            e for e in expected if (e.severity, e.line) == key and e.pattern.search(one.message)
-        }
+        here = (e for e in expected if (e.severity, e.line) == key)
+        fits = {e for e in here if e.pattern.search(one.message)}
         met |= fits
         if not fits:
             message = f"unexpected {one.severity}: {one.message}"

@@ -70,11 +70,7 @@ def _version(distribution: str) -> str:
 
 
 def _process(flags: Namespace, passes: list[Pass], context: Any) -> int:
-    if (
-        (flags.emit == "cubin" or flags.emit_bytecode)
-        and flags.output == "-"
-        and sys.stdout.isatty()
-    ):
+    if command_line.is_binary(flags) and flags.output == "-" and sys.stdout.isatty():
         raise Failure(Diagnostic("the output is binary; name a file for it with -o"))
     source = read(flags.file)
     if flags.run_reproducer:

@@ -113,8 +113,8 @@ def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[Pass]]:
             declared.append(f"{'-' if name == 'o' else '--'}{name}{equals}{value}")
         elif name not in _TAKES_VALUE:
             pass_flags.append((word, offset))
-        elif value.lower() in ("", "true", "1", "false", "0"):
-            switches[name.replace("-", "_")] = value.lower() in ("", "true", "1")
+        elif value.lower() in pipelines.BOOLEANS:
+            switches[name.replace("-", "_")] = pipelines.BOOLEANS[value.lower()]
         else:
             raise Failure(Diagnostic(f"--{name} takes true or false, not '{value}'"))
         offset += len(word) + 1
@@ -134,6 +134,10 @@ def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[Pass]]:
     return flags, passes
 
 
+def is_binary(flags: argparse.Namespace) -> bool:
+    return flags.emit == "cubin" or flags.emit_bytecode
+
+
 def _refuse_conflicts(flags: argparse.Namespace, has_pass_flags: bool) -> None:
     sources = has_pass_flags + (flags.pass_pipeline is not None) + flags.run_reproducer
     conflicts = {
@@ -143,7 +147,7 @@ def _refuse_conflicts(flags: argparse.Namespace, has_pass_flags: bool) -> None:
         and (flags.mlir_print_debuginfo or flags.mlir_print_op_generic),
         "--kernel needs --emit": flags.kernel and not flags.emit,
         "binary output cannot hold the parts of --split-input-file": flags.split_input_file
-        and (flags.emit == "cubin" or flags.emit_bytecode),
+        and is_binary(flags),
     }
     for message, holds in conflicts.items():
         if holds:

@@ -7,7 +7,7 @@ from difflib import get_close_matches
 
 from pipeline import ir
 from pipeline.opt.diagnostics import Diagnostic, Failure
-from pipeline.opt.limits import MAX_NESTING
+from pipeline.opt.source import MAX_NESTING
 from pipeline.pass_manager.base import KernelPass, Pass, Upstream
 from pipeline.pass_manager.text import options_of
 from pipeline.passes.registry import PASSES
@@ -24,7 +24,7 @@ UPSTREAM = {
     "symbol-dce": "Erases unused private functions.",
 }
 _NAME = re.compile(r"[\w.$-]+")
-_BOOLEANS = {"": True, "true": True, "1": True, "false": False, "0": False}
+BOOLEANS = {"": True, "true": True, "1": True, "false": False, "0": False}
 
 
 def name_of(step: Pass) -> str:
@@ -138,11 +138,11 @@ class Reader:
 def _converted(key: str, text: str, kind: type) -> object:
     if kind is Target:
         return describe(text)
-    if kind is bool and text not in _BOOLEANS:
+    if kind is bool and text not in BOOLEANS:
         raise ValueError(f"option '{key}' must be true or false, not '{text}'")
     if kind is int and not text.isdecimal():
         raise ValueError(f"option '{key}' must be an integer from 0, not '{text}'")
-    return _BOOLEANS[text] if kind is bool else kind(text)
+    return BOOLEANS[text] if kind is bool else kind(text)
 
 
 def _upstream(name: str, options: str, anchors: Sequence[str]) -> Upstream | None:

@@ -51,14 +51,13 @@ class Runner:
         if flags.dump_pass_pipeline:
             print(pipeline_text(passes), file=sys.stderr)
         before, after = names_in(flags.mlir_print_ir_before), names_in(flags.mlir_print_ir_after)
-        after_all = flags.mlir_print_ir_after_all or (
-            flags.mlir_print_ir_after_change and not after
-        )
+        on_change = flags.mlir_print_ir_after_change
+        after_all = flags.mlir_print_ir_after_all or (on_change and not after)
         for step in passes:
             name = name_of(step)
             if flags.mlir_print_ir_before_all or name in before:
                 self._dump("Before", name, self.text(module))
-            old = self.text(module) if flags.mlir_print_ir_after_change else None
+            old = self.text(module) if on_change else None
             counts = _op_counts(module) if flags.mlir_pass_statistics else None
             self._run_one(module, step)
             if counts is not None:

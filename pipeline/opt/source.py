@@ -11,10 +11,13 @@ from pathlib import Path
 from pipeline import ir
 from pipeline.ir import mlir
 from pipeline.opt.diagnostics import PARSED, Diagnostic, Failure
-from pipeline.opt.limits import MAX_BYTES, MAX_NESTING, too_deep_at
 
 SPLIT_MARKER = "// -----"
+MAX_BYTES = 16 << 20
+MAX_NESTING = 200  # MLIR's parser and printer recurse into each bracket
 
+# Strings, comments, arrows and comparisons are matched so that their brackets do not count.
+_TOKEN = re.compile(r'"(?:[^"\\\n]|\\.)*+"?|//.*|->|>=|<=|(?P<open>[(\[{<])|(?P<close>[)\]}>])')
 _BYTECODE_MAGIC = b"ML\xefR"
 _REPRODUCER = re.compile(
     r'\{-#\s*external_resources: \{\s*mlir_reproducer: \{\s*pipeline: "(.*)"[^#]*#-\}'
@@ -34,10 +37,8 @@ class Source:
 
     def parts(self, split: bool) -> list[range]:
         """The line numbers of each part that is processed by itself."""
-        marks = [
-            n for n, line in enumerate(self.lines, 1) if split and line.strip() == SPLIT_MARKER
-        ]
-        ends = [0, *marks, len(self.lines) + 1]
+        marks = [n for n, line in enumerate(self.lines, 1) if line.strip() == SPLIT_MARKER]
+        ends = [0, *(marks if split else ()), len(self.lines) + 1]
         return [range(before + 1, after) for before, after in pairwise(ends)]
 
     def parse(self, part: range) -> ir.Module:
@@ -45,9 +46,7 @@ class Source:
         if self.bytecode:
             return ir.parse(self.bytecode)  # type: ignore[arg-type]
         text = "\n" * (part.start - 1) + "\n".join(self.lines[part.start - 1 : part.stop - 1])
-        if (offset := too_deep_at(text)) is not None:
-            message = f"nested more than {MAX_NESTING} levels deep, which is the limit"
-            raise Failure(Diagnostic(message, self.name, *_place(text, offset)))
+        self._check_nesting(text)
         module = ir.parse(text)
         for op in (module.operation, *ir.walk(module.operation)):
             op.location = self._named(op.location)
@@ -55,6 +54,14 @@ class Source:
                 for argument in block.arguments:
                     argument.set_location(self._named(argument.location))
         return module
+
+    def _check_nesting(self, text: str) -> None:
+        depth = 0
+        for token in _TOKEN.finditer(text):
+            depth = max(0, depth + bool(token["open"]) - bool(token["close"]))
+            if depth > MAX_NESTING:
+                message = f"nested more than {MAX_NESTING} levels deep, which is the limit"
+                raise Failure(Diagnostic(message, self.name, *_place(text, token.start())))
 
     def _named(self, place: ir.Location) -> ir.Location:
         if isinstance(place, mlir.FileLineColLoc) and place.filename == PARSED:

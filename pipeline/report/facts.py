@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pipeline import ir
 from pipeline.frontend.fx_compile import Origin
@@ -128,11 +128,10 @@ def _nodes(graph: CompiledGraph, origin: Origin) -> list[Node]:
             memory[step.results[0]] = used[0]
         elif step.name in ("host.launch", "host.call"):
             sources = sorted({writers[value] for value in used if value in writers})
-            changed = (
-                graph.kernels[given["kernel"]].written if "kernel" in given else given["writes"]
-            )
+            kernel = given.get("kernel")
+            changed = graph.kernels[kernel].written if kernel else given["writes"]
             writers |= dict.fromkeys([*step.results, *(used[at] for at in changed)], len(nodes))
-            name = given.get("kernel") or given["target"].removesuffix(".default")
+            name = kernel or given["target"].removesuffix(".default")
             kind, place = given.get("kind", "kernel"), Place.parse(step.place)
             reason = origin.reasons.get((given.get("target", ""), step.place), "")
             nodes.append(Node(kind, name, place, sources, reason))
@@ -140,7 +139,10 @@ def _nodes(graph: CompiledGraph, origin: Origin) -> list[Node]:
 
 
 def _read_remarks(origin: Origin, kernels: dict[str, KernelFacts]) -> dict[str, list[Line]]:
-    """Fills in `kernels` from the passes' remarks, and returns the graph's own listings."""
+    """Fills in `kernels` from the passes' remarks, and returns the graph's own listings.
+
+    Each remark is removed once it is read, since it would only clutter the listings.
+    """
     # A remark may name "add_0", of whose three launches `batch-launches` has made "add_0_x3".
     names = {re.sub(r"(?<=\d)_x\d+$", "", name): name for name in kernels}
     names |= {name: name for name in kernels}
@@ -150,7 +152,7 @@ def _read_remarks(origin: Origin, kernels: dict[str, KernelFacts]) -> dict[str, 
         run_passes(module, "import", graph_passes(origin.target, remarks=True), text=origin.text)
         for function in ir.top_level(module, "kern.func"):
             if facts := kernels.get(ir.get(function, "sym_name")):
-                for remark in _take(function, "apart") or ():
+                for remark in ir.take(function, "apart") or ():
                     facts.apart.append((names[remark["kernel"]], remark["reason"]))
                 _read_kernel(function, origin, facts)
             ir.erase(function)
@@ -164,20 +166,13 @@ def _read_kernel(function: ir.Op, origin: Origin, facts: KernelFacts) -> None:
     for step in kernel_passes(origin.target, origin.options.schedule, remarks=True):
         run_passes(module, "untiled", [step])
         (function,) = ir.top_level(module, "kern.func")
-        facts.schedule = _take(function, "schedule") or facts.schedule
-        for remark in _take(function, "masks") or ():
+        facts.schedule = ir.take(function, "schedule") or facts.schedule
+        for remark in ir.take(function, "masks") or ():
             facts.masks.append(Mask._make(remark[key] for key in Mask._fields))
         if step.name in _LEVEL_AFTER:
             facts.levels[_LEVEL_AFTER[step.name]] = mlir_lines(module)
         if step.name == "eliminate-masks":
             break
-
-
-def _take(function: ir.Op, name: str) -> Any:
-    """Removes a remark, which would only clutter the listings."""
-    if (remark := ir.get(function, name)) is not None:
-        del function.attributes[name]
-    return remark
 
 
 def _fused_lines(function: ir.Op) -> dict[Place, list[str]]:

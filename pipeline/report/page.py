@@ -64,10 +64,8 @@ class _Page:
             f'<div class="scroll">{"".join(self.listings[name])}</div></section>'
             for name, (heading, _) in _PANES.items()
         )
-        style, script = (
-            resources.files(__package__).joinpath(name).read_text("utf-8")
-            for name in ("page.css", "page.js")
-        )
+        folder = resources.files(__package__)
+        style, script = ((folder / name).read_text("utf-8") for name in ("page.css", "page.js"))
         digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
         policy = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
         return f"""<!doctype html>
@@ -144,18 +142,16 @@ class _Page:
             files.setdefault(file, set()).update(around)
         return [self._source(file, sorted(numbers)) for file, numbers in files.items()]
 
+    def _source_line(self, place: Place, code: str) -> str:
+        link = self._at(place) if place in self.numbers else ""
+        return f"<p{link}><i>{place.line}</i>{escape(code)}</p>"
+
     def _source(self, file: str, numbers: list[int]) -> str:
         excerpts = []
         for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]):
             places = [Place(file, number) for _, number in run]
             places = [at for at in places if at in self.numbers or linecache.getline(*at)]
             code = textwrap.dedent("\n".join(linecache.getline(*at).rstrip() for at in places))
-            excerpts.append(
-                "".join(
-                    f"<p{self._at(at if at in self.numbers else None)}>"
-                    f"<i>{at.line}</i>{escape(line)}</p>"
-                    for at, line in zip(places, code.split("\n"))
-                )
-            )
+            excerpts.append("".join(map(self._source_line, places, code.split("\n"))))
         heading = f'<h3 title="{escape(file)}">{escape(short_path(file))}</h3>'
         return f'<div class="code">{heading}{"<hr>".join(excerpts)}</div>'

@@ -86,11 +86,9 @@ def summary(facts: Facts) -> str:
 
 def graph_summary(graph: GraphFacts) -> str:
     moved = sum(k.kernel.bytes_moved * len(k.launches) for k in graph.kernels)
-    return (
-        _totals([graph])
-        + (f"; kernels move {amount(moved, 'B')}" if moved else "")
-        + (f"; runs {graph.runs} times" if graph.runs and graph.runs > 1 else "")
-    )
+    traffic = f"; kernels move {amount(moved, 'B')}" if moved else ""
+    runs = f"; runs {graph.runs} times" if graph.runs and graph.runs > 1 else ""
+    return _totals([graph]) + traffic + runs
 
 
 def figures(facts: KernelFacts) -> str:
