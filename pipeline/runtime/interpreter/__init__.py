@@ -32,6 +32,8 @@ __all__ = [
     "mark_written",
 ]
 
+Argument = torch.Tensor | int | float
+
 _GRID_LIMITS = (2**31 - 1, 65535, 65535)
 # Enough to hide Python's cost for each op, and few enough to stay in the cache.
 _BATCH_LANES = 1 << 16
@@ -43,9 +45,7 @@ class Interpreter:
     def __init__(self, ttir: str) -> None:
         self._kernel = translate(ttir)
 
-    def launch(
-        self, grid: tuple[int, ...], arguments: Sequence[torch.Tensor | int | float]
-    ) -> None:
+    def launch(self, grid: tuple[int, ...], arguments: Sequence[Argument]) -> None:
         """Runs every program. A tensor stands for its address, and may reach its whole storage."""
         kernel = self._kernel
         with np.errstate(all="ignore"):
@@ -72,7 +72,7 @@ def _extents(grid: tuple[int, ...]) -> tuple[int, int, int]:
 
 
 def _bound(
-    parameters: Sequence[Parameter], arguments: Sequence[torch.Tensor | int | float]
+    parameters: Sequence[Parameter], arguments: Sequence[Argument]
 ) -> tuple[list[Array], list[Buffer]]:
     """The arguments as values, and a buffer for each storage among them."""
     if len(arguments) != len(parameters):
@@ -103,18 +103,16 @@ def _bound(
     return values, buffers
 
 
-def _scalar(parameter: Parameter, argument: torch.Tensor | int | float, position: int) -> Array:
+def _scalar(parameter: Parameter, argument: Argument, position: int) -> Array:
     type = parameter.type
     if isinstance(argument, torch.Tensor):
         raise Fault(f"argument {position} has type {type}, but was given a tensor")
     if type in numbers.FLOATS:
         return numbers.rounded(np.array([float(argument)]), type)
-    half = 1 << (int(type[1:]) - 1)
+    given, half = f"argument {position}, {argument},", 1 << (int(type[1:]) - 1)
     low, end = (0, 2) if type == "i1" else (-half, half)
     if isinstance(argument, float) or not low <= operator.index(argument) < end:
-        raise Fault(f"argument {position}, {argument}, does not fit {type}")
+        raise Fault(f"{given} does not fit {type}")
     if argument % parameter.divisibility:
-        raise Fault(
-            f"argument {position}, {argument}, is not a multiple of {parameter.divisibility}"
-        )
+        raise Fault(f"{given} is not a multiple of {parameter.divisibility}")
     return np.array([argument], numbers.DTYPES[type])

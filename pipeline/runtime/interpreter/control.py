@@ -25,10 +25,8 @@ def run_branch(blocks: Sequence[Block], frame: Frame, *operands: Array) -> Seque
     """Only an early `return` in a user's kernel makes one, so none leads back."""
     if len(blocks) == 1:
         return blocks[0](frame, *operands)
-    condition, split = (
-        np.broadcast_to(operands[0], frame.programs.shape),
-        1 + len(blocks[0].arguments),
-    )
+    condition = np.broadcast_to(operands[0], frame.programs.shape)
+    split = 1 + len(blocks[0].arguments)
     ways = (condition, operands[1:split]), (~condition, operands[split:])
     for block, (taken, passed) in zip(blocks, ways):
         if len(chosen := np.flatnonzero(taken)):

@@ -16,16 +16,6 @@ from pipeline.runtime.interpreter.memory import Access
 from pipeline.runtime.interpreter.numbers import FLOATS, STORED, Array, bits, from_stored, to_stored
 
 
-def _filled(x: Array, shape: tuple[int, ...]) -> Array:
-    result = np.empty(shape, x.dtype)
-    result[...] = x
-    return result
-
-
-def _common_shape(*xs: Array) -> tuple[int, ...]:
-    return tuple(map(max, zip(*(x.shape for x in xs))))
-
-
 class _Lanes:
     """The live lanes of an access over `shape`, whose first dimension is over programs."""
 
@@ -33,17 +23,17 @@ class _Lanes:
         self.frame, self.shape = frame, shape
         if mask is not None and mask.all():
             mask = None
-        self.mask = mask if mask is None or mask.shape == shape else _filled(mask, shape)
+        self.mask = mask if mask is None or mask.shape == shape else np.full(shape, mask)
 
     def flat(self, x: Array) -> Array:
         if x.shape != self.shape:
-            x = _filled(x, self.shape)
+            x = np.full(self.shape, x)
         return x.ravel() if self.mask is None else x[self.mask]
 
     def shaped(self, live: Array, other: Array) -> Array:
         if self.mask is None:
             return live.reshape(self.shape)
-        result = _filled(other, self.shape)
+        result = np.full(self.shape, other)
         result[self.mask] = live
         return result
 
@@ -86,7 +76,7 @@ def _load(op: ir.Op) -> Action:
         if mask is None or mask.all():
             lanes = _Lanes(frame, pointers.shape, None)
         else:
-            lanes = _Lanes(frame, _common_shape(pointers, mask, other), mask)
+            lanes = _Lanes(frame, np.broadcast(pointers, mask, other).shape, mask)
         parts = [(access, access.read()) for access in lanes.accesses(pointers, type, "load")]
         return [lanes.shaped(_gathered(parts, type), other)]
 
@@ -97,14 +87,12 @@ def _store(op: ir.Op) -> Action:
     type, shape = element_of(op.operands[1]), shape_of(op.operands[1])
     kind = "unordered store" if "kern.unordered" in op.attributes else "store"
 
-    def run(
-        frame: Frame, pointers: Array, values: Array, mask: Array | None = None
-    ) -> Sequence[Array]:
+    def run(frame: Frame, pointers: Array, values: Array, mask: Array | None = None) -> list[Array]:
         lanes = _Lanes(frame, (len(frame.programs), *shape), mask)
         live = to_stored(lanes.flat(values), type)
         for access in lanes.accesses(pointers, type, kind):
             access.write(live[access.lanes])
-        return ()
+        return []
 
     return run
 
@@ -138,9 +126,7 @@ def _atomic_rmw(op: ir.Op) -> Action:
             data[indices[lanes]] = to_stored(numbers.rounded(new, type), type)
         return old
 
-    def run(
-        frame: Frame, pointers: Array, values: Array, mask: Array | None = None
-    ) -> Sequence[Array]:
+    def run(frame: Frame, pointers: Array, values: Array, mask: Array | None = None) -> list[Array]:
         lanes = _Lanes(frame, (len(frame.programs), *shape), mask)
         live = lanes.flat(values)
         parts = [(a, update(a, live[a.lanes])) for a in lanes.accesses(pointers, type, "atomic")]

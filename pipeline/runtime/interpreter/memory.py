@@ -149,10 +149,8 @@ class Memory:
         data = _viewed(buffer.bytes, STORED[type])
         low, high = low - base, high - base
         if low < 0 or high >= data.size:
-            raise Fault(
-                f"accesses element {low if low < 0 else high} outside {buffer.name}, "
-                f"which holds {data.size} of type {type}"
-            )
+            place = f"element {low if low < 0 else high} outside {buffer.name}"
+            raise Fault(f"accesses {place}, which holds {data.size} of type {type}")
         contiguous = ascending and high - low + 1 == pointers.size
         index = slice(low, high + 1) if contiguous else pointers - base
         yield Access(buffer, data, index, slice(None), ascending)

@@ -29,7 +29,6 @@ class Parameter:
 
 @dataclass
 class Kernel:
-    name: str
     place: str
     parameters: list[Parameter]
     body: Block
@@ -185,4 +184,4 @@ def translate(ttir: str) -> Kernel:
             parameters.append(Parameter(type, divisor, slot in writable, size))
         translator.slots.clear()  # its handles are released under the lock
     constants, lanes = translator.constants, translator.lanes
-    return Kernel(translator.name, place, parameters, body, constants, lanes, translator.is_users)
+    return Kernel(place, parameters, body, constants, lanes, translator.is_users)
