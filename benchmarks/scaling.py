@@ -22,7 +22,7 @@ from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from pipeline.frontend import fx_compile, rewrites
-from pipeline.frontend.decompositions import decompositions
+from pipeline.frontend.capture.decompositions import decompositions
 from pipeline.options import Options
 from pipeline.runtime import codegen
 

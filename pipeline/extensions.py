@@ -5,8 +5,8 @@ from collections.abc import Callable
 from functools import update_wrapper
 from typing import Any
 
-from pipeline.frontend import user_rules
-from pipeline.frontend.user_rules import USER_RULES
+from pipeline.frontend.capture import user_rules
+from pipeline.frontend.capture.user_rules import USER_RULES
 from pipeline.pass_manager.inserted import INSERTED, UserPass
 from pipeline.passes.order import stage_names
 

@@ -12,12 +12,16 @@ import torch
 from torch.fx import GraphModule
 
 from pipeline import progress, torch_private
-from pipeline.frontend import fx_compile, graph_cache, overlaps, random, rewrites, user_kernels
-from pipeline.frontend.aliases import note_aliases
-from pipeline.frontend.decompositions import decompositions
-from pipeline.frontend.in_place import note_inference
-from pipeline.frontend.partition import partition
-from pipeline.frontend.tracing import amended_tracing
+from pipeline.frontend import fx_compile, rewrites
+from pipeline.frontend.building.in_place import note_inference
+from pipeline.frontend.caching import graph_cache
+from pipeline.frontend.capture import overlaps
+from pipeline.frontend.capture.decompositions import decompositions
+from pipeline.frontend.capture.tracing import amended_tracing
+from pipeline.frontend.importer import user_kernels
+from pipeline.frontend.importer.aliases import note_aliases
+from pipeline.frontend.training import random
+from pipeline.frontend.training.partition import partition
 from pipeline.options import Options
 from pipeline.runtime.codegen import Contract
 from pipeline.runtime.graph import CompiledGraph, Entry

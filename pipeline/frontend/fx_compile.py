@@ -11,8 +11,8 @@ import torch
 from torch.fx import GraphModule
 
 from pipeline import compiler, ir, progress
+from pipeline.frontend.fx.writes import Writes
 from pipeline.frontend.importer import import_graph
-from pipeline.frontend.writes import Writes
 from pipeline.options import Options
 from pipeline.runtime import cuda
 from pipeline.runtime.codegen import Contract

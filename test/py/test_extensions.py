@@ -9,7 +9,7 @@ from helpers import check
 
 import pipeline
 from pipeline import ir
-from pipeline.frontend.user_rules import USER_RULES
+from pipeline.frontend.capture.user_rules import USER_RULES
 from pipeline.pass_manager.inserted import INSERTED
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

@@ -10,7 +10,7 @@ import torch
 
 import pipeline
 from pipeline import failures, ir
-from pipeline.frontend import registry
+from pipeline.frontend.fx import registry
 from pipeline.opt.driver import run as opt
 from pipeline.passes.bufferize import Bufferize
 from pipeline.passes.peel import Peel

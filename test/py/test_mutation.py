@@ -292,7 +292,7 @@ def test_inputs_may_overlap_otherwise_in_a_later_call(device, rows, dynamic):
 
 
 def test_ever_new_overlaps_go_to_pytorch_or_are_refused(device, monkeypatch):
-    monkeypatch.setattr("pipeline.frontend.overlaps._MOST_GRAPHS", 1)
+    monkeypatch.setattr("pipeline.frontend.capture.overlaps._MOST_GRAPHS", 1)
     assert_right_for_rows(pipeline.compile(update_then_read), (None, 3), device)
     torch._dynamo.reset()
     strict = pipeline.compile(update_then_read, options={"fallback": "error"})

@@ -9,12 +9,12 @@ import torch
 from torch.fx import GraphModule
 
 from pipeline.frontend import fx_compile
-from pipeline.frontend.duplicates import merge_duplicates
 from pipeline.frontend.rewrites.alignment import align_products
 from pipeline.frontend.rewrites.attention import simplify_attention
 from pipeline.frontend.rewrites.channels_last import use_channels_last
 from pipeline.frontend.rewrites.convolutions import simplify_convolutions
 from pipeline.frontend.rewrites.counters import gather_counters
+from pipeline.frontend.rewrites.duplicates import merge_duplicates
 from pipeline.frontend.rewrites.epilogues import fuse_activations, split_matrix_biases
 from pipeline.frontend.rewrites.folding import fold_constants
 from pipeline.frontend.rewrites.training import recompute_relu_masks, slim_max_pools

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true as proved
 
-from pipeline.frontend.registry import aten
+from pipeline.frontend.fx.registry import aten
 from pipeline.torch_private import unset_fake_temporarily
 
 _LIMIT = 1 << 24  # of slopes and of constant starts, which keeps a line far from wrapping

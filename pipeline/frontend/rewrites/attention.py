@@ -14,11 +14,11 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true as proved
 
-from pipeline.frontend.editing import fake_of, is_plain, name_of
-from pipeline.frontend.registry import aten
+from pipeline.frontend.fx.editing import fake_of, is_plain, name_of
+from pipeline.frontend.fx.nodes import HALVES, calls_of
+from pipeline.frontend.fx.registry import aten
+from pipeline.frontend.fx.writes import Writes
 from pipeline.frontend.rewrites import evaluation, masks
-from pipeline.frontend.rewrites.nodes import HALVES, calls_of
-from pipeline.frontend.writes import Writes
 
 _TARGETS = (
     torch.nn.functional.scaled_dot_product_attention,

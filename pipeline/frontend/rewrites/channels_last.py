@@ -12,7 +12,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true as proved
 
-from pipeline.frontend.editing import (
+from pipeline.frontend.fx.editing import (
     fake_of,
     insert,
     is_plain,
@@ -21,10 +21,10 @@ from pipeline.frontend.editing import (
     replace,
     results,
 )
-from pipeline.frontend.registry import aten, prims, rule_for
-from pipeline.frontend.rewrites.nodes import HALVES, calls_of, emit
+from pipeline.frontend.fx.nodes import HALVES, calls_of, emit
+from pipeline.frontend.fx.registry import aten, prims, rule_for
+from pipeline.frontend.fx.strides import channels_last
 from pipeline.frontend.rewrites.training import batch_normalized
-from pipeline.frontend.strides import channels_last
 
 # The position of each op's image. The operands up to the next one, the weight, are laid out.
 _IMAGE: dict[Any, int] = {aten.convolution.default: 0, aten.convolution_backward.default: 1}

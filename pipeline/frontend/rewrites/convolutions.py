@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch.fx import Graph
 
-from pipeline.frontend.editing import fake_of, insert, is_plain, replace
-from pipeline.frontend.registry import aten
-from pipeline.frontend.rewrites.nodes import HALVES, calls_of, emit, is_fused
+from pipeline.frontend.fx.editing import fake_of, insert, is_plain, replace
+from pipeline.frontend.fx.nodes import HALVES, calls_of, emit, is_fused
+from pipeline.frontend.fx.registry import aten
 
 
 def simplify_convolutions(graph: Graph) -> None:

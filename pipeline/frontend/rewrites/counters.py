@@ -2,9 +2,9 @@
 
 from torch.fx import Graph, Node
 
-from pipeline.frontend.registry import aten
-from pipeline.frontend.rewrites.nodes import calls_of
-from pipeline.frontend.writes import Writes
+from pipeline.frontend.fx.nodes import calls_of
+from pipeline.frontend.fx.registry import aten
+from pipeline.frontend.fx.writes import Writes
 
 
 def gather_counters(graph: Graph) -> None:

@@ -7,9 +7,9 @@ from typing import Any
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from pipeline.frontend.editing import fake_of, insert, is_plain, packet_of, replace
-from pipeline.frontend.registry import aten
-from pipeline.frontend.rewrites.nodes import HALVES, calls_of, emit, is_fused
+from pipeline.frontend.fx.editing import fake_of, insert, is_plain, packet_of, replace
+from pipeline.frontend.fx.nodes import HALVES, calls_of, emit, is_fused
+from pipeline.frontend.fx.registry import aten
 
 _RESHAPES = (aten.view.default, aten._unsafe_view.default)
 _MOST_GELU_OPS = 16

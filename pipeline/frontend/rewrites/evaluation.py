@@ -7,9 +7,9 @@ import torch
 from torch.fx import Node, map_arg
 
 from pipeline import torch_private
-from pipeline.frontend.editing import fake_of, is_plain, is_random, packet_of
-from pipeline.frontend.registry import aten
-from pipeline.frontend.rewrites.nodes import run
+from pipeline.frontend.fx.editing import fake_of, is_plain, is_random, packet_of
+from pipeline.frontend.fx.nodes import run
+from pipeline.frontend.fx.registry import aten
 
 # These bound the time: each op that may be evaluated is linear in its result's size.
 _MOST_NODES = 256

@@ -8,10 +8,10 @@ import torch
 from torch.fx import GraphModule, Node
 
 from pipeline import torch_private
-from pipeline.frontend.calls import is_library
-from pipeline.frontend.editing import fake_of, is_plain
+from pipeline.frontend.building.calls import is_library
+from pipeline.frontend.fx.editing import fake_of, is_plain
+from pipeline.frontend.fx.nodes import is_view, readers
 from pipeline.frontend.rewrites import evaluation
-from pipeline.frontend.rewrites.nodes import is_view, readers
 
 _MOST_BYTES = 1 << 20  # that one constant keeps allocated
 

@@ -10,9 +10,9 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from pipeline import torch_private
-from pipeline.frontend.editing import fake_of
+from pipeline.frontend.fx.editing import fake_of
+from pipeline.frontend.fx.writes import Writes
 from pipeline.frontend.rewrites import affine, evaluation
-from pipeline.frontend.writes import Writes
 
 # Added to a score, anything up to this leaves it a weight of exactly zero.
 _DROPS = -1e38

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from pipeline.frontend.builder import Builder
-from pipeline.frontend.editing import fake_of, insert, is_plain, results
-from pipeline.frontend.registry import aten, rule
-from pipeline.frontend.rewrites.nodes import calls_of, emit
+from pipeline.frontend.building.builder import Builder
+from pipeline.frontend.building.tensor import Tensor
+from pipeline.frontend.fx.editing import fake_of, insert, is_plain, results
+from pipeline.frontend.fx.nodes import calls_of, emit
+from pipeline.frontend.fx.registry import aten, rule
 from pipeline.frontend.rules import norms
-from pipeline.frontend.tensor import Tensor
 
 _POOL_RANKS: dict[Any, int] = {
     aten.max_pool2d_with_indices_backward.default: 2,

@@ -2,8 +2,8 @@
 
 import math
 
-from pipeline.frontend.builder import Builder
-from pipeline.frontend.elementwise import (
+from pipeline.frontend.building.builder import Builder
+from pipeline.frontend.building.elementwise import (
     LOG2_E,
     exp_of_minus,
     fma,
@@ -13,8 +13,8 @@ from pipeline.frontend.elementwise import (
     rounded,
     widened,
 )
-from pipeline.frontend.registry import aten, rule
-from pipeline.frontend.tensor import Operand, Tensor
+from pipeline.frontend.building.tensor import Operand, Tensor
+from pipeline.frontend.fx.registry import aten, rule
 
 # Piecewise linear
 

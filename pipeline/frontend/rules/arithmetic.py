@@ -9,8 +9,8 @@ import torch
 
 from pipeline import torch_private
 from pipeline.dialects.graph import COMPARISONS
-from pipeline.frontend.builder import Builder
-from pipeline.frontend.elementwise import (
+from pipeline.frontend.building.builder import Builder
+from pipeline.frontend.building.elementwise import (
     common_dtype,
     fma,
     for_one_operation,
@@ -21,8 +21,8 @@ from pipeline.frontend.elementwise import (
     rounded,
     widened,
 )
-from pipeline.frontend.registry import aten, rule
-from pipeline.frontend.tensor import Operand, Tensor
+from pipeline.frontend.building.tensor import Operand, Tensor
+from pipeline.frontend.fx.registry import aten, rule
 
 # Sums and products
 

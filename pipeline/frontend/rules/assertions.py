@@ -3,10 +3,10 @@
 import torch
 
 from pipeline.errors import UnsupportedError
-from pipeline.frontend.builder import Builder
-from pipeline.frontend.memory import Placed
-from pipeline.frontend.registry import aten, rule
-from pipeline.frontend.tensor import Tensor
+from pipeline.frontend.building.builder import Builder
+from pipeline.frontend.building.memory import Placed
+from pipeline.frontend.building.tensor import Tensor
+from pipeline.frontend.fx.registry import aten, rule
 
 
 @rule(aten._assert_async.msg)

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from pipeline.frontend.builder import Builder
-from pipeline.frontend.in_place import writable
-from pipeline.frontend.memory import Placed
-from pipeline.frontend.registry import aten, prims, rule
-from pipeline.frontend.tensor import Tensor
+from pipeline.frontend.building.builder import Builder
+from pipeline.frontend.building.in_place import writable
+from pipeline.frontend.building.memory import Placed
+from pipeline.frontend.building.tensor import Tensor
+from pipeline.frontend.fx.registry import aten, prims, rule
 
 
 @rule(aten.clone, aten._to_copy, aten.lift_fresh_copy, prims.convert_element_type, prims.clone)

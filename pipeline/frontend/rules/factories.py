@@ -8,12 +8,12 @@ import torch
 from pipeline import symbolic
 from pipeline.dialects.graph import position
 from pipeline.errors import UnsupportedError
-from pipeline.frontend import dtypes
-from pipeline.frontend.builder import Builder
-from pipeline.frontend.elementwise import fma
-from pipeline.frontend.memory import Layout
-from pipeline.frontend.registry import aten, prims, rule
-from pipeline.frontend.tensor import Operand, Tensor
+from pipeline.frontend.building.builder import Builder
+from pipeline.frontend.building.elementwise import fma
+from pipeline.frontend.building.memory import Layout
+from pipeline.frontend.building.tensor import Operand, Tensor
+from pipeline.frontend.fx import dtypes
+from pipeline.frontend.fx.registry import aten, prims, rule
 
 
 @rule(aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero, aten._efficientzerotensor)

@@ -3,9 +3,9 @@
 from functools import partial
 from typing import Any
 
-from pipeline.frontend.builder import Builder
-from pipeline.frontend.registry import aten, rule, rule_for
-from pipeline.frontend.tensor import Tensor
+from pipeline.frontend.building.builder import Builder
+from pipeline.frontend.building.tensor import Tensor
+from pipeline.frontend.fx.registry import aten, rule, rule_for
 
 _SAME_NAME = (
     *("abs", "neg", "sign", "reciprocal", "sqrt", "rsqrt", "ceil", "floor", "round", "trunc"),

@@ -6,10 +6,10 @@ from functools import partial
 import torch
 
 from pipeline.errors import UnsupportedError
-from pipeline.frontend.builder import Builder
-from pipeline.frontend.elementwise import INF, LOG2_E, known, pointwise, rounded, widened
-from pipeline.frontend.registry import aten, rule
-from pipeline.frontend.tensor import Operand, Tensor
+from pipeline.frontend.building.builder import Builder
+from pipeline.frontend.building.elementwise import INF, LOG2_E, known, pointwise, rounded, widened
+from pipeline.frontend.building.tensor import Operand, Tensor
+from pipeline.frontend.fx.registry import aten, rule
 
 # The ops that are one function of `graph.MATH`.
 _SAME_NAME = (

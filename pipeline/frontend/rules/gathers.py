@@ -6,17 +6,17 @@ from typing import Any
 import torch
 
 from pipeline.dialects.graph import position
-from pipeline.frontend.builder import Builder
-from pipeline.frontend.positions import (
+from pipeline.frontend.building.builder import Builder
+from pipeline.frontend.building.positions import (
     FIRST_INDEX,
     by_element,
     by_flat_index,
     by_indices,
     by_slice,
 )
-from pipeline.frontend.registry import aten, rule
+from pipeline.frontend.building.tensor import Operand, Tensor
+from pipeline.frontend.fx.registry import aten, rule
 from pipeline.frontend.rules.scans import running
-from pipeline.frontend.tensor import Operand, Tensor
 
 LONGEST_SEQUENCE = 2**40  # beyond any device's memory; it bounds a search of unknown length
 

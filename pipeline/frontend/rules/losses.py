@@ -6,12 +6,12 @@ import torch
 
 from pipeline import symbolic
 from pipeline.dialects.graph import position
-from pipeline.frontend import dtypes
-from pipeline.frontend.builder import Builder
-from pipeline.frontend.elementwise import is_probability, weighted
-from pipeline.frontend.positions import FIRST_INDEX, coordinate, replaced
-from pipeline.frontend.registry import aten, rule
-from pipeline.frontend.tensor import Operand, Tensor
+from pipeline.frontend.building.builder import Builder
+from pipeline.frontend.building.elementwise import is_probability, weighted
+from pipeline.frontend.building.positions import FIRST_INDEX, coordinate, replaced
+from pipeline.frontend.building.tensor import Operand, Tensor
+from pipeline.frontend.fx import dtypes
+from pipeline.frontend.fx.registry import aten, rule
 from pipeline.symbolic import ExprLike
 
 NONE, MEAN = 0, 1  # values of `reduction`; the third is the sum

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from pipeline.errors import UnsupportedError
-from pipeline.frontend.builder import Builder
-from pipeline.frontend.elementwise import fma, weighted
-from pipeline.frontend.registry import aten, rule
+from pipeline.frontend.building.builder import Builder
+from pipeline.frontend.building.elementwise import fma, weighted
+from pipeline.frontend.building.tensor import Operand, Shape, Tensor
+from pipeline.frontend.fx.registry import aten, rule
 from pipeline.frontend.rules.reductions import average, shaped
-from pipeline.frontend.tensor import Operand, Shape, Tensor
 
 
 def _mean_and_variance(x: Tensor, dims: list[int]) -> tuple[Tensor, Tensor]:

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from pipeline import symbolic
 from pipeline.dialects.graph import position
-from pipeline.frontend.builder import Builder
-from pipeline.frontend.positions import coordinate, replaced
-from pipeline.frontend.registry import aten, rule
-from pipeline.frontend.tensor import Operand, Tensor
+from pipeline.frontend.building.builder import Builder
+from pipeline.frontend.building.positions import coordinate, replaced
+from pipeline.frontend.building.tensor import Operand, Tensor
+from pipeline.frontend.fx.registry import aten, rule
 from pipeline.symbolic import Expr, ExprLike
 
 

@@ -12,11 +12,11 @@ import torch
 from pipeline import symbolic
 from pipeline.dialects.graph import position
 from pipeline.errors import UnsupportedError
-from pipeline.frontend import dtypes
-from pipeline.frontend.builder import Builder
-from pipeline.frontend.positions import coordinate, with_trailing
-from pipeline.frontend.registry import aten, rule
-from pipeline.frontend.tensor import COMBINES, Operand, Shape, Tensor
+from pipeline.frontend.building.builder import Builder
+from pipeline.frontend.building.positions import coordinate, with_trailing
+from pipeline.frontend.building.tensor import COMBINES, Operand, Shape, Tensor
+from pipeline.frontend.fx import dtypes
+from pipeline.frontend.fx.registry import aten, rule
 from pipeline.symbolic import Expr, ExprLike
 
 MOST_UNROLLED_TAPS = 27  # a larger window is a reduction

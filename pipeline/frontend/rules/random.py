@@ -9,12 +9,12 @@ from pipeline import symbolic
 from pipeline.dialects import host
 from pipeline.dialects.graph import position
 from pipeline.errors import UnsupportedError
-from pipeline.frontend import dtypes
-from pipeline.frontend.builder import Builder
-from pipeline.frontend.elementwise import fma, is_probability, known
-from pipeline.frontend.positions import has_distinct_elements
-from pipeline.frontend.registry import aten, rule
-from pipeline.frontend.tensor import Operand, Tensor
+from pipeline.frontend.building.builder import Builder
+from pipeline.frontend.building.elementwise import fma, is_probability, known
+from pipeline.frontend.building.positions import has_distinct_elements
+from pipeline.frontend.building.tensor import Operand, Tensor
+from pipeline.frontend.fx import dtypes
+from pipeline.frontend.fx.registry import aten, rule
 from pipeline.symbolic import ExprLike
 
 _NARROW_RANGE = 2**20  # up to here, 32 bits make integers that are uniform to one part in 4096

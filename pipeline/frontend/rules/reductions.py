@@ -8,11 +8,11 @@ from typing import Any, TypeAlias
 import torch
 
 from pipeline.errors import UnsupportedError
-from pipeline.frontend.builder import Builder
-from pipeline.frontend.elementwise import INF, fma, is_half, known, reciprocal_of
-from pipeline.frontend.registry import aten, prims, rule
+from pipeline.frontend.building.builder import Builder
+from pipeline.frontend.building.elementwise import INF, fma, is_half, known, reciprocal_of
+from pipeline.frontend.building.tensor import Operand, Tensor
+from pipeline.frontend.fx.registry import aten, prims, rule
 from pipeline.frontend.rules.arithmetic import power
-from pipeline.frontend.tensor import Operand, Tensor
 
 Dims: TypeAlias = int | Sequence[int] | None
 

@@ -6,10 +6,10 @@ import torch
 
 from pipeline import symbolic
 from pipeline.dialects.graph import position
-from pipeline.frontend.builder import Builder
-from pipeline.frontend.positions import replaced
-from pipeline.frontend.registry import aten, rule
-from pipeline.frontend.tensor import Tensor
+from pipeline.frontend.building.builder import Builder
+from pipeline.frontend.building.positions import replaced
+from pipeline.frontend.building.tensor import Tensor
+from pipeline.frontend.fx.registry import aten, rule
 
 ENOUGH_PROGRAMS = 128  # about one for each multiprocessor
 CHUNK = 4096  # elements for each program of a split scan

@@ -9,11 +9,10 @@ import torch
 from pipeline import symbolic
 from pipeline.dialects.graph import position
 from pipeline.errors import UnsupportedError
-from pipeline.frontend import dtypes
-from pipeline.frontend.builder import Builder
-from pipeline.frontend.elementwise import require_fit
-from pipeline.frontend.memory import Layout, Placed
-from pipeline.frontend.positions import (
+from pipeline.frontend.building.builder import Builder
+from pipeline.frontend.building.elementwise import require_fit
+from pipeline.frontend.building.memory import Layout, Placed
+from pipeline.frontend.building.positions import (
     Selection,
     by_element,
     by_flat_index,
@@ -24,11 +23,12 @@ from pipeline.frontend.positions import (
     is_mask,
     with_trailing,
 )
-from pipeline.frontend.registry import aten, rule
+from pipeline.frontend.building.tensor import COMBINES, Operand, Shape, Tensor
+from pipeline.frontend.fx import dtypes
+from pipeline.frontend.fx.registry import aten, rule
 from pipeline.frontend.rules.gathers import wrapped
 from pipeline.frontend.rules.scans import running
 from pipeline.frontend.rules.view_scatters import overwrites
-from pipeline.frontend.tensor import COMBINES, Operand, Shape, Tensor
 from pipeline.symbolic import ExprLike
 
 _KINDS = {None: "set", "add": "sum", "multiply": "prod", "amax": "max", "amin": "min"}

@@ -5,12 +5,12 @@ from typing import Any
 
 from pipeline import symbolic
 from pipeline.dialects.graph import position
-from pipeline.frontend.builder import Builder
-from pipeline.frontend.positions import coordinate, replaced
-from pipeline.frontend.registry import aten, prims, rule
+from pipeline.frontend.building.builder import Builder
+from pipeline.frontend.building.positions import coordinate, replaced
+from pipeline.frontend.building.tensor import Tensor
+from pipeline.frontend.fx.registry import aten, prims, rule
 from pipeline.frontend.rules import views
 from pipeline.frontend.rules.view_scatters import sliced
-from pipeline.frontend.tensor import Tensor
 from pipeline.symbolic import ExprLike
 
 MOST_FUSED_PIECES = 16  # a kernel that reads a `graph.cat` holds the code of every piece

@@ -12,12 +12,12 @@ import torch
 from pipeline import symbolic
 from pipeline.dialects.graph import position
 from pipeline.errors import UnsupportedError
-from pipeline.frontend import dtypes
-from pipeline.frontend.builder import Builder
-from pipeline.frontend.positions import FIRST_INDEX, Selection, coordinate, replaced
-from pipeline.frontend.registry import aten, rule
+from pipeline.frontend.building.builder import Builder
+from pipeline.frontend.building.positions import FIRST_INDEX, Selection, coordinate, replaced
+from pipeline.frontend.building.tensor import Shape, Tensor
+from pipeline.frontend.fx import dtypes
+from pipeline.frontend.fx.registry import aten, rule
 from pipeline.frontend.rules.scatters import accumulated
-from pipeline.frontend.tensor import Shape, Tensor
 from pipeline.symbolic import Expr
 
 # For these factors, eager's float arithmetic picks the elements that integer arithmetic does.

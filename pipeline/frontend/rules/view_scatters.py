@@ -10,12 +10,12 @@ from typing import Any
 from pipeline import symbolic
 from pipeline.dialects.graph import position
 from pipeline.errors import UnsupportedError
-from pipeline.frontend.builder import Builder
-from pipeline.frontend.memory import Placed
-from pipeline.frontend.positions import coordinate, has_distinct_elements, replaced
-from pipeline.frontend.registry import aten, rule
+from pipeline.frontend.building.builder import Builder
+from pipeline.frontend.building.memory import Placed
+from pipeline.frontend.building.positions import coordinate, has_distinct_elements, replaced
+from pipeline.frontend.building.tensor import Operand, Shape, Tensor
+from pipeline.frontend.fx.registry import aten, rule
 from pipeline.frontend.rules.views import from_front, slice_start
-from pipeline.frontend.tensor import Operand, Shape, Tensor
 from pipeline.symbolic import Expr, ExprLike
 
 LONGEST_PAD_CHAIN = 4  # each element of a chain computes every link, so longer ones go to memory

@@ -5,9 +5,9 @@ from typing import Any
 from pipeline import symbolic
 from pipeline.dialects.graph import position
 from pipeline.errors import UnsupportedError
-from pipeline.frontend.builder import Builder
-from pipeline.frontend.registry import aten, prims, rule
-from pipeline.frontend.tensor import Tensor
+from pipeline.frontend.building.builder import Builder
+from pipeline.frontend.building.tensor import Tensor
+from pipeline.frontend.fx.registry import aten, prims, rule
 from pipeline.symbolic import Expr, ExprLike
 
 

@@ -1,0 +1,1 @@
+"""What the op rules are written with."""

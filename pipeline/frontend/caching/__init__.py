@@ -1,0 +1,1 @@
+"""Keeps whole compiled graphs on disk."""

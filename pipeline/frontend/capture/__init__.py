@@ -1,0 +1,1 @@
+"""Makes PyTorch trace what eager does."""

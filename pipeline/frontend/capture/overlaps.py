@@ -1,0 +1,212 @@
+"""Guards how a mutated input overlaps the other inputs, which tracing assumes and Dynamo ignores.
+
+A graph traced for `f(a, b)` reads `b` before it updates `a`, so it is wrong for `f(a, a[1])`. One
+traced for that call has the row's place built in, so it is wrong for `f(a, a[2])`. So has a graph
+in which `as_strided` counts from the start of an input's storage.
+"""
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from copy import deepcopy
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Graph, GraphModule
+
+from pipeline import torch_private
+from pipeline.errors import PipelineError, UnsupportedError
+from pipeline.frontend.capture.functionalization import StorageError
+from pipeline.frontend.fx.editing import example_of, fake_of, name_of
+from pipeline.frontend.fx.writes import Writes, storages
+from pipeline.runtime.tensors import PLAIN_TYPES, Tensor, byte_range
+
+log = logging.getLogger(__name__)
+
+_MOST_GRAPHS = 8
+
+Function = Callable[..., Any]
+# For each input on the storage of a written one: its position, the first such, and its place there.
+Overlaps = tuple[tuple[int, ...], ...]
+
+
+class Written(NamedTuple):
+    """The inputs of Dynamo's graph that a trace of it writes to."""
+
+    positions: frozenset[int] = frozenset()
+    is_merged: bool = False  # the trace needs them on one storage, even where they do not overlap
+
+
+def written_by(forward: Graph, examples: Sequence[Any]) -> Written:
+    for base in filter(
+        torch_private.merges_inputs, torch_private.inputs_written_afterwards(forward)
+    ):
+        # The fake of a parameter has a storage that ends with it, which the real one may not.
+        x, size = (
+            examples[torch_private.input_position(base) or 0],
+            example_of(fake_of(base).numel()),
+        )
+        if not torch_private.is_view(x) and size != x.untyped_storage().nbytes() // x.itemsize:
+            raise StorageError("cannot trace a write to a parameter that overlaps another input")
+    inputs = Writes(forward).written_inputs()
+    positions = frozenset(at for at in map(torch_private.input_position, inputs) if at is not None)
+    return Written(positions, any(map(torch_private.merges_inputs, inputs)))
+
+
+def anchored_positions(gm: GraphModule) -> list[int]:
+    """The inputs of Dynamo's graph whose offsets a trace builds in, for an `as_strided`."""
+    calls = [n for n in gm.graph.nodes if n.op != "placeholder" and "as_strided" in name_of(n)]
+    calls = [n for n in calls if len(n.args) > 3 or "storage_offset" in n.kwargs]
+    viewed = {s for call in calls for x in call.all_input_nodes for s in storages(x)}
+    return [
+        at
+        for at, x in enumerate(gm.graph.find_nodes(op="placeholder") if viewed else ())
+        if storages(x) & viewed and isinstance(fake_of(x).storage_offset(), int)
+    ]
+
+
+def is_dense(x: Any) -> bool:
+    return torch_private.owns_its_data(x) and x.layout == torch.strided and not x.is_nested
+
+
+@torch_private.without_overrides
+def share_memory(inputs: Sequence[Any]) -> bool:
+    dense = list(filter(is_dense, inputs))
+    return len({tensor.untyped_storage() for tensor in dense}) < len(dense)
+
+
+def is_untraceable(failure: Exception, inputs: Sequence[Any]) -> bool:
+    """Whether tracing has failed for the way in which memory is shared."""
+    if isinstance(failure, PipelineError):
+        return isinstance(failure, StorageError)
+    is_refusal = type(failure) in (AssertionError, RuntimeError)
+    return is_refusal and (share_memory(inputs) or "set_ on a graph input" in str(failure))
+
+
+class Guarded:
+    """Calls `compiled` if the inputs overlap as the examples did, and else compiles `gm` again."""
+
+    def __init__(
+        self,
+        gm: GraphModule,
+        examples: Sequence[Any],
+        written: Written,
+        compiled: Function,
+        compile_again: Callable[[Function], Function],
+        may_fall_back: bool,
+    ) -> None:
+        self._gm, self._compile_again, self._may_fall_back = gm, compile_again, may_fall_back
+        self._anchored, self._last_apart = anchored_positions(gm), tuple[Any, ...]()
+        self._key_of: Function = self._key
+        if any(isinstance(x, Tensor) and type(x) not in PLAIN_TYPES for x in examples):
+            self._key_of = torch_private.without_overrides(self._key)
+        torch_private.without_overrides(self._watch)(examples, written)
+        key = self._key_of(examples)
+        self._graphs = {} if key is None else {key: compiled}
+
+    def _watch(self, examples: Sequence[Any], written: Written) -> None:
+        memory = {at: x.untyped_storage() for at, x in enumerate(examples) if is_dense(x)}
+        changed = {memory.get(at) for at in written.positions}
+        self._written = [at for at in memory if memory[at] in changed]
+        self._read = [at for at in memory if memory[at] not in changed]
+        self._sizes = [at for at, x in enumerate(examples) if not isinstance(x, Tensor)]
+        self._merged = self._places(examples) if written.is_merged else ()
+
+    def __call__(self, *inputs: Any) -> Any:
+        key = self._key_of(inputs)
+        return (self._graphs.get(key) or self._new_graph(key))(*inputs)
+
+    def _key(self, inputs: Sequence[Any]) -> Overlaps | None:
+        """Empty if a graph for separate inputs will do, and None if no graph will."""
+        found: Overlaps | None = ()
+        apart = {inputs[at].untyped_storage() for at in self._read}
+        count = len(apart) + len(self._written)
+        for at in self._written:
+            if (storage := inputs[at].untyped_storage()).resizable():  # unlike one that NumPy has
+                apart.add(storage)
+        if len(apart) < count:
+            found = self._overlaps(inputs)
+        if self._anchored and found is not None:
+            found += tuple((inputs[at].storage_offset(),) for at in self._anchored)
+        return found
+
+    def _overlaps(self, inputs: Sequence[Any]) -> Overlaps | None:
+        # Many views of one flat buffer tend to come again, and are slow to compare.
+        dense = list(map(inputs.__getitem__, self._written + self._read))
+        sizes = [x for at in self._sizes if type(x := inputs[at]) is int]
+        key = *map(Tensor.data_ptr, dense), *map(Tensor.storage_offset, dense), *sizes
+        if key == self._last_apart:
+            return ()
+        found, pairs = self._places(inputs), list(self._meeting(inputs))
+        if any(a.untyped_storage() is not b.untyped_storage() for a, b in pairs):
+            return None
+        if pairs or (found and found == self._merged):
+            return found
+        self._last_apart = key
+        return ()
+
+    def _places(self, inputs: Sequence[Any]) -> Overlaps:
+        groups: dict[torch.UntypedStorage, list[int]] = defaultdict(list)
+        for at in self._written + self._read:
+            groups[inputs[at].untyped_storage()].append(at)
+        written = set(self._written)
+        return tuple(
+            (at, group[0], storage.nbytes(), *_place_of(inputs[at], inputs[group[0]]))
+            for storage, group in groups.items()
+            if len(group) > 1 and group[0] in written
+            for at in group
+        )
+
+    def _meeting(self, inputs: Sequence[Any]) -> Iterator[tuple[Tensor, Tensor]]:
+        """The pairs in which one is written, and reaches into the bytes of the other."""
+        watched, written = self._written + self._read, set(self._written)
+        spans = {at: byte_range(x) for at in watched if (x := inputs[at]).numel() and not x.is_meta}
+        reaching: list[int] = []
+        for at in sorted(spans, key=lambda at: spans[at].start):
+            reaching = [other for other in reaching if spans[other].stop > spans[at].start]
+            yield from ((inputs[at], inputs[n]) for n in reaching if {at, n} & written)
+            reaching.append(at)
+
+    def _new_graph(self, key: Overlaps | None) -> Function:
+        if key is None:
+            problem = "a mutated input overlaps one that is on another storage"
+        elif any(name_of(node) == "_enter_autocast" for node in self._gm.graph.nodes):
+            problem = "the inputs overlap in a new way, and autocast cannot be traced again"
+        elif len(self._graphs) >= _MOST_GRAPHS:
+            problem = f"a mutated input has overlapped the others in more than {_MOST_GRAPHS} ways"
+            problem += ", or one of as_strided has had as many offsets" * bool(self._anchored)
+        else:
+            # Dynamo keeps its graphs by code object, so each needs one of its own.
+            self._graphs[key] = self._compile_again(_as_new_function(self._gm))
+            return self._graphs[key]
+        if not self._may_fall_back:
+            raise UnsupportedError(f'fallback="error", but {problem}')
+        log.info("PyTorch runs a graph, because %s", problem)
+        return self._gm
+
+
+def _place_of(x: Tensor, first: Tensor) -> tuple[int, ...]:
+    """The graph is given the base of inputs that it has merged, and takes them from that."""
+    base = torch_private.base_of(x)
+    kinship = base is x, base is torch_private.base_of(first)
+    return (
+        *kinship,
+        int(x.storage_offset()),
+        int(base.storage_offset()),
+        *base.shape,
+        *base.stride(),
+    )
+
+
+def _as_new_function(gm: GraphModule) -> Function:
+    graph = deepcopy(gm.graph)
+    for node in graph.nodes:
+        if node.target is torch_private.data_of:  # which Dynamo writes, but cannot read
+            node.target, node.args = getattr, (*node.args, "data")
+    plain = GraphModule(gm, graph)  # Dynamo will not trace its own kind
+
+    def call(*inputs: Any) -> Any:
+        return plain(*inputs)
+
+    call.__code__ = call.__code__.replace()
+    return call

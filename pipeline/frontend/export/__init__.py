@@ -1,0 +1,329 @@
+"""`pipeline.export`: traces a model once, ahead of time, and compiles it to a `Program`."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
+from torch.fx import GraphModule, Node, map_arg
+
+from pipeline import compiler
+from pipeline.errors import PipelineError, UnsupportedError
+from pipeline.frontend import fx_compile, rewrites
+from pipeline.frontend.capture.decompositions import decompositions
+from pipeline.frontend.capture.tracing import amended_tracing
+from pipeline.frontend.export import aliases
+from pipeline.frontend.export.sizes import Example, SmallExamples
+from pipeline.frontend.export.strides import (
+    anchored_inputs,
+    marking_questions,
+    pinned_inputs,
+    storages,
+)
+from pipeline.frontend.fx.registry import aten
+from pipeline.frontend.importer import user_kernels
+from pipeline.options import Options
+from pipeline.runtime.codegen import Contract
+from pipeline.runtime.graph import CompiledGraph, Entry
+from pipeline.runtime.program import Interface, Program
+from pipeline.runtime.small_sizes import SmallSizes
+from pipeline.targets.target import describe
+from pipeline.torch_private import exporting, pytree
+
+
+def export(
+    model: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    target: str = fx_compile.DEFAULT_TARGET,
+    options: Mapping[str, Any] | None = None,
+) -> Program:
+    """Compiles a module or function for the GPU `target`, which this machine need not have.
+
+    `args`, `kwargs` and `dynamic_shapes` are those of `torch.export.export`.
+    """
+    settings = Options.parse(options)
+    describe(target)
+    if not isinstance(args, tuple):
+        raise TypeError(f"args must be a tuple of example inputs, not {type(args).__name__}")
+    if not callable(model):
+        raise TypeError(f"the model must be a module or a function, not {type(model).__name__}")
+    module = model if isinstance(model, torch.nn.Module) else _Function(model)
+    # Tracing patches PyTorch for all threads, so exports take turns with each other and Dynamo.
+    with exporting.compile_lock:
+        example = _example(module, args, dict(kwargs or {}), dynamic_shapes)
+        return _export(module, example, target, settings)
+
+
+def _export(module: torch.nn.Module, example: Example, target: str, settings: Options) -> Program:
+    keywords = tuple(example.kwargs)
+    build = partial(_build, keywords, target, settings)
+    traced = _trace(module, example, target)
+    fakes = [node.meta.get("val") for node in _user_inputs(traced)]
+    fixed = _interface(traced, keywords).fixed
+    examples = SmallExamples(
+        module, example, fakes, [n for n in range(len(fakes)) if n not in fixed]
+    )
+    small = SmallSizes(examples.dimensions)
+    program, later = build(traced, small), partial(_build_small, build, _current_modes())
+    for key, smaller in examples:
+        # The model is run now, since it may change. The rest can wait for such a call.
+        try:
+            with exporting.quiet_failures():
+                traced = _trace(module, smaller, target)
+            small.cases[key] = partial(later, traced)
+        except Exception as failure:  # as eager raises, for the first row of an empty tensor
+            small.cases[key] = _in_brief(failure)
+    return program
+
+
+def _current_modes() -> Callable[[], Any]:
+    """The means to trace later under the present default dtype, inference mode and autocast."""
+    dtype, is_inference = torch.get_default_dtype(), torch.is_inference_mode_enabled()
+    casts = {
+        d: torch.get_autocast_dtype(d) for d in ("cpu", "cuda") if torch.is_autocast_enabled(d)
+    }
+
+    @contextmanager
+    def modes() -> Iterator[None]:
+        with torch.inference_mode(is_inference), ExitStack() as stack:
+            stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+            torch.set_default_dtype(dtype)
+            for device in ("cpu", "cuda"):
+                if device in casts or torch.is_autocast_enabled(device):
+                    stack.enter_context(torch.autocast(device, casts.get(device), device in casts))
+            yield
+
+    return modes
+
+
+def _in_brief(failure: Exception) -> str:
+    first_line = str(failure).strip().partition("\n")[0]
+    return f"tracing the model for them raised {type(failure).__name__}: {first_line}"
+
+
+def _build_small(
+    build: Callable[..., Program], modes: Any, traced: ExportedProgram
+) -> Program | str:
+    try:
+        with exporting.compile_lock, exporting.quiet_failures(), modes():
+            return build(traced, SmallSizes())
+    except Exception as failure:
+        return str(failure) if isinstance(failure, PipelineError) else _in_brief(failure)
+
+
+@contextmanager
+def _tracing(target: str) -> Iterator[None]:
+    with (
+        user_kernels.traceable(target, direct_calls=True),
+        torch.no_grad(),
+        amended_tracing(),
+    ):
+        yield
+
+
+def _trace(module: torch.nn.Module, example: Example, target: str) -> ExportedProgram:
+    """Runs the model's Python. What becomes of the model afterwards does not change the result."""
+    with _tracing(target), marking_questions(), aliases.tracing_data():
+        traced = torch.export.export(module, *example[:2], dynamic_shapes=example.dynamic_shapes)
+    own: dict[int, torch.Tensor] = {}  # moving or casting the model changes its own tensors
+    for table in (traced.state_dict, traced.constants):
+        for name, value in table.items():
+            if isinstance(value, torch.Tensor):
+                table[name] = own.setdefault(id(value), _alias(value))
+    return traced
+
+
+def _alias(weight: torch.Tensor) -> torch.Tensor:
+    if not isinstance(weight, torch.nn.Parameter):
+        return weight.detach()
+    with torch.inference_mode(weight.is_inference()):
+        return torch.nn.Parameter(weight.detach(), weight.requires_grad)
+
+
+def _decomposed(traced: ExportedProgram, target: str) -> ExportedProgram:
+    table = {**exporting.composite_decompositions(), **decompositions()}
+    # Whole, attention picks its kernel on the device where it runs.
+    table.pop(aten.scaled_dot_product_attention.default, None)
+    with _tracing(target):
+        try:
+            return traced.run_decompositions(table, decompose_custom_triton_ops=True)
+        except AssertionError:
+            aliases.explain_untraceable_writes(traced.graph_module)
+            raise
+
+
+def _build(
+    keywords: tuple[str, ...],
+    target: str,
+    settings: Options,
+    original: ExportedProgram,
+    small: SmallSizes,
+) -> Program:
+    interface = _interface(original, keywords)
+    inputs = [x for n, x in enumerate(_user_inputs(original)) if n not in interface.fixed]
+    with user_kernels.traceable(target):
+        pinned = pinned_inputs(original.graph_module, inputs)
+    offsets = anchored_inputs(original.graph_module, inputs)
+    aliases.keep_replaced_buffers(original.graph_module)
+    aliasing = aliases.outputs_on_arguments(original.graph_module)
+    returned = set(storages(original.graph.output_node().args))
+    traced = _decomposed(original, target)
+    state, gm = _state(traced), _plain_graph(traced, aliasing)
+    user_kernels.guard_constants(gm)
+    rewrites.for_export(gm)
+    given = [name for number, name in enumerate(interface.names) if number not in interface.fixed]
+    contract = Contract(
+        dict(enumerate(given, len(state))),
+        fx_compile.mutated_inputs(gm),
+        from_user=True,
+        conditions=exporting.size_conditions(traced, [inputs[number] for number in pinned]),
+        pinned={len(state) + number: reason for number, reason in pinned.items()},
+        offsets={len(state) + number: offset for number, offset in offsets.items()},
+        returned=frozenset(
+            n for n, x in enumerate(inputs, len(state)) if returned & {*storages(x)}
+        ),
+    )
+    device = fx_compile.main_device(gm)
+    texts: list[str] = []
+
+    def keep_text(_: CompiledGraph, origin: fx_compile.Origin) -> None:
+        texts.append(origin.text)
+
+    graph = fx_compile.compile_graph(gm, contract, settings, device, target, keep_text)
+
+    def entry_on(place: torch.device) -> Entry:
+        if fx_compile.has_kernels_on(place, settings):
+            return graph.replaying_entry(place) if settings.replays else graph.entry(place)
+        return fx_compile.compile_graph(gm, contract, settings, None, target).entry()
+
+    renewed = aliases.conflated_outputs(original.graph_module, graph.plan)
+    interface = replace(interface, renewed=renewed)
+    text_after = compiler.stages_of(texts[0], target, settings)
+    return Program(graph, state, interface, entry_on, text_after, target, settings.replays, small)
+
+
+class _Function(torch.nn.Module):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.forward = _as_forward(function)
+
+
+def _as_forward(function: Any) -> Callable[..., Any]:
+    """Keeps the signature, which `dynamic_shapes` refers to, if there is one."""
+    if inspect.isbuiltin(function):
+        return lambda *args, **kwargs: function(*args, **kwargs)
+    if not inspect.isfunction(function):
+        return function
+    # Export records the source lines of no function but one of this name.
+    code = function.__code__.replace(co_name="forward")
+    renamed = FunctionType(
+        code, function.__globals__, None, function.__defaults__, function.__closure__
+    )
+    renamed.__kwdefaults__ = function.__kwdefaults__
+    vars(renamed).update(vars(function))
+    return renamed
+
+
+def _example(module: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> Example:
+    if isinstance(dynamic_shapes, torch.export.AdditionalInputs | torch.export.ShapesCollection):
+        dynamic_shapes = dynamic_shapes.dynamic_shapes(module, args, kwargs)  # by their identity
+    weights = dict([*module.named_parameters(), *module.named_buffers()])
+    for name, weight in weights.items():
+        if weight.is_meta:
+            raise ValueError(f"{name} is on the meta device, but a program needs its values")
+    tensors = [*weights.values(), *pytree.tree_leaves((args, kwargs))]
+    devices = (x.device for x in tensors if isinstance(x, torch.Tensor) and not x.is_meta)
+    apart = partial(_apart, next(devices, fx_compile.CPU))
+    args, kwargs = pytree.tree_map_only(torch.Tensor, apart, (args, kwargs))
+    return Example(args, kwargs, dynamic_shapes)
+
+
+def _apart(device: torch.device, example: torch.Tensor) -> torch.Tensor:
+    """An alias that tracing ties to no other input, as it would a view or a repeated tensor.
+
+    An example on the meta device stands for one on `device`.
+    """
+    alias = example.detach()
+    if example.is_meta:
+        alias = alias.new_empty_strided(example.shape, example.stride(), device=device)
+    vars(alias).update(vars(example))  # the marks of dynamic sizes
+    return alias
+
+
+def _user_inputs(traced: ExportedProgram) -> list[Node]:
+    pairs = zip(traced.graph_signature.input_specs, traced.graph.find_nodes(op="placeholder"))
+    return [node for spec, node in pairs if spec.kind == InputKind.USER_INPUT]
+
+
+def _state(traced: ExportedProgram) -> list[Any]:
+    """The graph's leading arguments: parameters, buffers and constants."""
+    values = {**traced.state_dict, **traced.constants}
+    state = []
+    for spec in traced.graph_signature.input_specs:
+        if spec.kind == InputKind.TOKEN:
+            state.append(torch.empty(0))
+        elif spec.kind != InputKind.USER_INPUT:
+            value = values[spec.target]
+            state.append(value.detach() if isinstance(value, torch.Tensor) else value)
+    return state
+
+
+def _interface(traced: ExportedProgram, keywords: tuple[str, ...]) -> Interface:
+    specs = traced.graph_signature.input_specs
+    inputs = [spec.arg for spec in specs if spec.kind == InputKind.USER_INPUT]
+    return Interface(
+        traced.call_spec.in_spec,
+        traced.call_spec.out_spec,
+        keywords,
+        tuple(f"input '{given.name}'" for given in inputs),
+        {n: given.value for n, given in enumerate(inputs) if isinstance(given, ConstantArgument)},
+    )
+
+
+def _plain_graph(traced: ExportedProgram, aliasing: set[int]) -> GraphModule:
+    """The graph as AOTAutograd would give it: mutations are trailing copies, not outputs.
+
+    In eager, the outputs at the positions `aliasing` share memory with an argument.
+    """
+    gm, signature = traced.graph_module, traced.graph_signature
+    graph, output = gm.graph, gm.graph.output_node()
+    inputs = list(zip(signature.input_specs, graph.find_nodes(op="placeholder"), strict=True))
+    state = {spec.target: node for spec, node in inputs}
+    given = {spec.arg.name: node for spec, node in inputs}
+    results, copies = [], {}
+    for spec, value in zip(signature.output_specs, output.args[0], strict=True):  # type: ignore[arg-type]
+        if spec.kind == OutputKind.USER_OUTPUT:
+            results.append(value)
+        elif spec.kind.name.endswith("_MUTATION"):
+            mutated = (given if spec.kind == OutputKind.USER_INPUT_MUTATION else state)[spec.target]
+            with graph.inserting_before(output):
+                copy = graph.call_function(aten.copy_.default, (mutated, value))
+            copy.meta["val"] = mutated.meta["val"]
+            copies[value] = copy
+        elif spec.kind != OutputKind.TOKEN:
+            raise UnsupportedError(f"cannot export an output of the kind {spec.kind.name}")
+    for at in aliasing:
+        results[at] = aliases.on_argument(results[at], copies)
+    output.args = (tuple(results),)
+    for node in graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
+        graph.erase_node(node)
+    for given_spec, node in inputs:
+        if isinstance(given_spec.arg, ConstantArgument):
+            _inline(node, given_spec.arg.value)
+    gm.recompile()
+    return gm
+
+
+def _inline(node: Node, constant: Any) -> None:
+    for user in list(node.users):
+        arguments = user.args, user.kwargs
+        user.args, user.kwargs = map_arg(arguments, lambda n: constant if n is node else n)
+    node.graph.erase_node(node)

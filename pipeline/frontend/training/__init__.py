@@ -1,0 +1,1 @@
+"""Splits a joint graph into its forward and its backward."""

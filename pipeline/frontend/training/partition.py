@@ -1,0 +1,96 @@
+"""Splits a joint graph into forward and backward, and so decides what is saved between them.
+
+PyTorch's min-cut partitioner does that, once it is told which ops our kernels fuse and which of
+those are cheap to compute again.
+"""
+
+import operator
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import guard_or_false
+from torch.utils.checkpoint import CheckpointPolicy
+
+from pipeline import cost, torch_private
+from pipeline.frontend import fx_compile, rewrites
+from pipeline.frontend.building.calls import is_library
+from pipeline.frontend.fx.editing import is_random, packet_of
+from pipeline.frontend.fx.registry import aten, prims, rule_for
+from pipeline.frontend.rewrites.duplicates import merge_duplicates
+from pipeline.frontend.rewrites.training import batch_normalized
+from pipeline.frontend.training import random, statistics
+from pipeline.frontend.training.saved import save_old_values, separate_gradients, unsaved_state
+from pipeline.options import Options
+from pipeline.targets.target import describe
+
+_VIEWS = {
+    *(aten.view, aten._unsafe_view, aten.alias, aten.detach, aten.squeeze, aten.unsqueeze),
+    *(aten.t, aten.transpose, aten.permute, aten.expand, aten.as_strided),
+    *(aten.slice, aten.select, aten.split, aten.split_with_sizes, aten.unbind),
+}
+# Besides the ops that PyTorch tags as pointwise. The partitioner itself keeps long reductions.
+_CHEAP = {
+    *(aten._to_copy, prims.convert_element_type, aten.copy, aten.lift_fresh_copy, aten.fill),
+    *(aten.empty, aten.zeros, aten.ones, aten.full, aten.scalar_tensor, aten.arange, prims.iota),
+    *(aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like),
+    *(aten.new_empty, aten.new_zeros, aten.new_ones, aten.new_full),
+    *(aten.sum, aten.mean, aten.amax, aten.amin, aten.any, aten.var, aten.var_mean),
+    *(aten.index, aten.gather, aten.triu, aten.tril, aten.constant_pad_nd, aten.flip),
+    *(aten.gelu, aten.silu, aten.mish, aten.softplus, aten.elu, aten.leaky_relu, aten.glu),
+    *(aten.hardtanh, aten.hardswish, aten.hardsigmoid, aten.threshold, aten.masked_fill),
+    *(aten.native_dropout_backward, random.seeded, operator.getitem),
+    *(statistics.softmax_from, statistics.normalized, batch_normalized),
+}
+
+
+def partition(
+    options: Options, joint: GraphModule, inputs: Any, **settings: Any
+) -> tuple[GraphModule, GraphModule]:
+    state = unsaved_state(joint.graph)
+    merge_duplicates(joint.graph)
+    rewrites.for_training(joint)
+    device = fx_compile.main_device(joint)
+    if fx_compile.has_kernels_on(device, options):
+        random.split_seeds(joint, device)
+        statistics.split_statistics(joint.graph, device)
+        _bound_weights(joint, cost.longest_nested_row(describe(fx_compile.target_of(device))))
+    nodes = [node for node in joint.graph.nodes if node.op == "call_function"]
+    cheap = {packet_of(node) for node in nodes if _is_cheap(node)}
+    fused = cheap | {packet_of(node) for node in nodes if rule_for(node.target)}
+    config, changes = torch_private.functorch_config, dict[str, Any](cse=False)
+    if drawn := [node for node in nodes if _draws(node)]:
+        # Under a memory budget the partitioner would draw them again, and get other numbers.
+        for node in drawn:
+            node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
+        changes["activation_memory_budget"] = max(config.activation_memory_budget, 1e-9)
+    with config.patch(changes), torch_private.partitioner_ops(fused, cheap, _VIEWS):
+        graphs = torch_private.min_cut_rematerialization_partition(joint, inputs, **settings)
+    save_old_values(*graphs, settings["num_fwd_outputs"], state)
+    separate_gradients(graphs[1])
+    return graphs
+
+
+def _bound_weights(joint: GraphModule, longest: int) -> None:
+    """Guards that a weight of symbolic length stays short enough for a program to hold a row.
+
+    A norm's backward pass can then sum its weight's gradient in the one pass over the rows.
+    """
+    values = (node.meta.get("val") for node in joint.graph.find_nodes(op="placeholder"))
+    floats = [x for x in values if isinstance(x, torch.Tensor) and x.is_floating_point()]
+    widths = {str(x.shape[-1]) for x in floats if x.ndim > 1}
+    for weight in floats:
+        if weight.ndim == 1 and str(weight.shape[0]) in widths:
+            guard_or_false(weight.shape[0] <= longest)
+
+
+def _draws(node: Node) -> bool:
+    target = node.target
+    return target is random.new_seed or (is_random(target) and not is_library(target))
+
+
+def _is_cheap(node: Node) -> bool:
+    if packet_of(node) in _VIEWS or packet_of(node) in _CHEAP:
+        return True
+    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
+    return is_pointwise and not is_random(node.target) and rule_for(node.target) is not None
