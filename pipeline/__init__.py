@@ -9,9 +9,8 @@ if TYPE_CHECKING:
     from pipeline.extensions import register_pass, register_rule
     from pipeline.frontend.backend import compile
     from pipeline.frontend.export import export
+    from pipeline.program import Program, load
     from pipeline.report import explain
-    from pipeline.runtime.program import Program
-    from pipeline.saving.reader import load
 
 __all__ = [
     "InternalError",
@@ -31,10 +30,10 @@ _HOMES = {
     "compile": "pipeline.frontend.backend",
     "explain": "pipeline.report",
     "export": "pipeline.frontend.export",
-    "load": "pipeline.saving.reader",
+    "load": "pipeline.program",
     "register_pass": "pipeline.extensions",
     "register_rule": "pipeline.extensions",
-    "Program": "pipeline.runtime.program",
+    "Program": "pipeline.program",
 }
 
 

@@ -4,29 +4,29 @@ from collections.abc import Iterable, Iterator
 
 from pipeline.c_host.binaries import Binaries
 from pipeline.c_host.expressions import string
-from pipeline.c_host.generate import dtype_of, generate
+from pipeline.c_host.generate import Generator, dtype_of
 from pipeline.c_host.support import refuse_unsupported
 from pipeline.c_host.weights import Weights
 from pipeline.errors import UnsupportedError
-from pipeline.runtime.program import Program
-from pipeline.runtime.small_sizes import UNTRACED, Key
+from pipeline.runtime.exported import UNTRACED, Exported, Key
 from pipeline.targets.target import describe
 
 
-def program_text(program: Program, weights: Weights, binaries: Binaries) -> str:
-    programs: list[Program] = []
+def program_text(program: Exported, weights: Weights, binaries: Binaries) -> str:
+    programs: list[Exported] = []
     functions: list[str] = []
 
-    def walk(each: Program) -> str:
-        refuse_unsupported(each._graph, len(each._state))
+    def walk(each: Exported) -> str:
+        refuse_unsupported(each.graph, len(each.state))
         if _output_types(each) != _output_types(program):
             raise UnsupportedError("the number or the dtypes of its outputs differ there")
         name = f"walk{len(programs)}"
-        functions.append(_function(f"static void {name}", generate(each, weights, binaries)))
+        lines = Generator(each, weights, binaries).lines()
+        functions.append(_function(f"static void {name}", lines))
         programs.append(each)
         return f"{name}(c);"
 
-    small = program._small
+    small = program.small
     actions = {tuple(dimension.usual for dimension in small.dimensions): walk(program)}
     for key, case in small.compile_all():
         try:
@@ -35,13 +35,14 @@ def program_text(program: Program, weights: Weights, binaries: Binaries) -> str:
         except UnsupportedError as failure:
             case = str(failure)
         if isinstance(case, str):
-            actions[key] = f'fail(c, "%s", {string(small.refusal(key, program._names, case))});'
+            refusal = small.refusal(key, program.input_names, case)
+            actions[key] = f'fail(c, "%s", {string(refusal)});'
     choice = _function("void walk", _choice(program, actions))
     return "\n".join([*_description(programs, weights, binaries), *functions, choice])
 
 
-def _output_types(program: Program) -> list[str]:
-    plan = program._graph.plan
+def _output_types(program: Exported) -> list[str]:
+    plan = program.graph.plan
     return [plan.buffer(value).dtype for value in plan.outputs]
 
 
@@ -49,9 +50,9 @@ def _function(head: str, lines: Iterable[str]) -> str:
     return f"{head}(Call *c) {{\n" + "".join(f"  {line}\n" for line in lines) + "}\n"
 
 
-def _choice(program: Program, actions: dict[Key, str]) -> Iterator[str]:
-    for number, (at, dim, least, usual) in enumerate(program._small.dimensions):
-        place = string(f"dimension {dim} of {program._names[at]}")
+def _choice(program: Exported, actions: dict[Key, str]) -> Iterator[str]:
+    for number, (at, dim, least, usual) in enumerate(program.small.dimensions):
+        place = string(f"dimension {dim} of {program.input_names[at]}")
         message = f'"the program requires a size >= {least}, but %s is %d"'
         yield f"const int size{number} = (int)min(c->inputs[{at}].sizes[{dim}], {usual});"
         yield f"if (size{number} < {least}) fail(c, {message}, {place}, size{number});"
@@ -61,7 +62,7 @@ def _choice(program: Program, actions: dict[Key, str]) -> Iterator[str]:
     yield f'else fail(c, "the program refuses these sizes: %s", {string(UNTRACED)});'
 
 
-def _description(programs: list[Program], weights: Weights, binaries: Binaries) -> list[str]:
+def _description(programs: list[Exported], weights: Weights, binaries: Binaries) -> list[str]:
     """The first of `programs` is the main one."""
 
     def port(name: str, value: int, written: bool) -> str:
@@ -69,13 +70,13 @@ def _description(programs: list[Program], weights: Weights, binaries: Binaries) 
         return f"  {{{string(name)}, {dtype_of(buffer)}, {len(buffer.shape)}, {int(written)}}},"
 
     main, capability = programs[0], describe(binaries.target).capability
-    plan, first = main._graph.plan, len(main._state)
-    written = {value - len(p._state) for p in programs for value in p._graph.contract.mutated}
-    has_products = any(program._graph.plan.named("host.call") for program in programs)
+    plan, first = main.graph.plan, len(main.state)
+    written = {value - len(p.state) for p in programs for value in p.graph.contract.mutated}
+    has_products = any(program.graph.plan.named("host.call") for program in programs)
     blas_bytes = (32 if capability >= 90 else 4) << 20  # as cuBLAS recommends
     fields = {
         "capability": capability,
-        "input_count": len(main._names),
+        "input_count": len(main.input_names),
         "output_count": len(plan.outputs),
         "binary_count": len(binaries.numbers),
         "inputs": "inputs",
@@ -87,7 +88,7 @@ def _description(programs: list[Program], weights: Weights, binaries: Binaries) 
     return [
         '/* Generated: the sizes and steps of one program. */\n#include "host.h"\n',
         "static const Port inputs[] = {",
-        *(port(name, first + n, n in written) for n, name in enumerate(main._names)),
+        *(port(name, first + n, n in written) for n, name in enumerate(main.input_names)),
         "  {0}};\nstatic const Port outputs[] = {",
         *(port(f"output {n}", value, True) for n, value in enumerate(plan.outputs)),
         "  {0}};\nconst Description description = {",

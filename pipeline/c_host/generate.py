@@ -20,20 +20,14 @@ from pipeline.dialects.host import Buffer, declared_bounds
 from pipeline.dialects.kern import Facts
 from pipeline.errors import UnsupportedError
 from pipeline.runtime.covering import cover
-from pipeline.runtime.graph import CompiledGraph
+from pipeline.runtime.exported import Exported
 from pipeline.runtime.kernel import Variant
 from pipeline.runtime.plan import Step
-from pipeline.runtime.program import Program
 from pipeline.runtime.tensors import DTYPES
 from pipeline.symbolic import Expr
 
 _ZERO, _ONE = symbolic.expr(0), symbolic.expr(1)
 _SLOT_FIELDS = {"f32": "f", "f64": "d", **{f"i{bits}": "i" for bits in (1, 8, 16, 32, 64)}}
-
-
-def generate(program: Program, weights: Weights, binaries: Binaries) -> list[str]:
-    """The lines that check the sizes of the call `c`, and queue its steps."""
-    return _Generator(program._graph, program._state, weights, binaries).lines()
 
 
 def dtype_of(buffer: Buffer) -> str:
@@ -61,12 +55,10 @@ def _tests(facts: Facts, code: str) -> Iterator[str]:
             yield f"{code} {op} {end}"
 
 
-class _Generator:
-    def __init__(
-        self, graph: CompiledGraph, state: Sequence[Any], weights: Weights, binaries: Binaries
-    ) -> None:
-        self.graph, self.plan, self.binaries = graph, graph.plan, binaries
-        self.weights = weights.add(graph, state)
+class Generator:
+    def __init__(self, program: Exported, weights: Weights, binaries: Binaries) -> None:
+        graph, state = program.graph, program.state
+        self.plan, self.binaries, self.weights = graph.plan, binaries, weights.add(graph, state)
         self.inputs = range(len(state), self.plan.argument_count)
         self.bounds, self.sizes = declared_bounds(self.plan.symbols), Sizes(graph, self.inputs)
         self.cases = cover(self.plan, graph.kernels.values(), binaries.target)
@@ -77,6 +69,7 @@ class _Generator:
         self.homes: dict[int, int] = {}  # the output in which a value is computed
 
     def lines(self) -> list[str]:
+        """The lines that check the sizes of the call `c`, and queue its steps."""
         plan = self.plan
         for index, value in enumerate(self.inputs):
             self._define(f"v{value}", f"(Address)c->inputs[{index}].data")

@@ -1,81 +1,69 @@
-"""`pipeline.load`: reads a program file, with no tracing and no compile."""
+"""Reads a program file, with no tracing and no compile."""
 
-import os
 import re
+from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
 from pipeline import symbolic
 from pipeline.dialects.host import Buffer
 from pipeline.dialects.kern import Facts
-from pipeline.errors import PipelineError, UnsupportedError
+from pipeline.errors import PipelineError
 from pipeline.runtime import calls, cuda
 from pipeline.runtime.codegen import Contract
 from pipeline.runtime.covering import Case, Covered
+from pipeline.runtime.exported import Dimension, Exported, Interface, SmallSizes
 from pipeline.runtime.graph import CompiledGraph, Entry, Subgraph
 from pipeline.runtime.kernel import Variant
 from pipeline.runtime.plan import Contents, Plan, Step
-from pipeline.runtime.program import Interface, Program
-from pipeline.runtime.small_sizes import Dimension, SmallSizes
 from pipeline.saving import archive, structures
 from pipeline.saving.writer import MODULES
 from pipeline.targets.binary import Binary
 from pipeline.targets.target import DEFAULT
 
 
-def load(path: str | os.PathLike[str]) -> Program:
-    """The program that `Program.save` wrote. A file is executable code: load only what you trust.
-
-    Where there is no GPU, a program that was traced on one runs on CPU tensors, in the interpreter.
-    """
-    manifest, members = archive.read(Path(path))
-    return _program(path, manifest, _Reader(manifest["target"], members), manifest["cuda_graphs"])
+def read(path: Path) -> Exported:
+    manifest, members = archive.read(path)
+    return _Reader(path, manifest, members).program(manifest)
 
 
-def _program(path: Any, manifest: Any, reader: "_Reader", replays: bool) -> Program:
-    target = reader.target
-    graph = reader.graph(manifest["graph"], from_user=True)
-    interface = Interface(
-        structures.decode(manifest["inputs"]),
-        structures.decode(manifest["outputs"]),
-        tuple(manifest["keywords"]),
-        tuple(manifest["names"]),
-        {number: reader.value(value) for number, value in manifest["fixed"]},
-        tuple(manifest.get("renewed", ())),
-    )
-
-    def entry_on(device: torch.device) -> Entry:
-        if device.type == "cuda" and (found := cuda.target_of(device.index)) != target:
-            raise PipelineError(
-                f"{path} holds binaries for the architecture {target}, but {device} is {found}: "
-                f'export it again with target="{found}"'
-            )
-        return graph.replaying_entry(device) if replays else graph.entry(device)
-
-    assert graph.device is not None
-    if graph.device.type == "cuda":
-        entry_on(graph.device)  # a refusal should come now
-    state = list(map(reader.value, manifest["state"]))
-    small = SmallSizes([Dimension(*item) for item in manifest.get("dimensions", ())])
-    for key, case in manifest.get("small_sizes", ()):
-        small.cases[tuple(key)] = (
-            case if isinstance(case, str) else _program(path, case, reader, replays)
+def _entry_on(path: Path, graph: CompiledGraph, target: str, replays: bool, device: Any) -> Entry:
+    if device.type == "cuda" and (found := cuda.target_of(device.index)) != target:
+        raise PipelineError(
+            f"{path} holds binaries for the architecture {target}, but {device} is {found}: "
+            f'export it again with target="{found}"'
         )
-    return Program(graph, state, interface, entry_on, _no_ir, target, replays, small)
-
-
-def _no_ir(stage: str, readable: bool) -> NoReturn:
-    raise UnsupportedError("a loaded program keeps no MLIR but its kernels' `ttir`")
+    return graph.replaying_entry(device) if replays else graph.entry(device)
 
 
 class _Reader:
-    def __init__(self, target: str, members: dict[str, Any]) -> None:
-        self.target, self.members = target, members
+    def __init__(self, path: Path, manifest: dict[str, Any], members: dict[str, Any]) -> None:
+        self.path, self.members = path, members
+        self.target, self.replays = manifest["target"], manifest["cuda_graphs"]
         self.weights = members.pop(archive.WEIGHTS)
         self.storages: dict[str, Any] = {}
         self.gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+    def program(self, item: Any) -> Exported:
+        graph = self.graph(item["graph"], from_user=True)
+        interface = Interface(
+            structures.decode(item["inputs"]),
+            structures.decode(item["outputs"]),
+            tuple(item["keywords"]),
+            tuple(item["names"]),
+            {number: self.value(value) for number, value in item["fixed"]},
+            tuple(item.get("renewed", ())),
+        )
+        entry_on = partial(_entry_on, self.path, graph, self.target, self.replays)
+        if graph.device and graph.device.type == "cuda":
+            entry_on(graph.device)  # a refusal should come now
+        state = list(map(self.value, item["state"]))
+        small = SmallSizes([Dimension(*fields) for fields in item.get("dimensions", ())])
+        for key, case in item.get("small_sizes", ()):
+            small.cases[tuple(key)] = case if isinstance(case, str) else self.program(case)
+        return Exported(graph, state, interface, small, self.target, self.replays, entry_on)
 
     def place(self, name: str) -> str:
         device = torch.device(name)

@@ -10,19 +10,19 @@ import torch
 from pipeline.dialects.host import Buffer
 from pipeline.errors import UnsupportedError
 from pipeline.runtime import control, covering, tensors
+from pipeline.runtime.exported import Exported
 from pipeline.runtime.graph import CompiledGraph, Subgraph
 from pipeline.runtime.kernel import Kernel, Variant
 from pipeline.runtime.plan import Contents, Step
-from pipeline.runtime.program import Program
 from pipeline.saving import archive, structures
 
 # Where the functions that a plan calls may come from, besides `torch.ops`.
 MODULES = {"control": control, "operator": operator, "math": math, "torch": torch}
 
 
-def save(program: Program, path: Path) -> None:
-    writer = _Writer(program._target)
-    manifest = {"target": program._target, "cuda_graphs": program._replays}
+def save(program: Exported, path: Path) -> None:
+    writer = _Writer(program.target)
+    manifest = {"target": program.target, "cuda_graphs": program.replays}
     manifest |= writer.program(program)
     weights = dict(writer.storages.values())
     archive.write(path, manifest, {**writer.members, archive.WEIGHTS: weights})
@@ -35,8 +35,8 @@ class _Writer:
         self.storages: dict[Any, tuple[str, torch.Tensor]] = {}
         self._code: dict[tuple[str, bytes], str] = {}
 
-    def program(self, program: Program) -> dict[str, Any]:
-        interface = program._interface
+    def program(self, program: Exported) -> dict[str, Any]:
+        interface = program.interface
         return {
             "inputs": structures.encode(interface.inputs, is_input=True),
             "outputs": structures.encode(interface.outputs, is_input=False),
@@ -44,12 +44,12 @@ class _Writer:
             "names": interface.names,
             "fixed": [[n, self.value(v, interface.names[n])] for n, v in interface.fixed.items()],
             "renewed": interface.renewed,
-            "state": [self.value(value, "an attribute of the model") for value in program._state],
-            "graph": self.graph(program._graph),
-            "dimensions": program._small.dimensions,
+            "state": [self.value(value, "an attribute of the model") for value in program.state],
+            "graph": self.graph(program.graph),
+            "dimensions": program.small.dimensions,
             "small_sizes": [
                 [key, case if isinstance(case, str) else self.program(case)]
-                for key, case in program._small.compile_all()
+                for key, case in program.small.compile_all()
             ],
         }
 

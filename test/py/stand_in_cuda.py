@@ -144,9 +144,9 @@ class Library:
         shell("cc", *flags, *folder.glob("*.c"), driver.path, "-lm")
         self.c = ctypes.CDLL(str(folder / "lib.so"))
         self.function("error").restype = c_char_p
-        for each in (program, *program._small.cases.values()):
+        for each in (program._exported, *program._small.cases.values()):
             if not isinstance(each, str):
-                cases = cover(each._graph.plan, each.kernels, "sm_90")
+                cases = cover(each.graph.plan, each.graph.kernels.values(), "sm_90")
                 driver.variants += [case.variant for found in cases.values() for case in found]
         text = (folder / "binaries.c").read_text()
         driver.variants += [copy_kernel(n) for n in (1, 2, 4, 8) if f"copy_i{8 * n}" in text]

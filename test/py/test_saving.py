@@ -144,7 +144,7 @@ def test_wrong_inputs_are_named(monkeypatch):
         program(x, scale=2.0)
     monkeypatch.setattr(cuda, "target_of", lambda device: "sm_80")
     with pytest.raises(pipeline.PipelineError, match="architecture sm_90, but cuda:0 is sm_80"):
-        program._entry_on(torch.device("cuda:0"))
+        program._exported.entry_on(torch.device("cuda:0"))
 
 
 def test_bad_files_are_named(tmp_path):

@@ -29,10 +29,10 @@ from pipeline.frontend.export.strides import (
 from pipeline.frontend.fx.registry import aten
 from pipeline.frontend.importer import user_kernels
 from pipeline.options import Options
+from pipeline.program import Program
 from pipeline.runtime.codegen import Contract
+from pipeline.runtime.exported import Exported, Interface, SmallSizes
 from pipeline.runtime.graph import CompiledGraph, Entry
-from pipeline.runtime.program import Interface, Program
-from pipeline.runtime.small_sizes import SmallSizes
 from pipeline.targets.target import describe
 from pipeline.torch_private import exporting, pytree
 
@@ -59,10 +59,10 @@ def export(
     # Tracing patches PyTorch for all threads, so exports take turns with each other and Dynamo.
     with exporting.compile_lock:
         example = _example(module, args, dict(kwargs or {}), dynamic_shapes)
-        return _export(module, example, target, settings)
+        return Program(_export(module, example, target, settings))
 
 
-def _export(module: torch.nn.Module, example: Example, target: str, settings: Options) -> Program:
+def _export(module: torch.nn.Module, example: Example, target: str, settings: Options) -> Exported:
     keywords = tuple(example.kwargs)
     build = partial(_build, keywords, target, settings)
     traced = _trace(module, example, target)
@@ -110,8 +110,8 @@ def _in_brief(failure: Exception) -> str:
 
 
 def _build_small(
-    build: Callable[..., Program], modes: Any, traced: ExportedProgram
-) -> Program | str:
+    build: Callable[..., Exported], modes: Any, traced: ExportedProgram
+) -> Exported | str:
     try:
         with exporting.compile_lock, exporting.quiet_failures(), modes():
             return build(traced, SmallSizes())
@@ -166,7 +166,7 @@ def _build(
     settings: Options,
     original: ExportedProgram,
     small: SmallSizes,
-) -> Program:
+) -> Exported:
     interface = _interface(original, keywords)
     inputs = [x for n, x in enumerate(_user_inputs(original)) if n not in interface.fixed]
     with user_kernels.traceable(target):
@@ -207,7 +207,7 @@ def _build(
     renewed = aliases.conflated_outputs(original.graph_module, graph.plan)
     interface = replace(interface, renewed=renewed)
     text_after = compiler.stages_of(texts[0], target, settings)
-    return Program(graph, state, interface, entry_on, text_after, target, settings.replays, small)
+    return Exported(graph, state, interface, small, target, settings.replays, entry_on, text_after)
 
 
 class _Function(torch.nn.Module):

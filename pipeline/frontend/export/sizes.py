@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.export import Dim
 
-from pipeline.runtime.small_sizes import MOST_TRACES, Dimension, Key
+from pipeline.runtime.exported import MOST_TRACES, Dimension, Key
 from pipeline.torch_private import pytree
 from pipeline.torch_private.exporting import map_dynamic_shapes
 

@@ -1,31 +1,19 @@
-"""An exported program: a compiled graph, its weights, and how to call it."""
+"""`Program`, which `pipeline.export` makes and `pipeline.load` reads from a file."""
 
 import os
-from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from pipeline import torch_private
+from pipeline import c_host, torch_private
+from pipeline.errors import UnsupportedError
 from pipeline.runtime import tensors
-from pipeline.runtime.graph import CompiledGraph, Entry
+from pipeline.runtime.exported import Exported
+from pipeline.runtime.graph import Entry
 from pipeline.runtime.kernel import Kernel
-from pipeline.runtime.small_sizes import SmallSizes
+from pipeline.saving import reader, writer
 from pipeline.torch_private import pytree
-
-
-@dataclass(frozen=True)
-class Interface:
-    """How a call maps to the graph, whose arguments are the state and then the user's inputs."""
-
-    inputs: Any  # the structure of `(args, kwargs)`
-    outputs: Any
-    keywords: tuple[str, ...]
-    names: tuple[str, ...]  # of the input's leaves
-    fixed: dict[int, Any]  # the leaves that tracing took as constants, which the graph lacks
-    renewed: tuple[int, ...] = ()  # the outputs that must become objects of their own
 
 
 class Program:
@@ -35,23 +23,13 @@ class Program:
     CUDA tensors, with a copy of them.
     """
 
-    def __init__(
-        self,
-        graph: CompiledGraph,
-        state: list[Any],
-        interface: Interface,
-        entry_on: Callable[[torch.device], Entry],
-        text_after: Callable[[str, bool], str],
-        target: str,
-        replays: bool,
-        small: SmallSizes,
-    ) -> None:
-        self._target, self._replays, self._small = target, replays, small
-        self._graph, self._state, self._interface = graph, state, interface
-        self._entry_on, self._text_after = entry_on, text_after
+    def __init__(self, exported: Exported) -> None:
+        graph, interface = exported.graph, exported.interface
+        self._exported, self._graph, self._interface = exported, graph, interface
+        self._small, self._names = exported.small, exported.input_names
+        self._smaller: dict[Exported, Program] = {}
         self._loaded: dict[torch.device | None, tuple[Entry, list[Any]]] = {}
         self._copies: dict[Any, Any] = {}  # of storages, which the programs for small sizes share
-        self._names = list(graph.contract.names.values())
         count = len(interface.names)
         is_flat = interface.inputs == pytree.tree_structure(((0,) * count, {}))
         self._flat_count = count if is_flat and not interface.fixed else None
@@ -73,19 +51,17 @@ class Program:
 
         With `readable` it is a shorter view for reading only, which does not parse.
         """
-        return self._text_after(after, readable)
+        if self._exported.text_after is None:
+            raise UnsupportedError("a loaded program keeps no MLIR but its kernels' `ttir`")
+        return self._exported.text_after(after, readable)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one file, which `pipeline.load` runs with no tracing and no compile."""
-        from pipeline.saving.writer import save
-
-        save(self, Path(path))
+        writer.save(self._exported, Path(path))
 
     def save_c(self, folder: str | os.PathLike[str], name: str = "model") -> None:
         """Writes the sources and weights of a C library, whose functions begin with `name`."""
-        from pipeline.c_host import save
-
-        save(self, folder, name)
+        c_host.save(self._exported, folder, name)
 
     def __repr__(self) -> str:
         return f"Program(kernels={[k.name for k in self.kernels]}, fallbacks={self.fallbacks})"
@@ -93,7 +69,8 @@ class Program:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         is_flat = len(args) == self._flat_count and not kwargs
         inputs = args if is_flat else self._flatten(args, kwargs)
-        if self._small.dimensions and (other := self._small.find(inputs, self._names)):
+        if self._small.dimensions and (found := self._small.find(inputs, self._names)):
+            other = self._smaller.get(found) or self._smaller.setdefault(found, Program(found))
             other._copies = self._copies
             return other(*args, **kwargs)
         device = None
@@ -122,10 +99,10 @@ class Program:
         return pytree.tree_unflatten(outputs, self._interface.outputs)
 
     def _load(self, device: torch.device | None) -> tuple[Entry, list[Any]]:
-        state = [self._moved(value, device) if device else value for value in self._state]
+        state = [self._moved(value, device) if device else value for value in self._exported.state]
         place = device or self._graph.device
         assert place is not None
-        return self._loaded.setdefault(device, (self._entry_on(place), state))
+        return self._loaded.setdefault(device, (self._exported.entry_on(place), state))
 
     def _moved(self, value: Any, device: torch.device) -> Any:
         """Each storage is copied once, so that what shares memory goes on doing so."""
@@ -183,3 +160,11 @@ class Program:
                         "writes to one of them: pass a clone"
                     )
         torch.autograd.graph.increment_version([dense[number] for number in mutated])
+
+
+def load(path: str | os.PathLike[str]) -> Program:
+    """The program that `Program.save` wrote. A file is executable code: load only what you trust.
+
+    Where there is no GPU, a program that was traced on one runs on CPU tensors, in the interpreter.
+    """
+    return Program(reader.read(Path(path)))
