@@ -17,6 +17,7 @@ from pipeline.frontend.building.in_place import note_inference
 from pipeline.frontend.caching import graph_cache
 from pipeline.frontend.capture import overlaps
 from pipeline.frontend.capture.decompositions import decompositions
+from pipeline.frontend.capture.functionalization import StorageError
 from pipeline.frontend.capture.tracing import amended_tracing
 from pipeline.frontend.importer import user_kernels
 from pipeline.frontend.importer.aliases import note_aliases
@@ -102,6 +103,8 @@ def _trace(
     overrides = any(map(_may_override_functions, example_inputs))
 
     def forward(graph: GraphModule, inputs: Sequence[Any]) -> Entry:
+        if torch_private.returns_view_of_reassigned_input():
+            raise StorageError("cannot trace a returned view of an input whose .data is assigned")
         torch_private.refuse_donated_buffers()
         torch_private.keep_version_counters()
         note_aliases(graph.graph)

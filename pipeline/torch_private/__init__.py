@@ -460,6 +460,15 @@ def guard_module_tensors(always: bool) -> None:
         _guarding_module_tensors.enter_context(setting)
 
 
+def returns_view_of_reassigned_input() -> bool:
+    """Whether the trace gives an input other memory, on which AOTAutograd would replay a view."""
+    if not ((context := TracingContext.try_get()) and (metadata := context.fw_metadata)):
+        return False
+    views = [out for out in metadata.output_info if out.output_type.name == "alias_of_input"]
+    reassigned = {n for n, x in enumerate(metadata.input_info) if x.mutates_storage_metadata}
+    return any(view.base_idx in reassigned for view in views)
+
+
 def refuse_donated_buffers() -> None:
     """No backward graph overwrites a saved tensor. One that may do so cannot run twice."""
     if (context := TracingContext.try_get()) and context.fw_metadata:

@@ -88,11 +88,11 @@ def write(d, a, x):
         if d.chance(15):
             source = d.partner(view, dtype=x.dtype)
             forms = ["{0}.scatter_add_(-1, {1}.long() % {0}.shape[-1], {1})", "{0}[{1} > 0] = 2"]
-            forms += ["{0}.data = {1} + 1"] * (target == a and not d.trains)
+            forms += ["{0}.data = {1} + 1"] * (target == a and not d.trains and d.kind != "export")
     text = d.pick(*forms).format(target, source)
     if d.chance(15):
         d.state(f"with torch.no_grad(): {text}")
-    elif text.startswith(target + ".") and d.chance(40):
+    elif text.startswith(target + ".") and " = " not in text and d.chance(40):
         d.unused.append(d.assign(text))
     else:
         d.state(text)

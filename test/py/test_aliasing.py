@@ -395,3 +395,14 @@ def test_inputs_may_be_aliases_of_any_kind(randn, dynamic):
         return [fn(*pair) for pair in pairs], a
 
     check_steps(steps, update_then_read, dynamic=dynamic, fallback="allow")
+
+
+def test_a_view_stays_on_the_memory_that_an_input_had_before_its_data_was_assigned(device):
+    def fn(x, new):
+        row = x[0]
+        x.data = new + 1
+        return row, x * 2
+
+    x, new = torch.zeros(2, 3, device=device), torch.ones(2, 3, device=device)
+    row, doubled = pipeline.compile(fn)(x, new)
+    assert row.eq(0).all() and x.eq(2).all() and doubled.eq(4).all()

@@ -19,7 +19,7 @@ STRATEGIES = {
     **{kind: partial(random_scenarios.scenarios, kind) for kind in random_scenarios.KINDS},
 }
 # Wrong results of PyTorch's tracing, each with a pattern for the program and what differs.
-KNOWN = {}
+KNOWN = {"strides that tracing misstates": r"strides are \(.*\), but eager's are"}
 
 
 class Verdict(NamedTuple):
