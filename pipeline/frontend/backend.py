@@ -103,8 +103,8 @@ def _trace(
     overrides = any(map(_may_override_functions, example_inputs))
 
     def forward(graph: GraphModule, inputs: Sequence[Any]) -> Entry:
-        if torch_private.returns_view_of_reassigned_input():
-            raise StorageError("cannot trace a returned view of an input whose .data is assigned")
+        if torch_private.reassigns_an_input():  # its views, and writes to it, lose the old memory
+            raise StorageError("cannot trace an assignment to an input's .data; use copy_")
         torch_private.refuse_donated_buffers()
         torch_private.keep_version_counters()
         note_aliases(graph.graph)

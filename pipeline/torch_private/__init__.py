@@ -460,13 +460,10 @@ def guard_module_tensors(always: bool) -> None:
         _guarding_module_tensors.enter_context(setting)
 
 
-def returns_view_of_reassigned_input() -> bool:
-    """Whether the trace gives an input other memory, on which AOTAutograd would replay a view."""
-    if not ((context := TracingContext.try_get()) and (metadata := context.fw_metadata)):
-        return False
-    views = [out for out in metadata.output_info if out.output_type.name == "alias_of_input"]
-    reassigned = {n for n, x in enumerate(metadata.input_info) if x.mutates_storage_metadata}
-    return any(view.base_idx in reassigned for view in views)
+def reassigns_an_input() -> bool:
+    """Whether the trace gives an input other memory, as an assignment to its `.data` does."""
+    metadata = getattr(TracingContext.try_get(), "fw_metadata", None)
+    return metadata is not None and any(x.mutates_storage_metadata for x in metadata.input_info)
 
 
 def refuse_donated_buffers() -> None:

@@ -399,10 +399,11 @@ def test_inputs_may_be_aliases_of_any_kind(randn, dynamic):
 
 def test_a_view_stays_on_the_memory_that_an_input_had_before_its_data_was_assigned(device):
     def fn(x, new):
-        row = x[0]
+        row = x[0].add_(5)
         x.data = new + 1
         return row, x * 2
 
     x, new = torch.zeros(2, 3, device=device), torch.ones(2, 3, device=device)
+    old = x.detach()
     row, doubled = pipeline.compile(fn)(x, new)
-    assert row.eq(0).all() and x.eq(2).all() and doubled.eq(4).all()
+    assert row.eq(5).all() and old[0].eq(5).all() and x.eq(2).all() and doubled.eq(4).all()
