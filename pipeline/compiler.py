@@ -122,19 +122,9 @@ def _kernel(function: ir.Op, target: str, options: Options, dump_folder: Path | 
         kern.facts_of(function),
         lowering(options.schedule),
         fine=ir.get(function, "fine", ()),
-        written=_written(function),
+        written=kern.written_arguments(function),
         alternatives=tuple(map(lowering, choices)),
     )
-
-
-def _written(function: ir.Op) -> tuple[int, ...]:
-    """The numbers of the arguments that a kernel stores through."""
-    pointers: set[ir.Value] = set()
-    for op in ir.walk(function):
-        if op.name == "kern.store":
-            pick = ir.definition(op.operands[0])
-            pointers.update([op.operands[0]] if pick is None else list(pick.operands)[1:])
-    return tuple(n for n, value in enumerate(ir.body(function).arguments) if value in pointers)
 
 
 def _lower(

@@ -105,6 +105,17 @@ def pointee(value: ir.Value) -> str | None:
     return name[len("!kern.ptr<") : -1] if name.startswith("!kern.ptr<") else None
 
 
+def written_arguments(kernel: ir.Op) -> tuple[int, ...]:
+    """The numbers of the pointers that a kernel may store through."""
+    arguments, targets = list(ir.body(kernel).arguments), set()
+    for store in (op for op in ir.walk(kernel) if op.name == "kern.store"):
+        pick = ir.made_by(store.operands[0], "kern.pick")
+        targets.update(list(pick.operands)[1:] if pick else [store.operands[0]])
+    if not targets.issubset(arguments):  # a computed pointer may be any of them
+        targets = set(filter(pointee, arguments))
+    return tuple(number for number, value in enumerate(arguments) if value in targets)
+
+
 def _is_integer(value: ir.Value) -> bool:
     return ir.type_of(value) in ("index", "i32", "i64")
 

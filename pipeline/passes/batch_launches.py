@@ -51,11 +51,7 @@ class _Kernels:
         if name not in self.by_name:
             raise ir.error(launch, f"names the unknown kernel '{name}'")
         if name not in self._stored:
-            kernel = self.by_name[name]
-            targets = [op.operands[0] for op in ir.walk(kernel) if op.name == "kern.store"]
-            arguments = list(ir.body(kernel).arguments)
-            direct = all(target in arguments for target in targets)
-            self._stored[name] = {n for n, a in enumerate(arguments) if a in targets or not direct}
+            self._stored[name] = set(kern.written_arguments(self.by_name[name]))
         return self._stored[name]
 
     def most_instances(self, launch: ir.Op) -> int:
