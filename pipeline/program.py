@@ -106,7 +106,7 @@ class Program:
 
     def _moved(self, value: Any, device: torch.device) -> Any:
         """Each storage is copied once, so that what shares memory goes on doing so."""
-        if type(value) not in tensors.PLAIN_TYPES or value.layout != torch.strided:
+        if not tensors.is_plain(value):
             return value.to(device) if isinstance(value, torch.Tensor) else value
         value = value.resolve_conj().resolve_neg()
         key = value.untyped_storage(), device

@@ -95,9 +95,8 @@ def _function(name: str, arguments: list[Number]) -> Number | None:
     if name in _ROUNDINGS:
         return Number(f"(int64_t){_ROUNDINGS[name]}({codes[0]})" if is_float else codes[0])
     if name == "abs":
-        return Number(
-            f"fabs({codes[0]})" if is_float else f"max({codes[0]}, -{codes[0]})", is_float
-        )
+        code = f"fabs({codes[0]})" if is_float else f"max({codes[0]}, -{codes[0]})"
+        return Number(code, is_float)
     if name == "float":
         return Number(f"(double){codes[0]}", True)
     return Number(f"{name}({codes[0]})", True) if name in _REAL_FUNCTIONS else None

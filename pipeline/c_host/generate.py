@@ -18,6 +18,7 @@ from pipeline.c_host.weights import Weights
 from pipeline.c_host.workspace import Block, pack
 from pipeline.dialects.host import Buffer, declared_bounds
 from pipeline.dialects.kern import Facts
+from pipeline.dialects.symbols import ARGUMENT
 from pipeline.errors import UnsupportedError
 from pipeline.runtime.covering import cover
 from pipeline.runtime.exported import Exported
@@ -36,10 +37,6 @@ def dtype_of(buffer: Buffer) -> str:
 
 def _itemsize(buffer: Buffer) -> int:
     return DTYPES[buffer.dtype].itemsize
-
-
-def _contiguous(buffer: Buffer) -> Buffer:
-    return replace(buffer, strides=symbolic.dense_strides(buffer.shape))
 
 
 def _bytes(buffer: Buffer) -> Expr:
@@ -87,13 +84,8 @@ class Generator:
             f"declare_output(c, {index}, {len(shape)}, {self.sizes.list(shape)});"
             for index, shape in enumerate(shapes)
         ]
-        return [
-            *self.sizes.lines,
-            *outputs,
-            *self._workspace(),
-            "if (!start(c)) return;",
-            *self.body,
-        ]
+        preparation = [*self.sizes.lines, *outputs, *self._workspace()]
+        return [*preparation, "if (!start(c)) return;", *self.body]
 
     # Where buffers live.
 
@@ -133,10 +125,8 @@ class Generator:
     def _copy(self, to: str, source: str, layout: Buffer) -> None:
         itemsize, listed = _itemsize(layout), self.sizes.list
         binary = self.binaries.number(copy_kernel(itemsize))
-        shape = f"{len(layout.shape)}, {listed(layout.shape)}"
-        self.body.append(
-            f"copy(c, {binary}, {itemsize}, {shape}, {to}, {source}, {listed(layout.strides)});"
-        )
+        shape, strides = f"{len(layout.shape)}, {listed(layout.shape)}", listed(layout.strides)
+        self.body.append(f"copy(c, {binary}, {itemsize}, {shape}, {to}, {source}, {strides});")
 
     # One method for each op of the `host` dialect that does something at run time.
 
@@ -155,25 +145,24 @@ class Generator:
         """A chain of `if`s takes the first variant whose facts hold."""
         name, scalars = step.attributes["kernel"], symbolic.parse_list(step.attributes["scalars"])
         arguments = [*map(self._use, step.operands), *map(self.sizes.code, scalars)]
-        values = {f"a{at}": scalar for at, scalar in enumerate(scalars, len(step.operands))}
+        values = {ARGUMENT(at): scalar for at, scalar in enumerate(scalars, len(step.operands))}
         self.body.append(f"/* {name} */")
-        for number, case in enumerate(self.cases[name]):
-            tests = " && ".join(t for pair in zip(case.facts, arguments) for t in _tests(*pair))
-            grid = [*(size.substitute(values) for size in case.variant.grid), _ONE, _ONE][:3]
-            slots = ", ".join(self._slots(step, case.variant, arguments))
-            binary = self.binaries.number(case.variant)
+        for number, (facts, variant) in enumerate(self.cases[name].items()):
+            tests = " && ".join(t for pair in zip(facts, arguments) for t in _tests(*pair))
+            grid = [*(size.substitute(values) for size in variant.grid), _ONE, _ONE][:3]
+            slots = ", ".join(self._slots(step, variant, arguments))
+            binary = self.binaries.number(variant)
             self.body.append(f"{'else ' if number else ''}if ({tests or 'true'})")
             self.body.append(f"  launch(c, {binary}, {self.sizes.list(grid)}, SLOTS({slots}));")
-        self.body.append(
-            f'else\n    fail(c, "no variant of %s takes these sizes", {string(name)});'
-        )
+        refusal = f'fail(c, "no variant of %s takes these sizes", {string(name)});'
+        self.body.append(f"else\n    {refusal}")
 
     def _slots(self, step: Step, variant: Variant, arguments: Sequence[str]) -> Iterator[str]:
-        for type, given in zip(variant.signature, variant.sources, strict=True):
+        for type, given in zip(variant.signature, variant.parameters_for(arguments), strict=True):
             if not (field := "p" if type[0] == "!" else _SLOT_FIELDS.get(type)):
                 kernel = f"{step.attributes['kernel']} at {step.place or 'an unknown line'}"
                 raise UnsupportedError(f"C cannot pass the {type} argument of {kernel}")
-            code = arguments[int(given[1:])] if isinstance(given, str) else literal(given).code
+            code = given if isinstance(given, str) else literal(given).code
             yield f"{{.{field} = {code}}}"
 
     def _call(self, step: Step) -> None:
@@ -216,8 +205,9 @@ class Generator:
         buffer, address = self.plan.buffer(value), self._use(value)
         down, across = list(zip(buffer.shape, buffer.strides))[-2:]
         if not (self._are_lines(down, across) or self._are_lines(across, down)):
-            self._copy(self._temporary(spare, _contiguous(buffer)), address, buffer)
-            buffer, address = _contiguous(buffer), spare
+            dense = replace(buffer, strides=symbolic.dense_strides(buffer.shape))
+            self._copy(self._temporary(spare, dense), address, buffer)
+            buffer, address = dense, spare
         strides = ", ".join(map(self.sizes.code, [_ZERO, *buffer.strides][-3:]))
         return f"(Matrix){{{address}, {strides}}}"
 

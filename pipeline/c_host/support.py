@@ -38,9 +38,8 @@ def refuse_unsupported(graph: CompiledGraph, state_count: int) -> None:
         faults.append(_port_fault(graph, name, contents))
         if isinstance(contents, Buffer) and not is_contiguous(contents, bounds):
             faults.append(f"{name} is not contiguous: export with a contiguous example")
-    faults += [
-        _port_fault(graph, f"output {n}", plan.values[v]) for n, v in enumerate(plan.outputs)
-    ]
+    for number, value in enumerate(plan.outputs):
+        faults.append(_port_fault(graph, f"output {number}", plan.values[value]))
     if listed := "".join(f"\n  {fault}" for fault in dict.fromkeys(faults) if fault):
         raise UnsupportedError(f"the program cannot run from C:{listed}")
 
@@ -58,7 +57,7 @@ def _call_fault(graph: CompiledGraph, step: Step) -> str | None:
     if target not in _PRODUCTS:
         return f"{target} at {place} needs PyTorch"
     result = graph.plan.buffer(step.results[0])
-    if result.dtype not in _BLAS_DTYPES or not _is_on_device(graph, result):
+    if result.dtype not in _BLAS_DTYPES or torch.device(result.device) != graph.device:
         return f"{target} at {place} needs PyTorch for {DTYPES[result.dtype]} on {result.device}"
     return None
 
@@ -70,10 +69,6 @@ def _port_fault(graph: CompiledGraph, name: str, contents: Contents) -> str | No
         return f"{name} is complex"
     if len(contents.shape) > MAX_RANK:
         return f"{name} has more than {MAX_RANK} dimensions"
-    if not _is_on_device(graph, contents):
+    if torch.device(contents.device) != graph.device:
         return f"{name} is on {contents.device}, and the program on {graph.device}"
     return None
-
-
-def _is_on_device(graph: CompiledGraph, buffer: Buffer) -> bool:
-    return torch.device(buffer.device) == graph.device

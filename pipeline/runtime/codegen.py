@@ -44,34 +44,22 @@ class Contract:
     returned: frozenset[int] = frozenset()  # the arguments that an output is a view of
 
 
-def generate(
-    plan: Plan,
-    kernels: Mapping[str, Kernel],
-    constants: Mapping[str, Any],
-    contract: Contract,
-    traced: torch.device | None,
-    device: torch.device | None,
-    probe: Probe | None = None,
-) -> Source:
-    """The host function that runs on `device` what was traced for the device `traced`."""
-    return _Generator(plan, kernels, constants, contract, traced, device, probe).run()
+@dataclass
+class Generator:
+    """Writes the host function that runs on `device` what was traced for the device `traced`."""
 
+    plan: Plan
+    kernels: Mapping[str, Kernel]
+    constants: Mapping[str, Any]
+    contract: Contract
+    traced: torch.device | None
+    device: torch.device | None
+    probe: Probe | None
 
-class _Generator:
-    def __init__(
-        self,
-        plan: Plan,
-        kernels: Mapping[str, Kernel],
-        constants: Mapping[str, Any],
-        contract: Contract,
-        traced: torch.device | None,
-        device: torch.device | None,
-        probe: Probe | None,
-    ) -> None:
-        self.plan, self.kernels, self.constants, self.contract = plan, kernels, constants, contract
-        self.traced, self.device, self.probe = traced, device, probe
+    def __post_init__(self) -> None:
+        plan, device = self.plan, self.device
         self.gpu = device.index if device is not None and device.type == "cuda" else None
-        self.interpreted = self.gpu is None and bool(kernels)
+        self.interpreted = self.gpu is None and bool(self.kernels)
         self.source = Source()
         self.line, self.refer = self.source.line, self.source.refer
         self.launches: dict[str, cuda.Launches] = {}
@@ -120,10 +108,8 @@ class _Generator:
                 self.line("del " + ", ".join(f"_v{value}" for value in sorted(dead)))
         for value in written_back:
             if isinstance(self.plan.values[value], Buffer):
-                write_back = self.refer(tensors.write_back)
-                self.line(
-                    f"if _v{value} is not _given{value}: {write_back}(_given{value}, _v{value})"
-                )
+                write_back = f"{self.refer(tensors.write_back)}(_given{value}, _v{value})"
+                self.line(f"if _v{value} is not _given{value}: {write_back}")
         outputs = f"[{', '.join(f'_v{value}' for value in self.plan.outputs)}]"
         if self.contract.returned:
             self.line(f"_outputs = {outputs}")
@@ -194,9 +180,7 @@ class _Generator:
     def _check_symbols(self) -> None:
         for symbols, code in (*self.contract.conditions, *self.plan.range_conditions()):
             if symbols <= self.source.bound:
-                found = ", ".join(
-                    f"{name} ({self._origin(name)}) is {{{name}}}" for name in symbols
-                )
+                found = ", ".join(f"{s} ({self._origin(s)}) is {{{s}}}" for s in symbols)
                 start = f"the program requires {code}, but "
                 self.line(f"if not ({code}): raise ValueError({start!r} + f{found!r})")
 
@@ -326,9 +310,8 @@ class _Generator:
             buffers = self._owners(step)
             if self.probe:
                 self.line(f"{self.refer(self.probe)}({self.refer(kernel)}, {buffers}, None, ())")
-            self.line(
-                f"{self.refer(kernel, kernel.name)}.interpret({buffers}, {tuple_of(scalars)})"
-            )
+            interpret = f"{self.refer(kernel, kernel.name)}.interpret"
+            self.line(f"{interpret}({buffers}, {tuple_of(scalars)})")
             return
         if kernel.name not in self.launches:
             self.launches[kernel.name] = cuda.Launches(kernel, self.gpu)

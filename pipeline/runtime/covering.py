@@ -6,9 +6,9 @@ A host that cannot compile takes, for each launch, the first variant whose facts
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from math import gcd
-from typing import Any, NoReturn
+from typing import Any, TypeAlias
 
 from pipeline import symbolic
 from pipeline.dialects.host import declared_bounds
@@ -20,43 +20,21 @@ from pipeline.symbolic import Bounds, Expr
 
 _INT32_MAX = 2**31 - 1
 
-
-@dataclass(frozen=True)
-class Case:
-    facts: tuple[Facts, ...]  # of each of the launch's arguments
-    variant: Variant
-
-    def admits(self, arguments: Sequence[Any]) -> bool:
-        """Whether it is valid for a launch on these addresses and scalars."""
-        return all(_holds(*pair) for pair in zip(self.facts, arguments, strict=True))
+# Variants in the order of preference, each under its facts about the launch's arguments.
+Cases: TypeAlias = dict[tuple[Facts, ...], Variant]
 
 
 class Covered(Kernel):
-    """A kernel that has these variants, and cannot compile others."""
-
-    def __init__(
-        self,
-        name: str,
-        flops: int,
-        bytes_moved: int,
-        target: str,
-        types: tuple[str, ...],
-        written: tuple[int, ...],
-        cases: list[Case],
-    ) -> None:
-        super().__init__(name, flops, bytes_moved, target, types, cases[0].facts, self._refuse)
-        self.written, self.cases = written, cases
-        self.variants = {case.facts: case.variant for case in cases}
+    """A kernel whose `variants` are all its cases, and whose `lower` only refuses."""
 
     def variant_for(self, arguments: Sequence[Any]) -> Variant:
-        found = next((case.variant for case in self.cases if case.admits(arguments)), None)
-        return found or self._refuse(self.facts_for(arguments))
+        for facts, variant in self.variants.items():
+            if all(_holds(*pair) for pair in zip(facts, arguments, strict=True)):
+                return variant
+        return self.lower(self.facts_for(arguments))
 
-    def _refuse(self, facts: tuple[Facts, ...]) -> NoReturn:
-        raise ValueError(f"a size is outside the range that {self.name} was saved for: {facts}")
 
-
-def cover(plan: Plan, kernels: Iterable[Kernel], target: str) -> dict[str, list[Case]]:
+def cover(plan: Plan, kernels: Iterable[Kernel], target: str) -> dict[str, Cases]:
     """The cases of each kernel, by its name, with their binaries for `target`.
 
     Those for the example inputs come first. The last assumes nothing but the declared ranges.
@@ -66,13 +44,13 @@ def cover(plan: Plan, kernels: Iterable[Kernel], target: str) -> dict[str, list[
     def variants() -> Iterator[Variant]:
         for kernel in kernels:
             if isinstance(kernel, Covered):
-                cases[kernel.name] = kernel.cases
+                cases[kernel.name] = kernel.variants
             else:
                 every = _covering_facts(kernel, plan, bounds)
-                cases[kernel.name] = [Case(facts, _variant(kernel, facts)) for facts in every]
-                for case in cases[kernel.name]:
-                    _forget_folders(case.variant)
-            yield from (case.variant for case in cases[kernel.name])
+                cases[kernel.name] = {facts: _variant(kernel, facts) for facts in every}
+                for variant in cases[kernel.name].values():
+                    _forget_folders(variant)
+            yield from cases[kernel.name].values()
 
     assemble(variants(), target)
     return cases
@@ -116,12 +94,9 @@ def _covering_facts(kernel: Kernel, plan: Plan, bounds: Bounds) -> list[tuple[Fa
         example = kernel.facts_for([bounds.hint(x) if _has_facts(t) else 0 for t, x in pairs])
         examples.append(example)
         alike.append(tuple(map(_alike, example, generic)))
-        aligned.append(
-            tuple(
-                Facts.of_address(bounds.multiple(x)) if type[0] == "!" else _narrow(declared)
-                for (type, x), declared in zip(pairs, generic)
-            )
-        )
+        addresses = (Facts.of_address(bounds.multiple(x)) for t, x in pairs if t[0] == "!")
+        scalars = (_narrow(known) for t, known in zip(kernel.types, generic) if t[0] != "!")
+        aligned.append((*addresses, *scalars))
     special = dict.fromkeys([*examples, *alike, *aligned])
     return [*(facts for facts in special if facts != generic), generic]
 
@@ -140,9 +115,8 @@ def _narrow(declared: Facts) -> Facts:
     """The part of a range that fits 32 bits."""
     if declared.min is None or declared.min >= _INT32_MAX:
         return declared
-    return replace(
-        declared, max=_INT32_MAX if declared.max is None else min(declared.max, _INT32_MAX)
-    )
+    most = _INT32_MAX if declared.max is None else min(declared.max, _INT32_MAX)
+    return replace(declared, max=most)
 
 
 def _alike(example: Facts, declared: Facts) -> Facts:

@@ -18,6 +18,7 @@ import torch
 
 from pipeline import torch_private
 from pipeline.dialects.kern import ALIGNMENT
+from pipeline.dialects.symbols import ARGUMENT
 from pipeline.errors import PipelineError, UnsupportedError
 from pipeline.runtime.kernel import Kernel, Variant
 from pipeline.targets.binary import MAX_EARLY_PROGRAMS, Binary
@@ -164,7 +165,7 @@ class Launches(dict[Any, tuple[Any, ...]]):
         early = binary.waits and math.prod(grid) <= MAX_EARLY_PROGRAMS
         slots = ["P" if type[0] == "!" else _SCALAR_SLOTS[type] for type in variant.signature]
         pack = struct.Struct(_CONFIG + "".join(slots) + _TRITON_SCRATCH).pack_into
-        in_order = variant.sources == tuple(f"a{at}" for at in range(len(self.kernel.types)))
+        in_order = variant.sources == tuple(map(ARGUMENT, range(len(self.kernel.types))))
         return Launch(
             pack if in_order else _rearranged(pack, variant, len(self.kernel.types)),
             _GEOMETRY.pack(*grid, binary.threads, 1, 1, binary.shared_bytes),

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 from pipeline import forks
 from pipeline.dialects.kern import Facts
+from pipeline.dialects.symbols import ARGUMENT
 from pipeline.errors import InvalidIRError, UnsupportedError
 from pipeline.runtime.tensors import Tensor
 from pipeline.symbolic import Expr
@@ -35,16 +36,17 @@ class Variant:
     config: int = 0  # which of a user's autotuning configs it has
 
     def __post_init__(self) -> None:
-        self.sources = self.sources or tuple(f"a{at}" for at in range(len(self.signature)))
+        self.sources = self.sources or tuple(map(ARGUMENT, range(len(self.signature))))
 
     def parameters_for(self, arguments: Sequence[Any]) -> list[Any]:
-        return [arguments[int(x[1:])] if isinstance(x, str) else x for x in self.sources]
+        values = {ARGUMENT(number): value for number, value in enumerate(arguments)}
+        return [values[x] if isinstance(x, str) else x for x in self.sources]
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "interpreter"}
 
     def grid_for(self, arguments: Sequence[Any]) -> tuple[int, ...]:
-        values = {f"a{number}": value for number, value in enumerate(arguments)}
+        values = {ARGUMENT(number): value for number, value in enumerate(arguments)}
         return tuple(size.evaluate(values) for size in self.grid)
 
     def binary(self, target: str) -> Binary:

@@ -72,25 +72,12 @@ def read_plan(function: ir.Op) -> Plan:
     for op in body:
         if not op.name.startswith("host."):
             raise ir.error(op, "cannot run: the runtime takes the host dialect alone")
+        operands = tuple(numbers[operand] for operand in op.operands)
+        declared = type(op.opview).__annotations__  # a user's pass may have added other attributes
+        attributes = {name: ir.get(op, name) for name in declared if name in op.attributes}
         _, file, line = ir.source_of(op.location)
-        steps.append(
-            Step(
-                op.name,
-                tuple(numbers[operand] for operand in op.operands),
-                tuple(define(result) for result in op.results),
-                {name: ir.get(op, name) for name in _ATTRIBUTES.get(op.name, ())},
-                f"{file}:{line}" if file else "",
-            )
-        )
+        place = f"{file}:{line}" if file else ""
+        steps.append(Step(op.name, operands, tuple(map(define, op.results)), attributes, place))
     outputs = tuple(numbers[operand] for operand in last.operands)
     symbols = ir.get(function, "symbols", {})
     return Plan(tuple(values), len(arguments), tuple(steps), outputs, symbols)
-
-
-_ATTRIBUTES = {
-    "host.view": ("offset",),
-    "host.call": ("target", "kind", "arguments", "writes", "aliases"),
-    "host.eval": ("code",),
-    "host.constant": ("key",),
-    "host.launch": ("kernel", "scalars"),
-}

@@ -7,7 +7,7 @@ alike, so each of those eight sets is an aligned product of its own, after a few
 import torch
 from torch import Tensor
 
-ALIGNMENT = 16  # bytes
+from pipeline.dialects.kern import ALIGNMENT
 
 
 def _wide_mm(a: Tensor, b: Tensor) -> Tensor:

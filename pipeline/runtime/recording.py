@@ -24,14 +24,7 @@ from pipeline.runtime.tensors import Sizes, Tensor
 
 # Results such as a loss are often kept for long. As copies, they do not hold up the recording.
 _SMALL_OUTPUT_BYTES, _MOST_COPIED_OUTPUTS = 1 << 20, 4
-_COPIED_TOGETHER = {
-    torch.float32,
-    torch.bfloat16,
-    torch.float16,
-    torch.int64,
-    torch.int32,
-    torch.bool,
-}
+_COPIED_TOGETHER = {tensors.DTYPES[name] for name in ("f32", "bf16", "f16", "i64", "i32", "i1")}
 
 # For each lent storage, the other streams that may still be using what its recording has lent.
 _streams_of: "weakref.WeakKeyDictionary[Any, set[torch.Stream]]" = weakref.WeakKeyDictionary()
@@ -221,7 +214,7 @@ class Recording:
         for number, x in enumerate(outputs):
             if x is None or type(x) in (int, float, bool):
                 described.append(x)
-            elif not _is_plain(x):
+            elif not tensors.is_plain(x) or x.is_neg() or x.is_conj():
                 raise UnsupportedError(f"it returns {tensors.describe(x)}")
             elif firsts.setdefault(id(x), number) != number:
                 described.append(_Repeated(firsts[id(x)]))
@@ -289,12 +282,6 @@ class Recording:
                 output = x if output.view is None else output.view.of(x, tensors.tracked_view)
             outputs.append(output)
         return outputs
-
-
-def _is_plain(x: Any) -> bool:
-    if type(x) not in tensors.PLAIN_TYPES or x.layout != torch.strided:
-        return False
-    return not x.is_neg() and not x.is_conj()
 
 
 def is_lent(x: Tensor) -> bool:

@@ -27,6 +27,10 @@ DTYPES = {
 PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
 
 
+def is_plain(value: Any) -> bool:
+    return type(value) in PLAIN_TYPES and value.layout == torch.strided
+
+
 def view_as_dtype(
     source: Tensor, shape: Sizes, strides: Sizes, offset: int, dtype: torch.dtype
 ) -> Tensor:
@@ -101,7 +105,7 @@ def conform_input(
 
 
 def require_tensor(value: Any, rank: int, name: str) -> None:
-    if type(value) not in PLAIN_TYPES or value.layout != torch.strided:
+    if not is_plain(value):
         raise TypeError(f"{name} must be a plain, dense tensor, not {describe(value)}")
     if value.dim() != rank:
         raise ValueError(f"{name} must have {rank} dimensions, but is {describe(value)}")
@@ -152,7 +156,7 @@ def leaves(result: Any) -> list[Any]:
 def describe(value: Any) -> str:
     if not isinstance(value, Tensor):
         return f"a value of type {type(value).__name__}"
-    if type(value) not in PLAIN_TYPES or value.layout != torch.strided:
+    if not is_plain(value):
         return f"a {type(value).__name__} of layout {value.layout}"
     return _text(tuple(value.shape), value.dtype, value.device)
 

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from pipeline.dialects.kern import ALIGNMENT, Facts
+from pipeline.dialects.symbols import ARGUMENT
 from pipeline.errors import PipelineError, UnsupportedError
 from pipeline.runtime.kernel import Kernel, Variant
 from pipeline.runtime.plan import Plan
@@ -79,19 +80,11 @@ def _kernel(name: str, user: UserKernel, target: str) -> Kernel:
         raise reasons[0]
 
     first, *others = (partial(lower, config) for config in range(len(user.configs)))
-    return Kernel(
-        name,
-        0,
-        0,
-        target,
-        user.types,
-        user.example_facts,
-        first_valid if others else first,
-        written=user.written,
-        alternatives=tuple(others),
-        configs=repr(user.configs),
-        keyed=user.keyed,
-    )
+    default = first_valid if others else first
+    kernel = Kernel(name, 0, 0, target, user.types, user.example_facts, default)  # of unknown cost
+    kernel.written, kernel.keyed = user.written, user.keyed
+    kernel.alternatives, kernel.configs = tuple(others), repr(user.configs)
+    return kernel
 
 
 class Pointer(NamedTuple):
@@ -170,19 +163,11 @@ def _lower(
         if type[0] != "!" and type not in _SCALARS:
             raise UnsupportedError(f"{label} takes '{name}' as {type}, which no launch can pass")
         if name in user.numbers:
-            sources.append(f"a{user.numbers[name]}")
+            sources.append(ARGUMENT(user.numbers[name]))
         else:
             sources.append(_literal(constants.get(name, defaults[name].default), type))
-    signature = tuple(parameters.values())
-    return Variant(
-        request.ttir,
-        signature,
-        grid,
-        request.warps,
-        sources=tuple(sources),
-        options=request.options,
-        config=config,
-    )
+    variant = Variant(request.ttir, tuple(parameters.values()), grid, request.warps)
+    return replace(variant, sources=tuple(sources), options=request.options, config=config)
 
 
 def _literal(value: Any, type: str) -> Any:

@@ -3,7 +3,7 @@
 import re
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -13,7 +13,7 @@ from pipeline.dialects.kern import Facts
 from pipeline.errors import PipelineError
 from pipeline.runtime import calls, cuda
 from pipeline.runtime.codegen import Contract
-from pipeline.runtime.covering import Case, Covered
+from pipeline.runtime.covering import Covered
 from pipeline.runtime.exported import Dimension, Exported, Interface, SmallSizes
 from pipeline.runtime.graph import CompiledGraph, Entry, Subgraph
 from pipeline.runtime.kernel import Variant
@@ -22,6 +22,8 @@ from pipeline.saving import archive, structures
 from pipeline.saving.writer import MODULES
 from pipeline.targets.binary import Binary
 from pipeline.targets.target import DEFAULT
+
+_DEVICE = re.compile(r'(?<=\{"device": ")[^"]+')  # its name, among the arguments of a call
 
 
 def read(path: Path) -> Exported:
@@ -36,6 +38,10 @@ def _entry_on(path: Path, graph: CompiledGraph, target: str, replays: bool, devi
             f'export it again with target="{found}"'
         )
     return graph.replaying_entry(device) if replays else graph.entry(device)
+
+
+def _refuse(kernel: str, facts: tuple[Facts, ...]) -> NoReturn:
+    raise ValueError(f"a size is outside the range that {kernel} was saved for: {facts}")
 
 
 class _Reader:
@@ -72,13 +78,9 @@ class _Reader:
         return "cpu" if device.type == "cuda" and not self.gpus else name
 
     def graph(self, item: Any, from_user: bool = False) -> CompiledGraph:
-        plan = Plan(
-            tuple(map(self.contents, item["values"])),
-            item["arguments"],
-            tuple(map(self.step, item["steps"])),
-            tuple(item["outputs"]),
-            item["symbols"],
-        )
+        values = tuple(map(self.contents, item["values"]))
+        steps = tuple(map(self.step, item["steps"]))
+        plan = Plan(values, item["arguments"], steps, tuple(item["outputs"]), item["symbols"])
         contract = Contract(
             dict(item["checked"]),
             frozenset(item["mutated"]),
@@ -110,32 +112,27 @@ class _Reader:
         given = item["attributes"]
         attributes = {k: tuple(v) if isinstance(v, list) else v for k, v in given.items()}
         if "arguments" in given:
-            pattern = r'(?<=\{"device": ")[^"]+'
-            attributes["arguments"] = re.sub(
-                pattern, lambda m: self.place(m[0]), given["arguments"]
-            )
+            attributes["arguments"] = _DEVICE.sub(lambda m: self.place(m[0]), given["arguments"])
         operands, results = tuple(item["operands"]), tuple(item["results"])
         return Step(f"host.{item['op']}", operands, results, attributes, item["place"])
 
     def kernel(self, item: Any) -> Covered:
-        cases = [
-            Case(tuple(Facts(*facts) for facts in variant["facts"]), self.variant(variant))
+        cases = {
+            tuple(Facts(*facts) for facts in variant["facts"]): self.variant(variant)
             for variant in item["variants"]
-        ]
-        figures = item["name"], item["flops"], item["bytes_moved"]
-        return Covered(*figures, self.target, tuple(item["types"]), tuple(item["written"]), cases)
+        }
+        figures = item["name"], item["flops"], item["bytes_moved"], self.target
+        types, example_facts = tuple(item["types"]), next(iter(cases))
+        refuse, written = partial(_refuse, item["name"]), tuple(item["written"])
+        return Covered(*figures, types, example_facts, refuse, written=written, variants=cases)
 
     def variant(self, item: Any) -> Variant:
         ttir, ptx, cubin = (self.members[f"{item['code']}.{x}"] for x in ("ttir", "ptx", "cubin"))
         launch = item["threads"], item["shared_bytes"], item["waits"]
-        return Variant(
-            ttir.decode(),
-            tuple(item["signature"]),
-            tuple(map(symbolic.parse, item["grid"])),
-            item["threads"] // DEFAULT.warp,
-            binaries={self.target: Binary(item["entry"], ptx.decode(), cubin, *launch)},
-            sources=tuple(map(self.value, item["sources"])),
-        )
+        binaries = {self.target: Binary(item["entry"], ptx.decode(), cubin, *launch)}
+        signature, sources = tuple(item["signature"]), tuple(map(self.value, item["sources"]))
+        grid, warps = tuple(map(symbolic.parse, item["grid"])), item["threads"] // DEFAULT.warp
+        return Variant(ttir.decode(), signature, grid, warps, binaries=binaries, sources=sources)
 
     def value(self, item: Any) -> Any:
         match item:

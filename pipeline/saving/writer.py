@@ -76,7 +76,7 @@ class _Writer:
             "kernels": [self.kernel(k, cases[name]) for name, k in graph.kernels.items()],
         }
 
-    def kernel(self, kernel: Kernel, cases: list[covering.Case]) -> dict[str, Any]:
+    def kernel(self, kernel: Kernel, cases: covering.Cases) -> dict[str, Any]:
         return {
             "name": kernel.name,
             "flops": kernel.flops,
@@ -84,8 +84,8 @@ class _Writer:
             "types": kernel.types,
             "written": kernel.written,
             "variants": [
-                {"facts": [[f.multiple, f.min, f.max] for f in c.facts], **self.variant(c.variant)}
-                for c in cases
+                {"facts": [[f.multiple, f.min, f.max] for f in facts], **self.variant(variant)}
+                for facts, variant in cases.items()
             ],
         }
 
@@ -120,7 +120,7 @@ class _Writer:
             return {"device": str(value)}
         if isinstance(value, Subgraph):
             return {"graph": self.graph(value.graph)}
-        if _is_plain(value):
+        if tensors.is_plain(value) and _can_be_stored(value):
             return {"tensor": self.tensor(value)}
         name = getattr(value, "__name__", None)
         for label, module in MODULES.items():
@@ -146,10 +146,8 @@ class _Writer:
         }
 
 
-def _is_plain(value: Any) -> bool:
-    if type(value) not in tensors.PLAIN_TYPES or value.layout != torch.strided:
-        return False
-    return value.device.type in ("cpu", "cuda") and not (value.is_quantized or value.is_nested)
+def _can_be_stored(tensor: torch.Tensor) -> bool:
+    return tensor.device.type in ("cpu", "cuda") and not (tensor.is_quantized or tensor.is_nested)
 
 
 def _user_of(key: str, graph: CompiledGraph) -> str:

@@ -1,6 +1,6 @@
 """From TTIR to GPU binaries: out of the cache, or through Triton, in parallel."""
 
-import json
+import pickle
 from collections.abc import Iterable
 
 from pipeline.errors import UnsupportedError
@@ -30,7 +30,7 @@ def compile_all(requests: Iterable[Request]) -> list[Binary]:
         if key in binaries or key in jobs:
             continue
         if entry := cache.read("kernels", key):
-            binaries[key] = _decode(entry)
+            binaries[key] = pickle.loads(entry)
             continue
         if request.target not in TARGETS and not triton_private.compiles_for(request.target):
             raise UnsupportedError(f"this release of Triton cannot compile for {request.target}")
@@ -42,7 +42,7 @@ def compile_all(requests: Iterable[Request]) -> list[Binary]:
     for key, (request, job) in jobs.items():
         binary = mine[key] if key in mine else job.result()
         binaries[key] = binary or workers.compile_alone(request)
-        cache.write("kernels", key, _encode(binaries[key]))
+        cache.write("kernels", key, pickle.dumps(binaries[key]))
     return [binaries[key] for key in keys]
 
 
@@ -51,14 +51,3 @@ def _compile_here(request: Request) -> Binary | None:
         return triton_private.compile_ttir(request)
     except Exception:
         return None  # the reason went to stderr, where only a second run can collect it
-
-
-def _encode(binary: Binary) -> bytes:
-    header = [binary.name, binary.ptx, binary.threads, binary.shared_bytes, binary.waits]
-    return json.dumps(header).encode() + b"\n" + binary.cubin
-
-
-def _decode(entry: bytes) -> Binary:
-    header, _, cubin = entry.partition(b"\n")
-    name, ptx, *launch = json.loads(header)
-    return Binary(name, ptx, cubin, *launch)

@@ -137,9 +137,8 @@ def _prepared(request: Request) -> tuple[Any, dict[str, Any], dict[str, Any]]:
     """The parsed kernel, Triton's stages in order, and the metadata that they read and add to."""
     target = _target(request.target)
     backend = make_backend(target)
-    options = backend.parse_options(
-        {"num_warps": request.warps, **dict(request.options or _OPTIONS)}
-    )
+    given = dict(request.options or _OPTIONS)
+    options = backend.parse_options({"num_warps": request.warps, **given})
     context = _context(backend)
     with tempfile.NamedTemporaryFile("w", suffix=".ttir", encoding="utf-8") as file:
         file.write(request.ttir if request.options else _with_own_files(request.ttir))
@@ -274,14 +273,10 @@ def _specialise(
     if not function.is_gluon():
         module = backend.make_ttir(module, {}, options, describe(target).capability)
     entry = module.get_function(module.get_entry_func_name())
-    return _Specialised(
-        module,
-        context,
-        [entry.args(at) for at in range(entry.get_num_args())],
-        {name: type for name, type in signature.items() if type != "constexpr"},
-        options.num_warps,
-        tuple(sorted({"num_stages": options.num_stages, **given}.items())),
-    )
+    arguments = [entry.args(at) for at in range(entry.get_num_args())]
+    left = {name: type for name, type in signature.items() if type != "constexpr"}
+    settings = tuple(sorted({"num_stages": options.num_stages, **given}.items()))
+    return _Specialised(module, context, arguments, left, options.num_warps, settings)
 
 
 def user_ttir(
@@ -329,9 +324,8 @@ def survey(function: Any, values: dict[str, Any], target: str) -> Survey:
             taken = [block.get_argument(at).id() for at in range(block.get_num_arguments())]
             ends[block.get_parent().id()] = taken, operands
         elif dialect == "scf":  # whose lists of values all line up at their ends
-            inner = [
-                ends.get(op.get_region(at).id(), ([], [])) for at in range(op.get_num_regions())
-            ]
+            regions = map(op.get_region, range(op.get_num_regions()))
+            inner = [ends.get(region.id(), ([], [])) for region in regions]
             for sources in (operands, *(yielded for _, yielded in inner)):
                 for sinks in (results, *(taken for taken, _ in inner)):
                     for source, sink in zip(sources[::-1], sinks[::-1]):
@@ -359,9 +353,8 @@ def _generic_text(module: Any, context: Any) -> str:
     The bindings have no flag for that, but MLIR prints so whatever fails to verify.
     """
     build = ir.builder(context)
-    invalid = build.get_or_insert_function(
-        module, "invalid.", build.get_function_ty([], []), "private", False
-    )
+    type = build.get_function_ty([], [])
+    invalid = build.get_or_insert_function(module, "invalid.", type, "private", False)
     invalid.add_entry_block()  # which lacks a terminator
     module.push_back(invalid)
     text = re.sub(r'\n *"tt\.func"[^\n]*"invalid\."(?s:.*?)\}\)[^\n]*', "", module.str(), count=1)

@@ -147,7 +147,8 @@ class Library:
         for each in (program._exported, *program._small.cases.values()):
             if not isinstance(each, str):
                 cases = cover(each.graph.plan, each.graph.kernels.values(), "sm_90")
-                driver.variants += [case.variant for found in cases.values() for case in found]
+                for found in cases.values():
+                    driver.variants += found.values()
         text = (folder / "binaries.c").read_text()
         driver.variants += [copy_kernel(n) for n in (1, 2, 4, 8) if f"copy_i{8 * n}" in text]
 

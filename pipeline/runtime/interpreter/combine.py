@@ -8,7 +8,7 @@ import numpy as np
 
 from pipeline import ir
 from pipeline.dialects.tt import element_of, shape_of
-from pipeline.runtime.interpreter.elementwise import with_rank
+from pipeline.runtime.interpreter.elementwise import BITWISE, with_rank
 from pipeline.runtime.interpreter.errors import Fault
 from pipeline.runtime.interpreter.frames import Action, Block, Frame
 from pipeline.runtime.interpreter.numbers import Array
@@ -18,9 +18,7 @@ _UFUNCS: dict[str, np.ufunc] = {
     "arith.muli": np.multiply,
     "arith.maxsi": np.maximum,
     "arith.minsi": np.minimum,
-    "arith.andi": np.bitwise_and,
-    "arith.ori": np.bitwise_or,
-    "arith.xori": np.bitwise_xor,
+    **BITWISE,
     "arith.addf": np.add,
     "arith.maximumf": np.maximum,
     "arith.minimumf": np.minimum,
@@ -37,7 +35,7 @@ def _ufunc(op: ir.Op) -> np.ufunc | None:
         return None
     if set(inner[0].operands) != set(region.arguments) or inner[1].operands[0] != inner[0].result:
         return None
-    if type == "i1" and inner[0].name not in ("arith.andi", "arith.ori", "arith.xori"):
+    if type == "i1" and inner[0].name not in BITWISE:
         return None
     if inner[0].name == "arith.addf":
         # NumPy sums pairwise only in a reduction along the last axis. Its running sums would

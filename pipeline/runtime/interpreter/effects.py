@@ -170,7 +170,7 @@ def _assert(message: str, frame: Frame, condition: Array) -> Sequence[Array]:
 
 
 def _barrier(frame: Frame) -> Sequence[Array]:
-    frame.memory.barrier(frame.programs)
+    frame.memory.phases[frame.programs] += 1
     return ()
 
 

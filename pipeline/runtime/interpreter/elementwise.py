@@ -70,7 +70,7 @@ def _extremum(choose: Function, sign: Function) -> Function:
     return run
 
 
-_BITWISE: dict[str, Function] = {
+BITWISE: dict[str, Any] = {
     "arith.andi": np.bitwise_and,
     "arith.ori": np.bitwise_or,
     "arith.xori": np.bitwise_xor,
@@ -211,7 +211,7 @@ def function(op: ir.Op) -> Function:
         return lambda a, b: rounded(_ROUNDING[name](a, b), type)
     if name in _CASTS:
         return lambda x: _CASTS[name](x, type)
-    for table in (_INTEGER, _BITWISE, _ROUNDING, _EXACT, _MATH):
+    for table in (_INTEGER, BITWISE, _ROUNDING, _EXACT, _MATH):
         if name in table:
             return table[name]
     match name:

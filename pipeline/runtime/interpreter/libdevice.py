@@ -24,26 +24,21 @@ _EXACT: dict[str, Any] = {
 }
 _SAME_NAME = "exp exp2 expm1 log log2 log10 log1p cbrt sin cos tan sinh cosh tanh hypot"
 _INVERSES = "sin cos tan sinh cosh tanh tan2"
+_SPECIAL, _BESSEL = "erf erfc erfcx erfinv", "j0 j1 y0 y1"
 _ROUNDED: dict[str, Any] = {
     **{name: getattr(np, name) for name in _SAME_NAME.split()},
     **{f"a{name}": getattr(np, f"arc{name}") for name in _INVERSES.split()},
     # `np.power` takes a square root for a lone exponent of 0.5, which differs at -0 and -inf.
     "pow": lambda x, y: np.power(*(np.array(v) for v in np.broadcast_arrays(x, y))),
     "rsqrt": lambda x: 1 / np.sqrt(x),
-    "erf": _by_torch(torch.erf),
-    "erfc": _by_torch(torch.erfc),
-    "erfcx": _by_torch(torch.special.erfcx),
-    "erfinv": _by_torch(torch.erfinv),
+    **{name: _by_torch(getattr(torch.special, name)) for name in _SPECIAL.split()},
+    **{name: _by_torch(getattr(torch.special, f"bessel_{name}")) for name in _BESSEL.split()},
     "erfcinv": _by_torch(lambda x: torch.special.ndtri(x / 2) / -math.sqrt(2)),
     "lgamma": _by_torch(torch.lgamma),
     "normcdf": _by_torch(lambda x: torch.erfc(x / -math.sqrt(2)) / 2),
     "normcdfinv": _by_torch(torch.special.ndtri),
     "cyl_bessel_i0": _by_torch(torch.special.i0),
     "cyl_bessel_i1": _by_torch(torch.special.i1),
-    "j0": _by_torch(torch.special.bessel_j0),
-    "j1": _by_torch(torch.special.bessel_j1),
-    "y0": _by_torch(torch.special.bessel_y0),
-    "y1": _by_torch(torch.special.bessel_y1),
 }
 _BINARY = ("pow", "atan2", "hypot", "copysign", "nextafter", "fmod")
 

@@ -118,9 +118,6 @@ class Memory:
         # How many barriers each program has passed.
         self.phases = np.zeros(grid[0] * grid[1] * grid[2] + 1, np.int32)
 
-    def barrier(self, programs: Array) -> None:
-        self.phases[programs] += 1
-
     def addresses(self, pointers: Array, type: str) -> Array:
         """The machine's addresses for `pointers`."""
         numbers = buffer_of(pointers)

@@ -8,8 +8,6 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from pipeline.runtime.interpreter.errors import Fault
-
 Array: TypeAlias = np.ndarray[Any, Any]
 
 INTEGERS = {"i1": np.bool_, "i8": np.int8, "i16": np.int16, "i32": np.int32, "i64": np.int64}
@@ -22,11 +20,6 @@ UNSIGNED: dict[int, np.dtype[Any]] = {size: np.dtype(f"u{size}") for size in (1,
 def pointee(type: str) -> str | None:
     """The element type of a pointer type; None for any other type."""
     return type[len("!tt.ptr<") : -1] if type.startswith("!tt.ptr<") else None
-
-
-def check_type(type: str) -> None:
-    if (pointee(type) or type) not in DTYPES:
-        raise Fault(f"Triton has no type {type}")
 
 
 def bits(x: Array) -> Array:

@@ -72,7 +72,9 @@ class _Translator:
         slot = self.slots[value] = len(self.constants)
         self.constants.append(None)
         if (type := ir.type_of(value)) not in self.checked_types:
-            numbers.check_type(element_of(value))
+            element = element_of(value)
+            if (pointee(element) or element) not in numbers.DTYPES:
+                raise Fault(f"Triton has no type {element}")
             lanes = math.prod(shape_of(value))
             if not 0 < lanes <= _MOST_LANES or lanes & (lanes - 1):
                 raise Fault(f"Triton takes a power of two of elements, up to 2^20, not {type}")
