@@ -1,16 +1,23 @@
-"""Writes docs/dialects.md and docs/passes.md from the definitions of the dialects and passes."""
+"""Writes docs/dialects.md and docs/passes.md, and the listings of docs/walkthrough.md."""
 
 import argparse
 import ast
 import importlib
 import inspect
+import io
 import re
 import sys
 from collections.abc import Iterator
+from contextlib import chdir, redirect_stderr
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from types import ModuleType
+from typing import Any
+
+import triton
 
 from pipeline import ir
+from pipeline.opt.driver import run as pipeline_opt
 from pipeline.pass_manager import remarks
 from pipeline.pass_manager.text import options_of
 from pipeline.passes.order import graph_passes, kernel_passes
@@ -20,6 +27,18 @@ from pipeline.readable import spelt
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 _NOTICE = "`python tools/reference.py` writes this page from the definitions in `pipeline/`."
 _FIELD_KINDS = ("Operand", "Result", "Region")
+
+# A listing shows a part of its source, which is a stage of `program.ir` or flags of `pipeline-opt`.
+_LISTING = re.compile(r"(<!-- listing: (\w+) of (.+?) -->\n```\w+\n).*?(```)", re.S)
+_PARTS = {
+    "module": r"(?s)^func\.func.*",
+    "host": r"(?s)^func\.func.*?^}\n",
+    "kernel": r"(?s)^kern\.func.*",
+    "body": r"(?s)^(?:kern|tt)\.func.*?^{\n(.*)^}",
+    "report": r"(?s).+",
+    "layouts": r"^ *(#blocked = .*\n|.*\btt\.load .*\n)",
+    "accesses": r"^\s*(.*(?:\.global\.\w.*\[|sqrt\.).*\n)",
+}
 
 
 def dialects() -> Iterator[str]:
@@ -62,14 +81,23 @@ def _vocabulary(module: ModuleType) -> Iterator[str]:
         if isinstance(node, ast.Assign) and (name := ast.unparse(node.targets[0])) in tables:
             above = re.search(r"(?:^#.*\n)*\Z", "\n".join(lines[: node.lineno - 1]) + "\n", re.M)
             comment = " ".join(above[0].replace("#", " ").split()) if above else ""
-            words = ", ".join(f"`{word}`" for word in getattr(module, name))
-            yield f"**{name}**: {words}. {comment}".strip()
+            words = [f"`{word}`" for word in getattr(module, name)]
+            if name == "POINTWISE":
+                words = [
+                    *(word for word in words if word[1:-1] not in module.MATH),
+                    "and all of MATH",
+                ]
+            yield f"**{name}**: {', '.join(words)}. {comment}".strip()
 
 
 def passes() -> Iterator[str]:
-    yield f"# Passes\n\n{_NOTICE}\nEach is a flag of [`pipeline-opt`](opt.md)."
-    for title, order in (("On a graph", graph_passes), ("On each kernel", kernel_passes)):
-        yield f"{title}: {', '.join(f'`{step.name}`' for step in order('sm_90'))}."
+    yield (
+        f"# Passes\n\n{_NOTICE}\nEach pass is a flag of [`pipeline-opt`](opt.md). The sketches "
+        "here are simplified, and the\n[walkthrough](walkthrough.md) has real output. The "
+        "[glossary](glossary.md) defines the words."
+    )
+    for title, order in (("a graph", graph_passes), ("each kernel", kernel_passes)):
+        yield f"These run on {title}: {', '.join(f'`{step.name}`' for step in order('sm_90'))}."
     for name, cls in PASSES.items():
         yield f"## {name}\n\n{inspect.getdoc(sys.modules[cls.__module__])}"
         if options := options_of(cls):
@@ -77,11 +105,42 @@ def passes() -> Iterator[str]:
     yield f"## Remarks\n\n{inspect.getdoc(remarks)}"
 
 
+def walkthrough() -> str:
+    """The page with its listings renewed. Triton's are renewed only by its pinned release."""
+    page = (DOCS / "walkthrough.md").read_text("utf-8")
+    pins = (DOCS.parent / "constraints.txt").read_text("utf-8").split()
+    names: dict[str, Any] = {"print": lambda text: None}  # the example's, which prints nothing here
+
+    def renewed(listing: re.Match[str]) -> str:
+        start, part, source, end = listing.groups()
+        if "--emit" in source and f"triton=={triton.__version__}" not in pins:
+            return listing[0]
+        found = re.findall(_PARTS[part], _output(names["program"], source), re.M)
+        if not found:
+            raise ValueError(f"the output of {source} has no {part}")
+        return start + re.sub(r" *\t", " ", "".join(found)) + end
+
+    with TemporaryDirectory() as folder, chdir(folder):
+        example = page.partition("```python\n")[2].partition("```")[0]
+        exec(example, names)
+        return _LISTING.sub(renewed, page)
+
+
+def _output(program: Any, source: str) -> str:
+    if not source.startswith("--"):
+        return program.ir(after=source, readable=True)
+    with redirect_stderr(io.StringIO()) as report:
+        status = pipeline_opt(["graph.mlir", *source.split(), "-o", "output"])
+    if status:
+        raise RuntimeError(report.getvalue())
+    return Path("output").read_text("utf-8") if "--emit" in source else report.getvalue()
+
+
 def pages() -> dict[Path, str]:
     with ir.session():
-        return {
-            DOCS / f"{part.__name__}.md": "\n\n".join(part()) + "\n" for part in (dialects, passes)
-        }
+        texts = {part.__name__: "\n\n".join(part()) + "\n" for part in (dialects, passes)}
+    texts["walkthrough"] = walkthrough()
+    return {DOCS / f"{name}.md": text for name, text in texts.items()}
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
 """Allocates each buffer just before its first use, and frees it after its last.
 
-Requires a fused function. A view keeps its source's memory alive by itself. A temporary that
-one op has used last serves the next op as a new buffer of its type. Nothing else can run in
-between, so the peak of memory stays as it is.
+The function must be fused already. A view keeps its source's memory alive by itself. If one op is
+the last to use a temporary, and the next op needs a new buffer of the same type, it gets that
+temporary. Nothing else can run in between, so the peak of memory stays as it is.
 
     %t = host.alloc                     host.launch "a"(%x, %y)
     host.launch "a"(%x, %y)       ->    host.free %x

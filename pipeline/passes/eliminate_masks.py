@@ -1,7 +1,7 @@
-"""Removes the masks of a tiled kernel that a proof shows to be needless. Unknown keeps the mask.
+"""Removes the masks of a tiled kernel that a proof shows to be needless, and keeps the others.
 
-Requires what `tile` guarantees: a value loaded in a dead lane reaches no store and no reduction but
-through a mask or a `select`. `verify-masks` checks that of other IR. In this order:
+It relies on what `tile` guarantees: a value loaded in a dead lane reaches a store or a reduction
+only through a mask or a `select`. `verify-masks` checks that of other IR. There are three steps:
 
 1. A comparison of indices that the ranges decide becomes a constant.
 2. A load drops a condition on lanes that its address does not vary along, if the first of those

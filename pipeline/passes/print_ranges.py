@@ -1,6 +1,8 @@
 """Marks each `index` result with what the range analysis knows of it, for tests and for reading.
 
-%i = kern.index(%program, %lane) {expr = "v0*8 + v1", range = "[0, 63] multiple of 1"}
+For example:
+
+    %i = kern.index(%program, %lane) {expr = "v0*8 + v1", range = "[0, 63] multiple of 1"}
 """
 
 from dataclasses import dataclass

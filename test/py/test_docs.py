@@ -40,14 +40,6 @@ def test_examples(page, tmp_path, monkeypatch, caplog):
             assert opt(shlex.split(line, comments=True)[1:]) == 0, line
 
 
-def test_the_listings_show_ops_of_the_real_levels(capsys):
-    page = ROOT / "docs" / "architecture.md"
-    exec(blocks(page, "python")[0][0], {})
-    printed, listings = capsys.readouterr().out, [text for text, _ in blocks(page, "mlir")]
-    names = set(re.findall(r"\b(?:graph|host|kern|arith|tt)\.\w+", "".join(listings)))
-    assert len(listings) == 4 and not [name for name in names if name not in printed]
-
-
 def test_the_example_of_a_lit_test(tmp_path):
     ((text, _),) = blocks(ROOT / "docs" / "opt.md", "mlir")
     (tmp_path / "test.mlir").write_text(text)
@@ -64,6 +56,27 @@ def test_links(page):
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
 
 
-def test_the_references_are_current():
-    for path, text in runpy.run_path(str(ROOT / "tools" / "reference.py"))["pages"]().items():
-        assert path.read_text("utf-8") == text, "run tools/reference.py"
+@by_name(PAGES)
+def test_the_files_that_a_page_names_exist(page):
+    """A path may start at any folder, as `passes/order.py` does."""
+    sources = ("pipeline", "test", "tools", "benchmarks", "examples")
+    paths = (path for folder in sources for path in (ROOT / folder).rglob("*"))
+    files = "".join(f"{path}\n{path.parent}\n" for path in paths)
+    named = re.findall(r"`((?:\w+/)+(?:[\w-]+\.(?:py|mlir))?)`", page.read_text("utf-8"))
+    assert not [name for name in named if f"/{name.rstrip('/')}\n" not in files]
+
+
+@pytest.fixture(scope="module")
+def reference():
+    return runpy.run_path(str(ROOT / "tools" / "reference.py"))
+
+
+def test_the_generated_pages_are_current(reference):
+    for path, text in reference["pages"]().items():
+        assert path.read_text("utf-8") == text, f"run tools/reference.py, and reread {path.name}"
+
+
+def test_another_release_of_triton_leaves_its_listings_alone(reference, monkeypatch):
+    monkeypatch.setattr("triton.__version__", "99.0.0")
+    monkeypatch.setattr("pipeline.opt.emit.compiled", lambda *args: b"some other code")
+    assert reference["walkthrough"]() == (ROOT / "docs" / "walkthrough.md").read_text("utf-8")
