@@ -80,9 +80,8 @@ class CompiledGraph:
             autotune.prepare(self.kernels.values(), device.index)
         elif self.kernels and not self.probe:
             _announce_interpreter()
-        source = codegen.Generator(
-            self.plan, self.kernels, self.constants, self.contract, self.device, device, self.probe
-        ).run()
+        parts = self.plan, self.kernels, self.constants, self.contract
+        source = codegen.Generator(*parts, self.device, device, self.probe).run()
         text, file = source.text(), "<pipeline host code>"
         if self.dump_folder:
             file = str(self.dump_folder / f"host_{device.type if device else 'eager'}.py")

@@ -364,3 +364,22 @@ def test_a_failed_assertion_raises_its_message():
     checked.launch((8,), [])
     with pytest.raises(DeviceAssertionError, match="index out of range"):
         checked.launch((9,), [])
+
+
+def test_every_comparison_of_floats():
+    values = torch.tensor([NAN, -INF, -0.0, 0.0, 1.0])
+    a, b = values.repeat_interleave(len(values)), values.repeat(len(values))
+    nan = a.isnan() | b.isnan()
+    relations = [a == b, a > b, a >= b, a < b, a <= b, a != b]
+    ordered, unordered = [r & ~nan for r in relations], [r | nan for r in relations]
+    for number, expected in enumerate([nan & False, *ordered, ~nan, *unordered, nan, nan | True]):
+        compare = f"""
+          %holds = "arith.cmpf"(%x, %y) {{predicate = {number} : i64}}
+            : ({t("f32", 1)}, {t("f32", 1)}) -> {t("i1", 1)}
+          %byte = arith.extui %holds : {t("i1", 1)} to {t("i8", 1)}"""
+        body = load("x", "a", lanes=1) + load("y", "b", lanes=1) + compare
+        body += store("byte", "out", "i8", lanes=1)
+        parameters = {"a": ptr("f32"), "b": ptr("f32"), "out": ptr("i8")}
+        out = torch.empty(len(a), dtype=torch.int8)
+        kernel(parameters, body, lanes=1).launch((len(a),), [a, b, out])
+        same(out, expected)
