@@ -86,7 +86,7 @@ CASES = {case.__name__: case for case in (layers, chain, reductions, tensors)}
 def _backend(gm: GraphModule) -> None:
     rewrites.for_inference(gm)
     options, cpu = Options(fallback="error"), fx_compile.CPU
-    graph = fx_compile.compile_graph(gm, codegen.Contract(), options, cpu)
+    graph, _ = fx_compile.compile_graph(gm, codegen.Contract(), options, cpu)
     for kernel in graph.kernels.values():
         kernel.variant(kernel.example_facts)
     graph.entry()

@@ -28,6 +28,7 @@ from pipeline.runtime.codegen import Contract
 from pipeline.runtime.graph import CompiledGraph, Entry
 from pipeline.runtime.tensors import PLAIN_TYPES
 from pipeline.targets import cubin
+from pipeline.torch_private import autograd
 
 log = logging.getLogger(__name__)
 
@@ -58,10 +59,10 @@ def backend(
     if not overlaps.share_memory(example_inputs):  # for which tracing adds guards of another kind
         slot.find(gm, example_inputs, settings)
     # A weight may be unfrozen, and a buffer may come to need a gradient through a write.
-    torch_private.guard_module_tensors(always=torch.is_grad_enabled())
+    autograd.guard_module_tensors(always=torch.is_grad_enabled())
     if _needs_gradients(example_inputs):
         # Checkpointing runs a call again, and needs the same tensors saved, so the same graph.
-        torch_private.keep_graphs_in_order()
+        autograd.keep_graphs_in_order()
     try:
         with _compiling("tracing"), user_kernels.traceable(fx_compile.DEFAULT_TARGET):
             run = slot.load(partial(_entry, settings)) or _trace(gm, example_inputs, settings, slot)
@@ -97,16 +98,15 @@ def _trace(
         cubin.pool.start(len(gm.graph.nodes) // _NODES_PER_WORKER)  # while AOTAutograd traces
     rewrites.before_tracing(gm)
     is_plain, input_count = _has_plain_inputs(example_inputs), len(example_inputs)
-    compiled, forward_settings = slot.compiled, graph_cache.settings_of_now()
+    compiled, forward_settings = slot.compiled, fx_compile.settings_of_now()
     unwrapped: list[Entry] = []
     # Dynamo has traced what these do, which the graph's own calls must not do again.
     overrides = any(map(_may_override_functions, example_inputs))
 
     def forward(graph: GraphModule, inputs: Sequence[Any]) -> Entry:
-        if torch_private.reassigns_an_input():  # its views, and writes to it, lose the old memory
+        if autograd.reassigns_an_input():  # its views, and writes to it, lose the old memory
             raise StorageError("cannot trace an assignment to an input's .data; use copy_")
-        torch_private.refuse_donated_buffers()
-        torch_private.keep_version_counters()
+        autograd.correct_metadata()
         note_aliases(graph.graph)
         compiled.written = overlaps.written_by(graph.graph, example_inputs)
         return _compile(graph, Contract(), settings, compiled)
@@ -114,7 +114,7 @@ def _trace(
     def backward(graph: GraphModule, inputs: Sequence[Any]) -> Entry:
         with _compiling("the backward graph"), forward_settings():
             entry = _compile(graph, fx_compile.unguarded(graph), settings, compiled)
-        return torch_private.boxed(torch_private.without_overrides(entry)) if overrides else entry
+        return autograd.boxed(autograd.without_overrides(entry)) if overrides else entry
 
     def inference(graph: GraphModule, inputs: Sequence[Any]) -> Entry:
         if fx_compile.has_kernels_on(device := fx_compile.main_device(graph), settings):
@@ -122,12 +122,12 @@ def _trace(
         rewrites.for_inference(graph)
         note_inference(graph.graph)
         entry = forward(graph, inputs)
-        if is_plain and len(inputs) == input_count and not torch_private.needs_runtime_wrapper():
+        if is_plain and len(inputs) == input_count and not autograd.needs_runtime_wrapper():
             unwrapped.append(entry)
-            compiled.is_bare, compiled.versioned = True, torch_private.versioned_inputs()
+            compiled.is_bare, compiled.versioned = True, autograd.versioned_inputs()
         return entry
 
-    trace = torch_private.aot_autograd(
+    trace = autograd.aot_autograd(
         fw_compiler=forward,
         bw_compiler=backward,
         inference_compiler=inference,
@@ -136,13 +136,12 @@ def _trace(
         keep_inference_input_mutations=True,
     )
     # AOTAutograd merges inputs that share memory, then replays an output's views on the wrong base.
-    fixes = (
-        {"view_replay_for_aliased_outputs": False} if overlaps.share_memory(example_inputs) else {}
-    )
-    with torch_private.functorch_config.patch(fixes), amended_tracing(), slot.keeping(compiled):
+    is_merged = overlaps.share_memory(example_inputs)
+    fixes = {"view_replay_for_aliased_outputs": False} if is_merged else {}
+    with autograd.functorch_config.patch(fixes), amended_tracing(), slot.keeping(compiled):
         wrapped = trace(gm, example_inputs)
     if not unwrapped:
-        return torch_private.without_overrides(wrapped) if overrides else wrapped
+        return autograd.without_overrides(wrapped) if overrides else wrapped
     # AOTAutograd's wrappers have next to nothing to do here, and would take as long as a launch.
     (entry,) = unwrapped
     return graph_cache.unboxed(entry, compiled.versioned)
@@ -174,11 +173,11 @@ def _compile(
 ) -> Entry:
     device = fx_compile.main_device(gm)
     kernel_device = device if fx_compile.has_kernels_on(device, options) else None
-    graph = fx_compile.compile_graph(gm, contract, options, kernel_device)
+    graph, _ = fx_compile.compile_graph(gm, contract, options, kernel_device)
     entry = _entry(options, graph)
     compiled.graphs.append(graph)
     return entry
 
 
 def _entry(options: Options, graph: CompiledGraph) -> Entry:
-    return torch_private.boxed(graph.replaying_entry() if options.replays else graph.entry())
+    return autograd.boxed(graph.replaying_entry() if options.replays else graph.entry())

@@ -1,23 +1,23 @@
 """Compiles one functional ATen graph: the step that `torch.compile` and `export` share."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
-from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule
 
 from pipeline import compiler, ir, progress
+from pipeline.frontend.fx.nodes import fakes_in
 from pipeline.frontend.fx.writes import Writes
-from pipeline.frontend.importer import import_graph
+from pipeline.frontend.importer import Importer
 from pipeline.options import Options
 from pipeline.runtime import cuda
 from pipeline.runtime.codegen import Contract
 from pipeline.runtime.graph import CompiledGraph, Subgraph
-from pipeline.torch_private import pytree
 
 DEFAULT_TARGET = "sm_90"
 CPU = torch.device("cpu")
@@ -39,7 +39,7 @@ listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
 
 def main_device(gm: GraphModule) -> torch.device:
     """The GPU that holds the most of a graph's tensors, or else the CPU."""
-    values = pytree.tree_leaves([node.meta.get("val") for node in gm.graph.nodes])
+    values = fakes_in(list(gm.graph.nodes))
     gpus = Counter(v.device for v in values if isinstance(v, torch.Tensor) and v.is_cuda)
     return gpus.most_common(1)[0][0] if gpus else CPU
 
@@ -66,33 +66,54 @@ def mutated_inputs(gm: GraphModule) -> frozenset[int]:
     return frozenset(number for number, node in enumerate(inputs) if node in nodes)
 
 
+def settings_of_now() -> Callable[[], AbstractContextManager[None]]:
+    """Gives a context that brings back the settings which a graph's import and passes read.
+
+    A backward graph is compiled at its first call, but serves every later one, and Dynamo's guards
+    and the key hold only the settings of the forward call.
+    """
+    accessors: list[Any] = [
+        (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
+        (torch.get_default_dtype, torch.set_default_dtype),
+    ]
+    wanted = [get() for get, _ in accessors]
+
+    @contextmanager
+    def restored() -> Iterator[None]:
+        with ExitStack() as undo:
+            for (get, put), value in zip(accessors, wanted):
+                if (found := get()) != value:
+                    undo.callback(put, found)
+                    put(value)
+            yield
+
+    return restored
+
+
 def compile_graph(
     gm: GraphModule,
     contract: Contract,
     options: Options,
     device: torch.device | None,
     target: str | None = None,
-    on_compiled: Listener | None = None,
-) -> CompiledGraph:
+) -> tuple[CompiledGraph, Origin]:
     """Makes kernels of the ops on `device`. The `target` defaults to that device's own."""
     target = target or target_of(device)
     reads_storage = any("as_strided" in str(node.target) for node in gm.graph.nodes)
     contract = replace(contract, reads_storage=reads_storage)
+
+    def compile_subgraph(inner: GraphModule) -> Subgraph:
+        return Subgraph(compile_graph(inner, unguarded(inner), options, device, target)[0])
+
     with progress.shown(f"compiling {len(gm.graph.nodes)} ops"), ir.session():
-        imported = import_graph(gm, device, partial(_compile_subgraph, options, device, target))
+        imported = Importer(gm, device, compile_subgraph).run()
         origin = Origin(ir.text(imported.module, True), imported.reasons, target, options)
         graph = compiler.compile_module(
             imported.module, imported.constants, contract, device, target, options, origin.text
         )
         del imported  # frees the module under the lock
-    for listen in filter(None, (on_compiled, listener.get())):
+    if listen := listener.get():
         listen(graph, origin)
     if graph.dump_folder:
         (graph.dump_folder / "fx.txt").write_text(gm.print_readable(False, include_stride=True))
-    return graph
-
-
-def _compile_subgraph(
-    options: Options, device: torch.device | None, target: str, gm: GraphModule
-) -> Subgraph:
-    return Subgraph(compile_graph(gm, unguarded(gm), options, device, target))
+    return graph, origin

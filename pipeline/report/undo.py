@@ -18,7 +18,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import UninitializedBuffer, UninitializedParameter, is_lazy
 
 from pipeline import torch_private
-from pipeline.torch_private import explaining
+from pipeline.torch_private import explaining, has_own_dispatch
 
 
 class Journal:
@@ -105,7 +105,7 @@ _CONSTANTS = (type(None), int, float, str, bytes, type, ModuleType)
 
 def storages(values: Iterable[Any]) -> list[Any]:
     tensors = (x for x in values if isinstance(x, torch.Tensor) and not is_lazy(x))
-    own = (x for x in tensors if not explaining.has_own_dispatch(type(x)))
+    own = (x for x in tensors if not has_own_dispatch(type(x)))
     return [x.untyped_storage() for x in own if x.layout == torch.strided and not x.is_meta]
 
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis
@@ -19,7 +20,7 @@ from torch._guards import TracingContext
 from torch._inductor import config as inductor_config
 from torch.utils._device import DeviceContext
 
-from pipeline.torch_private import boxed, functorch_config, patched
+from pipeline.torch_private.autograd import boxed, functorch_config
 
 # Tracing raises this to have Dynamo start again, with more of the Python floats as constants.
 Restart = TensorifyScalarRestartAnalysis
@@ -92,7 +93,7 @@ def autograd_records(keep: Callable[[Callable[[], Any]], None]) -> Iterator[None
     with ExitStack() as patches:
         for name in ("_cache_inference_info", "_cache_autograd_info"):
             if original := getattr(graph_compile, name, None):
-                patches.enter_context(patched(graph_compile, name, partial(hook, original)))
+                patches.enter_context(patch.object(graph_compile, name, partial(hook, original)))
         yield
 
 

@@ -6,17 +6,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
+from torch._functorch import config as functorch_config
 from torch._guards import TracingContext
 
-from pipeline.torch_private import (
-    functorch_config,
-    higher_order_name,
-    patched,
-    pytree,
-    written_arguments,
-)
+from pipeline.torch_private import has_own_dispatch, higher_order_name, pytree, written_arguments
 
 compiled_versions = torch._C._dynamo.eval_frame._debug_get_cache_entry_list  # of a code object
 forget_compiles = torch._C._dynamo.eval_frame.reset_code
@@ -47,7 +43,7 @@ def replaced_backend(backend: Any, stand_in: Callable[..., Any]) -> Any:
             return stand_in(gm, inputs, **wrapper.kwargs)
         return original(wrapper, gm, inputs)
 
-    return patched(torch._TorchCompileWrapper, "__call__", call)
+    return patch.object(torch._TorchCompileWrapper, "__call__", call)
 
 
 def graph_breaks(note: Callable[[str, list[Any]], None]) -> Any:
@@ -60,7 +56,7 @@ def graph_breaks(note: Callable[[str, list[Any]], None]) -> Any:
         note(str(cause), getattr(cause, "real_stack", None) or TracingContext.extract_stack())
         original(*args, **kwargs)
 
-    return patched(translator, "log_graph_break", log)
+    return patch.object(translator, "log_graph_break", log)
 
 
 def traced_code() -> list[Any]:
@@ -84,15 +80,10 @@ def no_sizes_seen() -> Iterator[None]:
     """Sets aside Dynamo's record of the sizes that it has met, by which it makes them dynamic."""
     pgo = torch._dynamo.pgo
     with (
-        patched(pgo, "_CODE_STATE", defaultdict(pgo.CodeState)),
+        patch.object(pgo, "_CODE_STATE", defaultdict(pgo.CodeState)),
         torch._dynamo.config.patch(automatic_dynamic_local_pgo=False),
     ):
         yield
-
-
-def has_own_dispatch(kind: Any) -> bool:
-    """Whether a tensor subclass runs its ops itself, and so may have no memory of its own."""
-    return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
 def watching_writes(note: Callable[[list[Any], list[Any]], None], made: Any) -> Any:

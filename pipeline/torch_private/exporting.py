@@ -1,9 +1,9 @@
 """The private names of PyTorch that only `export` needs."""
 
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch._dynamo.convert_frame import compile_lock as compile_lock  # held while Dynamo traces
@@ -12,7 +12,7 @@ from torch._subclasses import FakeTensor as FakeTensor
 from torch.export.dynamic_shapes import _combine_args, _tree_map_with_path
 from torch.fx import Node
 
-from pipeline.torch_private import patched, python_text, pytree
+from pipeline.torch_private import python_text, pytree
 
 
 def composite_decompositions() -> dict[Any, Callable[..., Any]]:
@@ -20,11 +20,9 @@ def composite_decompositions() -> dict[Any, Callable[..., Any]]:
     return {op: _get_decomp_for_cia(op) for op in _collect_all_valid_cia_ops()}
 
 
-@contextmanager
-def quiet_failures() -> Iterator[None]:
+def quiet_failures() -> Any:
     """A fake op logs a traceback before it raises, even if the caller expects it to."""
-    with patched(logging.getLogger(FakeTensor.__module__), "disabled", True):
-        yield
+    return patch.object(logging.getLogger(FakeTensor.__module__), "disabled", True)
 
 
 def map_dynamic_shapes(

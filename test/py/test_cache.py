@@ -18,11 +18,12 @@ import torch.nn.functional as F
 from helpers import check, recording
 
 import pipeline
-from pipeline import InternalError, progress, torch_private
+from pipeline import InternalError, progress
 from pipeline.cache import main
 from pipeline.frontend import backend
 from pipeline.targets import cache, cubin, triton_private, workers
 from pipeline.targets.binary import Request
+from pipeline.torch_private.tracing import python_kernels
 
 
 def request(name="scale", op="math.absf", target="sm_90", warps=1):
@@ -302,7 +303,7 @@ def kernel_of(name, function, key):
 
 
 def python_kernel(op, function):
-    return torch_private.python_kernels({op: {"CompositeImplicitAutograd": function}})
+    return python_kernels({op: {"CompositeImplicitAutograd": function}})
 
 
 CHANGES = {

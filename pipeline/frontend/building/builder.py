@@ -12,7 +12,7 @@ from pipeline.dialects import graph, host
 from pipeline.errors import UnsupportedError
 from pipeline.frontend.building.memory import Layout, Placed, Storage
 from pipeline.frontend.building.symbols import Symbols
-from pipeline.frontend.building.tensor import Operand, Shape, Tensor
+from pipeline.frontend.building.tensor import Limited, Operand, Shape, Tensor
 from pipeline.frontend.fx import dtypes
 from pipeline.symbolic import Expr, ExprLike
 
@@ -46,9 +46,8 @@ class Builder:
     def op(
         self, name: str, inputs: Sequence[Tensor], shape: Shape, dtype: torch.dtype, **attrs: Any
     ) -> Tensor:
-        value = self.ir.value(
-            f"graph.{name}", [t.value for t in inputs], _type(shape, dtype), **attrs
-        )
+        operands = [tensor.value for tensor in inputs]
+        value = self.ir.value(f"graph.{name}", operands, _type(shape, dtype), **attrs)
         return Tensor(self, value, shape, dtype)
 
     # Sources
@@ -85,7 +84,7 @@ class Builder:
         dtype = torch.float64 if scalar.dtype.is_floating_point else torch.int64
         name = self.symbols.fresh()
         arguments, type = [[{"operand": 0}], {}], host.scalar_type(symbolic.symbol(name))
-        self._call("aten._local_scalar_dense.default", "host", arguments, [scalar.buffer], type)
+        self.call("aten._local_scalar_dense.default", "host", arguments, [scalar.buffer], [type])
         return self.op("scalar", [], (), dtype, symbol=name).to(scalar.dtype)
 
     def new_seed(self) -> Placed:
@@ -93,14 +92,17 @@ class Builder:
         assert self.device is not None
         layout = Layout((), (), torch.int64, self.device)
         arguments = [[*SEED_RANGE, []], {"device": {"device": str(self.device)}}]
-        buffer = self._call("aten.randint.low", "library", arguments, [], layout.type)
+        buffer = self.call("aten.randint.low", "library", arguments, [], [layout.type]).result
         self.destinations.append(seed := Placed(self, Storage(layout, buffer)))
         return seed
 
-    def _call(self, target: str, kind: str, arguments: Any, operands: Any, type: str) -> ir.Value:
-        """A `host.call` that changes nothing, and has one new result."""
+    def call(
+        self, target: str, kind: str, arguments: Any, operands: Any, types: list[str], **more: Any
+    ) -> ir.Op:
+        """A `host.call`. Unless `more` says so, it changes nothing and its results are new."""
         attributes = {"target": target, "kind": kind, "arguments": json.dumps(arguments)}
-        return self.ir.value("host.call", operands, type, **attributes, writes=[], aliases=[-1])
+        effects = {"writes": [], "aliases": [-1] * len(types)} | more
+        return self.ir.op("host.call", operands, types, attributes | effects)
 
     def stream(self) -> tuple[Tensor, int]:
         """The graph's seed, and a number that no other op uses with it."""
@@ -122,9 +124,8 @@ class Builder:
 
     def apply(self, fn: str, *operands: Operand) -> Tensor:
         inputs = self.operands(*operands)
-        return self.pointwise(
-            fn, inputs, torch.bool if fn in graph.COMPARISONS else inputs[0].dtype
-        )
+        dtype = torch.bool if fn in graph.COMPARISONS else inputs[0].dtype
+        return self.pointwise(fn, inputs, dtype)
 
     def pointwise(self, fn: str, inputs: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
         # For each dimension, the inputs' sizes. PyTorch guards that they broadcast.
@@ -169,17 +170,13 @@ class Builder:
         return [Tensor(self, value, shape, state.dtype) for value, state in zip(op.results, states)]
 
     def indexing(
-        self, index: Sequence[ExprLike], indices: Sequence[tuple[Tensor, ExprLike]], policy: str
+        self, index: Sequence[ExprLike], indices: Limited, policy: str
     ) -> tuple[list[Tensor], dict[str, str]]:
         """The operands and attributes that gathers and scatters share."""
         limits = [symbolic.expr(limit) for _, limit in indices]
         if 0 in limits:
             raise UnsupportedError("an index into an empty dimension")
-        attributes = {
-            "map": symbolic.join(index),
-            "limits": symbolic.join(limits),
-            "policy": policy,
-        }
+        attributes = dict(map=symbolic.join(index), limits=symbolic.join(limits), policy=policy)
         return [tensor.to(torch.int64) for tensor, _ in indices], attributes
 
     def require(self, condition: Tensor, failure: str) -> None:
@@ -193,11 +190,7 @@ class Builder:
         """Has each call check that `margin` is not negative, unless that is proved."""
         if not self.bounds.nonnegative(margin):
             arguments = [[{"expr": str(symbolic.maximum(margin + 1, 0))}, failure], {}]
-            attributes = {"target": "aten._assert_scalar.default", "kind": "host"}
-            empty: dict[str, Any] = {"writes": [], "aliases": []}
-            self.ir.op(
-                "host.call", [], [], attributes | empty | {"arguments": json.dumps(arguments)}
-            )
+            self.call("aten._assert_scalar.default", "host", arguments, [], [])
 
     # Memory. A rule raises UnsupportedError before it changes any, and may return a `Placed`.
 
@@ -227,7 +220,7 @@ class Builder:
         target: Placed,
         values: Tensor,
         index: Sequence[ExprLike],
-        indices: Sequence[tuple[Tensor, ExprLike]] = (),
+        indices: Limited = (),
         kind: str = "set",
         policy: str = "check",
         mask: Operand = True,

@@ -1,8 +1,8 @@
 """The parts of a `host.call`, and which ops count as library calls or as collectives."""
 
-import json
 import math
 import operator
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -65,7 +65,7 @@ class Call(NamedTuple):
     kwargs: Any
     name: str = ""
     kind: str = ""
-    written: tuple[Placed, ...] = ()  # where the target has no schema to say so
+    written: Sequence[Placed] = ()  # where the target has no schema to say so
 
 
 class Constants:
@@ -90,7 +90,7 @@ class Arguments:
         self._symbols, self._constants = symbols, constants
         self.sources: list[Placed | ir.Value] = []
         named = {key: self._encode(value) for key, value in kwargs.items()}
-        self.json = json.dumps([self._encode(args), named])
+        self.encoded = [self._encode(args), named]
 
     @property
     def operands(self) -> list[ir.Value]:

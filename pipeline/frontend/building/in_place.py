@@ -20,10 +20,10 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from pipeline.frontend.building.calls import is_collective
-from pipeline.frontend.building.positions import has_distinct_elements
-from pipeline.frontend.fx.editing import packet_of, replace
+from pipeline.frontend.fx import strides
+from pipeline.frontend.fx.editing import new_fake, replace
+from pipeline.frontend.fx.nodes import calls_of, is_aten, packet_of, storages
 from pipeline.frontend.fx.registry import aten
-from pipeline.frontend.fx.writes import storages
 from pipeline.torch_private import is_mutating
 
 # Each op that replaces a view, and that view.
@@ -64,9 +64,7 @@ def mark_in_place(graph: Graph) -> None:
     scatters = [n for n in graph.nodes if n.target in VIEW_SCATTERS or packet_of(n) in _INDEXED]
     for node in scatters:
         _absorb_restriding(node)
-    if copies := graph.find_nodes(op="call_function", target=writable):
-        scatters = sorted([*scatters, *copies])
-    if scatters:
+    if scatters := sorted([*scatters, *calls_of(graph, writable)]):
         memory = _Memory(graph)
         for node in scatters:
             node.meta["in_place"] = memory.may_overwrite(node) and _adopt_layout(node)
@@ -94,7 +92,7 @@ def _base(node: Node) -> Any:
 def _is_view(node: Node) -> bool:
     """Whether `node` only names elements of its first operand, and reads none."""
     base = _base(node)
-    pure = getattr(node.target, "namespace", "") == "aten" and not is_mutating(node.target)
+    pure = is_aten(node.target) and not is_mutating(node.target)
     if not isinstance(base, Node) or not (pure or node.target is operator.getitem):
         return False
     return bool(own := storages(node)) and own <= storages(base)
@@ -132,31 +130,26 @@ def _holds_on(node: Node) -> bool:
     return is_collective(node.target) or node.target is torch.ops.higher_order.invoke_subgraph
 
 
-def _is_nonnegative(number: Any) -> bool:
-    return statically_known_true(number >= 0)
-
-
 def _adopt_layout(node: Node) -> bool:
     """Gives `node` the strides of its first operand. False if anything depends on its own."""
     base, result = _base(node).meta["val"], node.meta["val"]
-    steps = zip(base.shape, base.stride(), result.stride())
-    if all(
-        statically_known_true(old == new) or statically_known_true(size == 1)
-        for size, old, new in steps
-    ):
+    if strides.agree(strides.layout(base), result.stride()):
         return True
     if any(user.op == "output" or _is_view(user) for user in node.users):
         return False
-    with result.fake_mode:
-        node.meta["val"] = result.new_empty_strided(base.shape, base.stride())
+    node.meta["val"] = new_fake(result, base.stride())
     return True
+
+
+def _reads(user: Node, operand: Node) -> bool:
+    is_blind = packet_of(user) in _BLIND and operand not in (*user.args[1:], *user.kwargs.values())
+    return not is_blind and not _is_view(user)
 
 
 class _Memory:
     """Which nodes share memory, counting the scatters that have been marked so far."""
 
     def __init__(self, graph: Graph) -> None:
-        self.time = {node: time for time, node in enumerate(graph.nodes)}
         self.residents: dict[torch.UntypedStorage, list[Node]] = defaultdict(list)
         for node in graph.nodes:
             if packet_of(node) is not aten.copy_:  # whose result is the input's final value
@@ -178,8 +171,7 @@ class _Memory:
         if _is_view(whole) and whole.target is not operator.getitem:
             return False
         fake = whole.meta["val"]
-        distinct = has_distinct_elements(fake.shape, fake.stride(), _is_nonnegative)
-        if not distinct and not whole.meta.get("in_place"):
+        if not strides.is_distinct(fake) and not whole.meta.get("in_place"):
             return False
         residents = self.home[base]
         if any(_holds_on(user) for other in residents for user in (other, *other.users)):
@@ -195,7 +187,7 @@ class _Memory:
     def _is_replaced(self, argument: Node, node: Node) -> bool:
         """Whether the graph overwrites `argument` anyway, once it is done with `node`."""
         copies = [u for u in argument.users if packet_of(u) is aten.copy_ and _base(u) is argument]
-        if len(copies) != 1 or self.time[copies[0]] < self.time[node]:
+        if len(copies) != 1 or copies[0] < node:
             return False
         readers = self._readers(self.home[node], after=copies[0])
         if copies[0].args[1] in self.home[node]:  # then views of `node` are views of `argument`
@@ -204,14 +196,4 @@ class _Memory:
 
     def _readers(self, residents: list[Node], after: Node) -> list[Node]:
         """The later nodes that read any of `residents`. The graph's output counts as one."""
-        return [
-            user
-            for resident in residents
-            for user in resident.users
-            if self.time[user] > self.time[after]
-            and not _is_view(user)
-            and not (
-                packet_of(user) in _BLIND
-                and resident not in (*user.args[1:], *user.kwargs.values())
-            )
-        ]
+        return [u for node in residents for u in node.users if u > after and _reads(u, node)]

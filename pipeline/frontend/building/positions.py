@@ -1,10 +1,9 @@
 """Positions as tensors, and the index maps that several families of rules share."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any
 
 import torch
 
@@ -12,9 +11,10 @@ from pipeline import symbolic
 from pipeline.dialects.graph import position
 from pipeline.errors import UnsupportedError
 from pipeline.frontend.building.builder import Builder
-from pipeline.frontend.building.tensor import Shape, Tensor
+from pipeline.frontend.building.tensor import Limited, Shape, Tensor
 from pipeline.symbolic import Expr, ExprLike
 
+Indices = Sequence[Tensor | None]  # as in `x[i, :, j]`, with None for a colon
 FIRST_INDEX = symbolic.symbol("i0")
 
 
@@ -39,9 +39,8 @@ def with_trailing(x: Tensor, count: int) -> Tensor:
 
 def checked(index: Tensor, limit: Expr) -> Tensor:
     """`index`, asserted to lie in `[0, limit)`, for a rule that compares and does not load."""
-    return index.g.iota([limit], position(1)[0]).gather(
-        index.shape, [FIRST_INDEX], [(index, limit)]
-    )
+    numbers = index.g.iota([limit], position(1)[0])
+    return numbers.gather(index.shape, [FIRST_INDEX], [(index, limit)])
 
 
 @dataclass(frozen=True)
@@ -50,7 +49,7 @@ class Selection:
 
     shape: Sequence[Expr]
     index: Sequence[ExprLike]
-    indices: Sequence[tuple[Tensor, ExprLike]]
+    indices: Limited
     policy: str
 
     def of(self, x: Tensor) -> Tensor:
@@ -80,9 +79,7 @@ def by_flat_index(shape: Sequence[Expr], index: Tensor) -> Selection:
     return Selection(index.shape, at, [(index, symbolic.product(shape))], "wrap")
 
 
-def by_indices(
-    shape: Sequence[Expr], indices: Sequence[Tensor | None], policy: str = "wrap"
-) -> Selection:
+def by_indices(shape: Sequence[Expr], indices: Indices, policy: str = "wrap") -> Selection:
     """As advanced indexing picks.
 
     The indices broadcast to one block of dimensions. It stands in their place if they are
@@ -115,15 +112,3 @@ def _fitted(index: Tensor, block: Sequence[Expr]) -> Tensor:
 
 def is_mask(index: Tensor) -> bool:
     return index.dtype in (torch.bool, torch.uint8)
-
-
-def has_distinct_elements(
-    shape: Sequence[Any], strides: Sequence[Any], nonnegative: Callable[[Any], bool]
-) -> bool:
-    """Proves that no two elements share an address: each dimension steps over all finer ones."""
-    left = [(size, stride) for size, stride in zip(shape, strides) if not nonnegative(1 - size)]
-    for at, (_, stride) in enumerate(left):
-        finer = left[:at] + left[at + 1 :]
-        if nonnegative(stride - 1 - sum((n - 1) * step for n, step in finer)):
-            return has_distinct_elements([n for n, _ in finer], [s for _, s in finer], nonnegative)
-    return not left

@@ -27,6 +27,12 @@ class Symbols:
         self._count += 1
         return f"t{self._count}"
 
+    def on_host(self, code: str) -> str:
+        """The name of a new symbol, whose value the host computes by this Python."""
+        name = self.fresh()
+        self._build.value("host.eval", [], host.scalar_type(symbolic.symbol(name)), code=code)
+        return name
+
     def expr(self, number: Any) -> Expr:
         """An int or a symbolic number. What is no polynomial becomes a symbol the host computes."""
         if isinstance(number, int):
@@ -48,9 +54,7 @@ class Symbols:
             return reduce(_RULES[kind], (self._translate(arg, shape_env) for arg in term.args))
         if kind in ("Pow", "PowByNatural") and term.is_integer and term.args[1].is_Integer:
             return symbolic.product([self._translate(term.args[0], shape_env)] * int(term.args[1]))
-        result = self._declare(self.fresh(), term, shape_env)
-        self._build.value("host.eval", [], host.scalar_type(result), code=python_text(term))
-        return result
+        return self._declare(self.on_host(python_text(term)), term, shape_env)
 
     def _declare(self, name: str, term: Any, shape_env: Any) -> Expr:
         if getattr(term, "is_integer", False):

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from pipeline.frontend.building.builder import Builder
 
 Shape: TypeAlias = Sequence[ExprLike]
+Limited: TypeAlias = Sequence[tuple["Tensor", ExprLike]]  # index tensors, each with its limit
+Dims: TypeAlias = int | Iterable[int] | None  # None stands for all
 UNROLLED_REDUCTION = 8  # this many elements, or fewer, are combined by pointwise ops
 COMBINES = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}  # a reduction's pointwise op
 
@@ -54,8 +56,8 @@ class Tensor:
         """`dim`, counted from the front."""
         return dim % max(self.ndim, 1)
 
-    def dims(self, dims: int | Iterable[int] | None) -> list[int]:
-        """Sorted dimensions, counted from the front. None stands for all."""
+    def dims(self, dims: Dims) -> list[int]:
+        """Sorted dimensions, counted from the front."""
         wanted = range(self.ndim) if dims is None else [dims] if isinstance(dims, int) else dims
         return sorted({self.dim(dim) for dim in wanted}) if self.ndim else []
 
@@ -114,13 +116,9 @@ class Tensor:
         return self.g.op("pad", [self, filler], shape, self.dtype, map=symbolic.join(index))
 
     def gather(
-        self,
-        shape: Shape,
-        index: Sequence[ExprLike],
-        indices: Sequence[tuple[Tensor, ExprLike]],
-        policy: str = "check",
+        self, shape: Shape, index: Sequence[ExprLike], indices: Limited, policy: str = "check"
     ) -> Tensor:
-        """A view whose `index` also names `i0, i1, ...`: `indices`, each with its limit."""
+        """A view whose `index` also names `i0, i1, ...`: the values of `indices`."""
         operands, attributes = self.g.indexing(index, indices, policy)
         result = self.g.op("gather", [self, *operands], shape, self.dtype, **attributes)
         if policy != "clamp":
@@ -163,7 +161,7 @@ class Tensor:
         dim %= self.ndim + 1
         return self.reshape([*self.shape[:dim], 1, *self.shape[dim:]])
 
-    def squeeze(self, dims: int | Iterable[int] | None) -> Tensor:
+    def squeeze(self, dims: Dims) -> Tensor:
         """Drops `dims`, which have size 1."""
         dropped = self.dims(dims)
         return self.reshape([size for dim, size in enumerate(self.shape) if dim not in dropped])
@@ -178,10 +176,10 @@ class Tensor:
 
     # Reductions. They keep the reduced dimensions, with size 1.
 
-    def count(self, dims: int | Iterable[int] | None) -> Expr:
+    def count(self, dims: Dims) -> Expr:
         return symbolic.product(self.shape[dim] for dim in self.dims(dims))
 
-    def reduce(self, kind: str, dims: int | Iterable[int] | None, final: bool = False) -> Tensor:
+    def reduce(self, kind: str, dims: Dims, final: bool = False) -> Tensor:
         """By "sum", "prod", "max" or "min": in 32 bits or more, rounded once to this dtype.
 
         `final` is a hint that the result will not be broadcast back over `dims`.
@@ -209,10 +207,10 @@ class Tensor:
         """This as a sum that began with 0, as eager's do, and so is never -0.0."""
         return self.widen() + 0 if self.dtype.is_floating_point else self
 
-    def sum(self, dims: int | Iterable[int] | None) -> Tensor:
+    def sum(self, dims: Dims) -> Tensor:
         return self.reduce("sum", dims)
 
-    def arg_reduce(self, kind: str, dims: int | Iterable[int] | None) -> tuple[Tensor, Tensor]:
+    def arg_reduce(self, kind: str, dims: Dims) -> tuple[Tensor, Tensor]:
         """By "argmax" or "argmin": the extreme, and its row-major position among `dims`."""
         reduced, at = self.dims(dims), position(self.ndim)
         strides = symbolic.dense_strides([self.shape[dim] for dim in reduced])
@@ -222,7 +220,7 @@ class Tensor:
         extreme, where = self.g.reduce(kind, [self.accumulator(), where], reduced)
         return extreme.to(self.dtype), where.to(torch.int64)
 
-    def moments(self, dims: int | Iterable[int] | None) -> tuple[Tensor, Tensor]:
+    def moments(self, dims: Dims) -> tuple[Tensor, Tensor]:
         """The mean and the sum of squared deviations from it, in the compute type."""
         x = self.widen()
         if self.count(dims) == 1:
@@ -232,9 +230,7 @@ class Tensor:
         mean, squares, _ = self.g.reduce("moments", states, self.dims(dims))
         return mean, squares
 
-    def softmax_terms(
-        self, dims: int | Iterable[int] | None, fast: bool = False
-    ) -> tuple[Tensor, Tensor]:
+    def softmax_terms(self, dims: Dims, fast: bool = False) -> tuple[Tensor, Tensor]:
         """A `shift`, the maximum unless that is -inf, and `sum(exp(x - shift))`, in one pass.
 
         With `fast`, the sum may be off by a few units in the last place.

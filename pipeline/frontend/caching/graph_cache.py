@@ -6,7 +6,7 @@ Whatever goes wrong in here, the graph is just compiled. The logger of this modu
 import logging
 import pickle
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache as memoize
 from typing import Any
@@ -123,30 +123,6 @@ class Slot:
             compiled.record = None if compiled.is_bare else record()
             if self._key and cache.is_source_unchanged():
                 cache.write("graphs", self._key, pickle.dumps(compiled))
-
-
-def settings_of_now() -> Callable[[], AbstractContextManager[None]]:
-    """Gives a context that brings back the settings which a graph's import and passes read.
-
-    A backward graph is compiled at its first call, but serves every later one, and Dynamo's guards
-    and the key hold only the settings of the forward call.
-    """
-    accessors: list[Any] = [
-        (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
-        (torch.get_default_dtype, torch.set_default_dtype),
-    ]
-    wanted = [get() for get, _ in accessors]
-
-    @contextmanager
-    def restored() -> Iterator[None]:
-        with ExitStack() as undo:
-            for (get, put), value in zip(accessors, wanted):
-                if (found := get()) != value:
-                    undo.callback(put, found)
-                    put(value)
-            yield
-
-    return restored
 
 
 def _revive(compiled: Compiled, entry_of: Callable[[CompiledGraph], Entry]) -> Callable[..., Any]:

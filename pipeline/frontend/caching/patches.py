@@ -8,17 +8,10 @@ depend on anything, so while tracing could reach it there is no key.
 import hashlib
 import re
 import sys
+import types
 from collections.abc import Mapping
 from functools import cache, partial, partialmethod
 from itertools import filterfalse
-from types import (
-    BuiltinFunctionType,
-    CodeType,
-    EllipsisType,
-    FunctionType,
-    MethodType,
-    NoneType,
-)
 from typing import Any
 
 import torch
@@ -27,12 +20,10 @@ from pipeline.targets.cache import stamp
 from pipeline.torch_private import caching
 
 # Those whose `repr` tells any two values apart.
-LITERALS = frozenset(
-    (
-        *(NoneType, EllipsisType, bool, int, float, complex, str, bytes),
-        *(torch.dtype, torch.device, torch.layout, torch.memory_format),
-    )
-)
+LITERALS = {
+    *(types.NoneType, types.EllipsisType, bool, int, float, complex, str, bytes),
+    *(torch.dtype, torch.device, torch.layout, torch.memory_format),
+}
 _KNOWN_PACKAGES = {"torch", "pipeline", "sympy", "typing_extensions", *sys.stdlib_module_names}
 # Libraries like to wrap these, and no trace depends on them.
 _HARMLESS = {"load", "save", "compile", "manual_seed", "backward", "__repr__", "__str__"}
@@ -55,7 +46,7 @@ def traced_code(decompositions: Mapping[Any, Any]) -> Any:
         raise NoKeyError(f"a kernel is registered for {traced_kernels[0]}")
     # Which of these exist depends on what has been imported, so they are only checked.
     for function in (*caching.registered_functions(), *decompositions.values()):
-        if type(function) is BuiltinFunctionType:  # PyTorch registers only what is in Python
+        if type(function) is types.BuiltinFunctionType:  # PyTorch registers only what is in Python
             raise NoKeyError(f"{function.__name__} is registered for an op")
         _remembered(function)
     libraries = filterfalse(_DOMAIN_LIBRARY.search, sorted(torch.ops.loaded_libraries))
@@ -75,7 +66,7 @@ def names_in(namespace: Mapping[str, Any]) -> str:
 def _remembered(value: Any) -> str:
     """Each graph's key asks about thousands of functions."""
     code = defaults = None
-    if type(value) is FunctionType:
+    if type(value) is types.FunctionType:
         code, defaults = value.__code__, value.__defaults__
     known = _descriptions.get(id(value))
     if not known or known[1] is not code or known[2] is not defaults:
@@ -88,12 +79,12 @@ def described(value: Any, within: tuple[int, ...] = ()) -> Any:
     kind = type(value)
     if kind in LITERALS:
         return value
-    if kind is BuiltinFunctionType and not isinstance(value.__self__, torch.Tensor):
+    if kind is types.BuiltinFunctionType and not isinstance(value.__self__, torch.Tensor):
         return _known(value.__module__ or "torch", value), value.__name__
     if id(value) in within:
         return within.index(id(value))
     inner = partial(described, within=(*within, id(value)))
-    if kind is FunctionType:
+    if kind is types.FunctionType:
         # `functools.wraps` copies a function's name and module, but not its globals or its code.
         module = _known(value.__globals__.get("__name__", ""), value)
         held = value.__defaults__, value.__kwdefaults__, *map(_contents, value.__closure__ or ())
@@ -108,7 +99,7 @@ def described(value: Any, within: tuple[int, ...] = ()) -> Any:
         return {name: inner(x) for name, x in value.items() if isinstance(name, str)}
     if isinstance(value, partial | partialmethod):
         return inner((value.func, value.args, value.keywords))
-    if kind is MethodType:
+    if kind is types.MethodType:
         return inner((value.__func__, value.__self__))
     if isinstance(value, property):
         return inner((value.fget, value.fset))
@@ -122,7 +113,7 @@ def described(value: Any, within: tuple[int, ...] = ()) -> Any:
     if is_opaque or isinstance(value, torch.Tensor | torch.nn.Module):
         raise NoKeyError(f"tracing may use a {kind.__name__}")
     fields = getattr(value, "__dict__", {}).items()
-    plain = {name: x for name, x in fields if type(x) in LITERALS or type(x) is FunctionType}
+    plain = {name: x for name, x in fields if type(x) in LITERALS or type(x) is types.FunctionType}
     return inner(kind), inner(plain)
 
 
@@ -140,6 +131,6 @@ def _contents(cell: Any) -> Any:
 
 
 @cache
-def _digest(code: CodeType) -> str:
-    constants = [_digest(x) if type(x) is CodeType else described(x) for x in code.co_consts]
+def _digest(code: types.CodeType) -> str:
+    constants = [_digest(x) if type(x) is types.CodeType else described(x) for x in code.co_consts]
     return hashlib.sha256(repr((code.co_code, code.co_names, constants)).encode()).hexdigest()[:16]

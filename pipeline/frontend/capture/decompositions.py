@@ -14,7 +14,7 @@ from pipeline.frontend.capture.tracing import AMENDED
 from pipeline.frontend.capture.user_rules import USER_RULES
 from pipeline.frontend.fx.registry import aten, rule_for
 from pipeline.frontend.importer.rehearsal import refusal
-from pipeline.torch_private import get_decompositions
+from pipeline.torch_private.tracing import get_decompositions
 
 _OPS = [
     *(aten._euclidean_dist, aten._weight_norm_interface, aten.dist, aten.norm, aten.renorm),

@@ -16,13 +16,14 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from pipeline import torch_private
 from pipeline.frontend.fx import strides
-from pipeline.frontend.fx.editing import example_of, is_plain
+from pipeline.frontend.fx.nodes import example_of, is_aten, is_plain
 from pipeline.frontend.fx.registry import aten
 from pipeline.frontend.rules.upsampling import MODES
+from pipeline.torch_private import tracing
 
 
 def with_eagers_strides() -> AbstractContextManager[None]:
-    return torch_private.amending_fakes(partial(_amended, set()))
+    return tracing.amending_fakes(partial(_amended, set()))
 
 
 def decomposed(op: Any, decomposition: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -52,7 +53,7 @@ def _amended(right: set[Hashable], run: Callable[..., Any], op: Any, args: Any, 
 def _case(op: Any, args: Any, kwargs: Any, result: Any) -> Hashable:
     """All that decides eager's strides for the example's sizes. None if they are not known."""
     # Nothing sees the strides of a gradient on its way.
-    if not is_plain(result) or result.ndim < 2 or torch_private.is_in_backward():
+    if not is_plain(result) or result.ndim < 2 or torch_private.backward_pass_number() != -1:
         return None
     if not _way_of(op) or kwargs.get("memory_format") not in (None, torch.preserve_format):
         return None
@@ -72,22 +73,18 @@ def _case(op: Any, args: Any, kwargs: Any, result: Any) -> Hashable:
 def _other_strides(op: Any, args: Any, result: torch.Tensor) -> Sequence[Any] | None:
     """Eager's strides for `result`, unless it has them. Only a new order is worth guards."""
     in_eager: Any = _way_of(op)
-    with torch_private.without_guards(result):
+    with tracing.without_guards(result):
         wanted = in_eager(op, args, result)
-    steps = list(result.stride())
-    differing = [
-        dim for dim, step in enumerate(steps) if example_of(step) != example_of(wanted[dim])
-    ]
+    steps = result.stride()
+    differing = [d for d, step in enumerate(steps) if example_of(step) != example_of(wanted[d])]
     if any(example_of(result.shape[dim]) != 1 for dim in differing):
         return in_eager(op, args, result)
     units = [dim for dim in differing if statically_known_true(result.shape[dim] == 1)]
-    return (
-        [wanted[dim] if dim in units else step for dim, step in enumerate(steps)] if units else None
-    )
+    return [wanted[d] if d in units else step for d, step in enumerate(steps)] if units else None
 
 
 def _way_of(op: Any) -> Callable[..., Sequence[Any]] | None:
-    if getattr(op, "namespace", None) != "aten" or torch_private.is_mutating(op):
+    if not is_aten(op) or torch_private.is_mutating(op):
         return None
     is_elementwise = torch.Tag.pointwise in op.tags and not op.is_view
     return _WAYS.get(op) or _WAYS.get(op.overloadpacket, _elementwise if is_elementwise else None)
@@ -117,7 +114,7 @@ def _contiguous(op: Any, args: Any, result: torch.Tensor) -> Sequence[Any]:
 
 
 def _in_format(op: Any, args: Any, result: torch.Tensor) -> Sequence[Any]:
-    if torch_private.suggest_memory_format(args[0]) == torch.contiguous_format:
+    if tracing.suggest_memory_format(args[0]) == torch.contiguous_format:
         return strides.contiguous(result.shape)
     return strides.channels_last(result.shape)
 
@@ -179,8 +176,7 @@ _OPS = {
     _reshaped: (aten.view.default, aten._unsafe_view.default),
     _like_operand: (
         *(aten.clone, aten._to_copy, aten.flip, aten.hardtanh, aten.nan_to_num, aten.sort),
-        aten.index_fill,
-        *(aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like),
+        *(aten.index_fill, aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like),
         *(aten.rand_like, aten.randn_like, aten.native_dropout, aten.binary_cross_entropy),
     ),
     _contiguous: (

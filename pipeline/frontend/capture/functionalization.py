@@ -17,9 +17,10 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from pipeline import torch_private
 from pipeline.errors import UnsupportedError
 from pipeline.frontend.fx import strides
+from pipeline.frontend.fx.nodes import is_aten
 from pipeline.frontend.fx.registry import aten
-from pipeline.frontend.fx.strides import same_sizes
-from pipeline.torch_private import functional_value, pytree
+from pipeline.torch_private import pytree, tracing
+from pipeline.torch_private.tracing import functional_value
 
 Proceed = Callable[..., Any]
 
@@ -31,7 +32,7 @@ _STRIDING = {
 
 
 def as_in_eager() -> AbstractContextManager[None]:
-    return torch_private.functionalizing(_Tracer().dispatch)
+    return tracing.functionalizing(_Tracer().dispatch)
 
 
 class _Tracer:
@@ -41,7 +42,7 @@ class _Tracer:
         self.strided = _StridedViews()
 
     def dispatch(self, proceed: Proceed, op: Any, args: Any, kwargs: Any) -> Any:
-        if getattr(op, "namespace", None) != "aten":
+        if not is_aten(op):
             return proceed(op, *args, **kwargs)
         if not op.is_view:
             self.strided.check((args, kwargs))
@@ -175,7 +176,11 @@ def _has_strides(x: torch.Tensor, wanted: Sequence[Any]) -> bool:
 
 def _laid_out_like(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
     """`new`, with its dimensions in the order that `old` has them in memory."""
-    if old.ndim < 2 or _has_strides(new, old.stride()) or not same_sizes(old.shape, new.shape):
+    if (
+        old.ndim < 2
+        or _has_strides(new, old.stride())
+        or not strides.same_sizes(old.shape, new.shape)
+    ):
         return new
     wanted = strides.packed(strides.layout(old))
     if _has_strides(new, wanted):
@@ -188,7 +193,7 @@ def _folded(old: torch.Tensor | None, new: torch.Tensor, dim: int, size: int, st
     length = new.shape[dim] if new.ndim else 1
     if size == step and guard_or_false(length % step == 0):
         return new if old is None else _laid_out_like(old, new)
-    if old is None or not new.ndim or not same_sizes(old.shape, new.shape):
+    if old is None or not new.ndim or not strides.same_sizes(old.shape, new.shape):
         raise UnsupportedError("cannot trace this write to an unfold view; write to a slice")
     at = torch.arange(length, device=new.device)
     covered = (at % step < size) & (at < (length - size) // step * step + size)

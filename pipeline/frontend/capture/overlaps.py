@@ -17,9 +17,10 @@ from torch.fx import Graph, GraphModule
 from pipeline import torch_private
 from pipeline.errors import PipelineError, UnsupportedError
 from pipeline.frontend.capture.functionalization import StorageError
-from pipeline.frontend.fx.editing import example_of, fake_of, name_of
-from pipeline.frontend.fx.writes import Writes, storages
+from pipeline.frontend.fx.nodes import example_of, fake_of, name_of, storages
+from pipeline.frontend.fx.writes import Writes
 from pipeline.runtime.tensors import PLAIN_TYPES, Tensor, byte_range
+from pipeline.torch_private import autograd
 
 log = logging.getLogger(__name__)
 
@@ -38,26 +39,21 @@ class Written(NamedTuple):
 
 
 def written_by(forward: Graph, examples: Sequence[Any]) -> Written:
-    for base in filter(
-        torch_private.merges_inputs, torch_private.inputs_written_afterwards(forward)
-    ):
+    for base in filter(autograd.merges_inputs, autograd.inputs_written_afterwards(forward)):
         # The fake of a parameter has a storage that ends with it, which the real one may not.
-        x, size = (
-            examples[torch_private.input_position(base) or 0],
-            example_of(fake_of(base).numel()),
-        )
+        x, size = examples[autograd.input_position(base) or 0], example_of(fake_of(base).numel())
         if not torch_private.is_view(x) and size != x.untyped_storage().nbytes() // x.itemsize:
             raise StorageError("cannot trace a write to a parameter that overlaps another input")
     inputs = Writes(forward).written_inputs()
-    positions = frozenset(at for at in map(torch_private.input_position, inputs) if at is not None)
-    return Written(positions, any(map(torch_private.merges_inputs, inputs)))
+    positions = frozenset(at for at in map(autograd.input_position, inputs) if at is not None)
+    return Written(positions, any(map(autograd.merges_inputs, inputs)))
 
 
 def anchored_positions(gm: GraphModule) -> list[int]:
     """The inputs of Dynamo's graph whose offsets a trace builds in, for an `as_strided`."""
     calls = [n for n in gm.graph.nodes if n.op != "placeholder" and "as_strided" in name_of(n)]
     calls = [n for n in calls if len(n.args) > 3 or "storage_offset" in n.kwargs]
-    viewed = {s for call in calls for x in call.all_input_nodes for s in storages(x)}
+    viewed = storages([call.all_input_nodes for call in calls])
     return [
         at
         for at, x in enumerate(gm.graph.find_nodes(op="placeholder") if viewed else ())
@@ -66,10 +62,11 @@ def anchored_positions(gm: GraphModule) -> list[int]:
 
 
 def is_dense(x: Any) -> bool:
-    return torch_private.owns_its_data(x) and x.layout == torch.strided and not x.is_nested
+    owns_its_data = isinstance(x, Tensor) and not torch_private.has_own_dispatch(type(x))
+    return owns_its_data and x.layout == torch.strided and not x.is_nested
 
 
-@torch_private.without_overrides
+@autograd.without_overrides
 def share_memory(inputs: Sequence[Any]) -> bool:
     dense = list(filter(is_dense, inputs))
     return len({tensor.untyped_storage() for tensor in dense}) < len(dense)
@@ -99,8 +96,8 @@ class Guarded:
         self._anchored, self._last_apart = anchored_positions(gm), tuple[Any, ...]()
         self._key_of: Function = self._key
         if any(isinstance(x, Tensor) and type(x) not in PLAIN_TYPES for x in examples):
-            self._key_of = torch_private.without_overrides(self._key)
-        torch_private.without_overrides(self._watch)(examples, written)
+            self._key_of = autograd.without_overrides(self._key)
+        autograd.without_overrides(self._watch)(examples, written)
         key = self._key_of(examples)
         self._graphs = {} if key is None else {key: compiled}
 
@@ -189,13 +186,8 @@ def _place_of(x: Tensor, first: Tensor) -> tuple[int, ...]:
     """The graph is given the base of inputs that it has merged, and takes them from that."""
     base = torch_private.base_of(x)
     kinship = base is x, base is torch_private.base_of(first)
-    return (
-        *kinship,
-        int(x.storage_offset()),
-        int(base.storage_offset()),
-        *base.shape,
-        *base.stride(),
-    )
+    offsets = int(x.storage_offset()), int(base.storage_offset())
+    return *kinship, *offsets, *base.shape, *base.stride()
 
 
 def _as_new_function(gm: GraphModule) -> Function:

@@ -16,12 +16,13 @@ from pipeline.frontend.capture.functionalization import as_in_eager
 from pipeline.frontend.fx import strides
 from pipeline.frontend.fx.registry import aten
 from pipeline.frontend.rules.upsampling import MODES
+from pipeline.torch_private import tracing
 
 
 @contextmanager
 def amended_tracing() -> Iterator[None]:
     """The context in which AOTAutograd and export trace."""
-    with torch_private.python_kernels(_python_kernels()), as_in_eager(), with_eagers_strides():
+    with tracing.python_kernels(_python_kernels()), as_in_eager(), with_eagers_strides():
         yield
 
 
@@ -58,9 +59,9 @@ def _one_hot(labels: torch.Tensor, classes: int = -1) -> torch.Tensor:
 
 def _upsample(op: Any, x: torch.Tensor, size: Any, *settings: Any) -> torch.Tensor:
     *align_corners, factors = settings
-    size = torch_private.upsample_compute_output_size(x.shape, size, factors)
+    size = tracing.upsample_compute_output_size(x.shape, size, factors)
     result = op(x, size, *align_corners, *(factors or ()))
-    return result.contiguous(memory_format=torch_private.suggest_memory_format(x))
+    return result.contiguous(memory_format=tracing.suggest_memory_format(x))
 
 
 def _upsampled(x: torch.Tensor, size: Sequence[int], *_: Any) -> torch.Tensor:
@@ -72,7 +73,7 @@ def _upsampling_gradient(grad: torch.Tensor, size: Any, shape: Any, *_: Any) -> 
 
 
 def _shaped_like(x: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
-    order = torch_private.suggest_memory_format(x)
+    order = tracing.suggest_memory_format(x)
     return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=order)
 
 
@@ -81,16 +82,14 @@ def _view_scatter(op: Any, base: torch.Tensor, source: torch.Tensor, *view: Any)
     if any(statically_known_true(n == 0) for n in base.shape):
         return NotImplemented  # its clone would keep a stride of 0
     # Eager gives each element of the result its own address; tracing would keep a stride of 0.
-    steps = zip(base.shape, base.stride())
-    if any(
-        statically_known_true(step == 0) and not statically_known_true(n <= 1) for n, step in steps
-    ):
+    spread = [n for n, step in zip(base.shape, base.stride()) if statically_known_true(step == 0)]
+    if not all(statically_known_true(n <= 1) for n in spread):
         return op(base.clone(), source, *view)
     return NotImplemented
 
 
 def _pad_image(op: Any, x: torch.Tensor, amounts: Any) -> Any:
-    return _in_cpu_format(torch_private.suggest_memory_format(x), op, x, amounts)
+    return _in_cpu_format(tracing.suggest_memory_format(x), op, x, amounts)
 
 
 def _roll(x: torch.Tensor, shifts: Any, dims: Sequence[int] = ()) -> Any:
@@ -98,12 +97,12 @@ def _roll(x: torch.Tensor, shifts: Any, dims: Sequence[int] = ()) -> Any:
     if x.device.type != "cpu" or x.ndim < 4 or not dims or _is_plainly_contiguous(x):
         return NotImplemented
     joined = x
-    with disable_proxy_modes_tracing(), torch_private.without_guards(x):
+    with disable_proxy_modes_tracing(), tracing.without_guards(x):
         for shift, dim in zip(shifts, dims):
             size = x.shape[dim]
             start = -shift % size if guard_or_false(size > 0) else 0
             joined = torch.cat(joined.split([start, size - start], dim)[::-1], dim)
-        order = torch_private.suggest_memory_format(joined)
+        order = tracing.suggest_memory_format(joined)
     return _in_cpu_format(order, aten.roll, x, shifts, dims)
 
 
@@ -176,12 +175,9 @@ def _require_equal(found: Sequence[int], wanted: Sequence[int]) -> None:
 
 _INDEX_PUTS = (aten.index_put, aten._unsafe_index_put, aten._index_put_impl)
 _SLICE_WRITES = (aten.index_add, aten.index_copy, aten.index_reduce)
-_IMAGE_PADS = (
-    aten.reflection_pad2d,
-    aten.reflection_pad3d,
-    aten.replication_pad2d,
-    aten.replication_pad3d,
-)
+_REFLECTIONS = (aten.reflection_pad2d, aten.reflection_pad3d)
+_IMAGE_PADS = (*_REFLECTIONS, aten.replication_pad2d, aten.replication_pad3d)
+_EXTREMES = (aten.max.default, aten.max.dim, aten.min.default, aten.min.dim)
 # Decompositions that step aside, for the op's rule, unless they have something to amend.
 AMENDED: dict[Any, Callable[..., Any]] = {
     aten.put.default: _guard_put,
@@ -190,9 +186,7 @@ AMENDED: dict[Any, Callable[..., Any]] = {
     aten.dropout.default: _dropout,
     aten.one_hot.default: _one_hot,
     aten.nll_loss2d_forward.default: _guard_nll_loss2d,
-    **dict.fromkeys(
-        (aten.max.default, aten.max.dim, aten.min.default, aten.min.dim), _guard_extreme
-    ),
+    **dict.fromkeys(_EXTREMES, _guard_extreme),
     **{op.default: _guard_index_put for op in _INDEX_PUTS},
     **{op.default: _guard_slices for op in _SLICE_WRITES},
     **{getattr(aten, n).vec: partial(_upsample, getattr(aten, n).default) for n in MODES},

@@ -11,6 +11,7 @@ from pipeline.errors import PipelineError
 from pipeline.frontend.building.calls import is_built_in
 from pipeline.frontend.fx.registry import aten
 from pipeline.frontend.fx.strides import same_sizes
+from pipeline.torch_private import tracing
 
 USER_RULES: dict[Any, Callable[..., Any]] = {}
 
@@ -37,14 +38,14 @@ def traced(op: Any, rule: Callable[..., Any]) -> Callable[..., Any]:
 
     def checked(*args: Any, **kwargs: Any) -> Any:
         found = rule(*args, **kwargs)
-        if torch_private.any_functionalized_write((args, kwargs)):
+        if tracing.any_functionalized_write((args, kwargs)):
             raise PipelineError(f"the rule for {op} changes an argument, which the op does not")
         return found
 
     def decomposition(*args: Any, **kwargs: Any) -> Any:
         with disable_proxy_modes_tracing():
             wanted = op(*args, **kwargs)
-        found = torch_private.functionalized(checked)(*args, **kwargs)
+        found = tracing.functionalized(checked)(*args, **kwargs)
         if found is NotImplemented:
             return found
         if not isinstance(wanted, list | tuple):

@@ -20,19 +20,16 @@ from pipeline.frontend.capture.decompositions import decompositions
 from pipeline.frontend.capture.tracing import amended_tracing
 from pipeline.frontend.export import aliases
 from pipeline.frontend.export.sizes import Example, SmallExamples
-from pipeline.frontend.export.strides import (
-    anchored_inputs,
-    marking_questions,
-    pinned_inputs,
-    storages,
-)
+from pipeline.frontend.export.strides import anchored_inputs, marking_questions, pinned_inputs
+from pipeline.frontend.fx.editing import insert, rebased
+from pipeline.frontend.fx.nodes import calls_of, fake_of, storages
 from pipeline.frontend.fx.registry import aten
 from pipeline.frontend.importer import user_kernels
 from pipeline.options import Options
 from pipeline.program import Program
 from pipeline.runtime.codegen import Contract
 from pipeline.runtime.exported import Exported, Interface, SmallSizes
-from pipeline.runtime.graph import CompiledGraph, Entry
+from pipeline.runtime.graph import Entry
 from pipeline.targets.target import describe
 from pipeline.torch_private import exporting, pytree
 
@@ -66,11 +63,9 @@ def _export(module: torch.nn.Module, example: Example, target: str, settings: Op
     keywords = tuple(example.kwargs)
     build = partial(_build, keywords, target, settings)
     traced = _trace(module, example, target)
-    fakes = [node.meta.get("val") for node in _user_inputs(traced)]
-    fixed = _interface(traced, keywords).fixed
-    examples = SmallExamples(
-        module, example, fakes, [n for n in range(len(fakes)) if n not in fixed]
-    )
+    fakes, fixed = list(map(fake_of, _user_inputs(traced))), _interface(traced, keywords).fixed
+    varying = [number for number in range(len(fakes)) if number not in fixed]
+    examples = SmallExamples(module, example, fakes, varying)
     small = SmallSizes(examples.dimensions)
     program, later = build(traced, small), partial(_build_small, build, _current_modes())
     for key, smaller in examples:
@@ -85,17 +80,14 @@ def _export(module: torch.nn.Module, example: Example, target: str, settings: Op
 
 
 def _current_modes() -> Callable[[], Any]:
-    """The means to trace later under the present default dtype, inference mode and autocast."""
-    dtype, is_inference = torch.get_default_dtype(), torch.is_inference_mode_enabled()
-    casts = {
-        d: torch.get_autocast_dtype(d) for d in ("cpu", "cuda") if torch.is_autocast_enabled(d)
-    }
+    """The means to trace later under the present settings, inference mode and autocast."""
+    settings, is_inference = fx_compile.settings_of_now(), torch.is_inference_mode_enabled()
+    enabled = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
+    casts = {device: torch.get_autocast_dtype(device) for device in enabled}
 
     @contextmanager
     def modes() -> Iterator[None]:
-        with torch.inference_mode(is_inference), ExitStack() as stack:
-            stack.callback(torch.set_default_dtype, torch.get_default_dtype())
-            torch.set_default_dtype(dtype)
+        with settings(), torch.inference_mode(is_inference), ExitStack() as stack:
             for device in ("cpu", "cuda"):
                 if device in casts or torch.is_autocast_enabled(device):
                     stack.enter_context(torch.autocast(device, casts.get(device), device in casts))
@@ -121,11 +113,7 @@ def _build_small(
 
 @contextmanager
 def _tracing(target: str) -> Iterator[None]:
-    with (
-        user_kernels.traceable(target, direct_calls=True),
-        torch.no_grad(),
-        amended_tracing(),
-    ):
+    with user_kernels.traceable(target, direct_calls=True), torch.no_grad(), amended_tracing():
         yield
 
 
@@ -174,7 +162,7 @@ def _build(
     offsets = anchored_inputs(original.graph_module, inputs)
     aliases.keep_replaced_buffers(original.graph_module)
     aliasing = aliases.outputs_on_arguments(original.graph_module)
-    returned = set(storages(original.graph.output_node().args))
+    returned = storages(original.graph.output_node().args)
     traced = _decomposed(original, target)
     state, gm = _state(traced), _plain_graph(traced, aliasing)
     user_kernels.guard_constants(gm)
@@ -187,26 +175,19 @@ def _build(
         conditions=exporting.size_conditions(traced, [inputs[number] for number in pinned]),
         pinned={len(state) + number: reason for number, reason in pinned.items()},
         offsets={len(state) + number: offset for number, offset in offsets.items()},
-        returned=frozenset(
-            n for n, x in enumerate(inputs, len(state)) if returned & {*storages(x)}
-        ),
+        returned=frozenset(n for n, x in enumerate(inputs, len(state)) if returned & storages(x)),
     )
     device = fx_compile.main_device(gm)
-    texts: list[str] = []
-
-    def keep_text(_: CompiledGraph, origin: fx_compile.Origin) -> None:
-        texts.append(origin.text)
-
-    graph = fx_compile.compile_graph(gm, contract, settings, device, target, keep_text)
+    graph, origin = fx_compile.compile_graph(gm, contract, settings, device, target)
 
     def entry_on(place: torch.device) -> Entry:
         if fx_compile.has_kernels_on(place, settings):
             return graph.replaying_entry(place) if settings.replays else graph.entry(place)
-        return fx_compile.compile_graph(gm, contract, settings, None, target).entry()
+        return fx_compile.compile_graph(gm, contract, settings, None, target)[0].entry()
 
     renewed = aliases.conflated_outputs(original.graph_module, graph.plan)
     interface = replace(interface, renewed=renewed)
-    text_after = compiler.stages_of(texts[0], target, settings)
+    text_after = compiler.stages_of(origin.text, target, settings)
     return Exported(graph, state, interface, small, target, settings.replays, entry_on, text_after)
 
 
@@ -298,22 +279,19 @@ def _plain_graph(traced: ExportedProgram, aliasing: set[int]) -> GraphModule:
     inputs = list(zip(signature.input_specs, graph.find_nodes(op="placeholder"), strict=True))
     state = {spec.target: node for spec, node in inputs}
     given = {spec.arg.name: node for spec, node in inputs}
-    results, copies = [], {}
+    results, copies = [], {}  # for each new value, the node that copies it to its argument
     for spec, value in zip(signature.output_specs, output.args[0], strict=True):  # type: ignore[arg-type]
         if spec.kind == OutputKind.USER_OUTPUT:
             results.append(value)
         elif spec.kind.name.endswith("_MUTATION"):
             mutated = (given if spec.kind == OutputKind.USER_INPUT_MUTATION else state)[spec.target]
-            with graph.inserting_before(output):
-                copy = graph.call_function(aten.copy_.default, (mutated, value))
-            copy.meta["val"] = mutated.meta["val"]
-            copies[value] = copy
+            copies[value] = insert(output, aten.copy_.default, (mutated, value), fake_of(mutated))
         elif spec.kind != OutputKind.TOKEN:
             raise UnsupportedError(f"cannot export an output of the kind {spec.kind.name}")
     for at in aliasing:
-        results[at] = aliases.on_argument(results[at], copies)
+        results[at] = rebased(results[at], copies)
     output.args = (tuple(results),)
-    for node in graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
+    for node in calls_of(graph, aten._assert_tensor_metadata.default):
         graph.erase_node(node)
     for given_spec, node in inputs:
         if isinstance(given_spec.arg, ConstantArgument):

@@ -1,6 +1,5 @@
 """Makes an exported graph's outputs share memory with its arguments where eager's do."""
 
-import operator
 from typing import Any
 from unittest.mock import patch
 
@@ -9,8 +8,9 @@ from torch.fx import GraphModule, Node, map_arg
 
 from pipeline import torch_private
 from pipeline.errors import UnsupportedError
-from pipeline.frontend.export.strides import is_called_by_model, storages, written_storages
-from pipeline.frontend.fx import editing
+from pipeline.frontend.export.strides import is_called_by_model, written_storages
+from pipeline.frontend.fx.editing import insert
+from pipeline.frontend.fx.nodes import storages
 from pipeline.frontend.fx.registry import aten
 from pipeline.runtime.plan import Plan
 from pipeline.torch_private.exporting import FakeTensor, is_assignment
@@ -38,14 +38,14 @@ def _place(x: torch.Tensor) -> Any:
 
 def keep_replaced_buffers(gm: GraphModule) -> None:
     """`self.buffer = new` leaves the old tensor as it was. Tracing ends with a copy into it."""
-    copies = [n for n in gm.graph.nodes if is_assignment(n) and len(set(storages(n.args))) > 1]
-    replaced = {storage for copy in copies for storage in storages(copy.args[0])}
+    copies = [n for n in gm.graph.nodes if is_assignment(n) and len(storages(n.args)) > 1]
+    replaced = storages([copy.args[0] for copy in copies])
     clones: dict[Node, Node] = {}
 
     def kept(node: Node) -> Node:
-        if replaced.intersection(storages(node)) and node not in clones:
+        if replaced & storages(node) and node not in clones:
             fake = node.meta["val"].clone()
-            clones[node] = editing.insert(copies[0], aten.clone.default, (node,), fake)
+            clones[node] = insert(copies[0], aten.clone.default, (node,), fake)
             clones[node].meta = copies[0].meta | clones[node].meta
         return clones.get(node, node)
 
@@ -62,7 +62,7 @@ def explain_untraceable_writes(gm: GraphModule) -> None:
     written = {storage for node in gm.graph.nodes for storage in written_storages(node)}
     owners: dict[Any, Node] = {}
     for argument in gm.graph.find_nodes(op="placeholder"):
-        for storage in written.intersection(storages(argument)):
+        for storage in written & storages(argument):
             if (other := owners.setdefault(storage, argument)) is not argument:
                 raise UnsupportedError(
                     f"cannot export a model that writes to '{other.name}' or '{argument.name}', "
@@ -79,24 +79,9 @@ def explain_untraceable_writes(gm: GraphModule) -> None:
 
 def outputs_on_arguments(gm: GraphModule) -> set[int]:
     """Of a graph that is not yet functional, the positions of those that view an argument."""
-    arguments = set(storages(list(gm.graph.find_nodes(op="placeholder"))))
+    arguments = storages(gm.graph.find_nodes(op="placeholder"))
     results: Any = gm.graph.output_node().args[0]
-    return {at for at, result in enumerate(results) if arguments.intersection(storages(result))}
-
-
-def on_argument(node: Any, copies: dict[Node, Node]) -> Node:
-    """Turns a view of an argument's new value into the same view of the argument.
-
-    `copies` has, for each new value, the node that copies it to its argument.
-    """
-    is_view = node.target is operator.getitem or getattr(node.target, "is_view", False)
-    if node in copies or not is_view:
-        return copies.get(node, node)
-    if (base := on_argument(node.args[0], copies)) is node.args[0]:
-        return node
-    args, output = (base, *node.args[1:]), node.graph.output_node()
-    fakes, settings = map_arg((args, node.kwargs), lambda x: x.meta["val"])
-    return editing.insert(output, node.target, args, node.target(*fakes, **settings), **node.kwargs)
+    return {at for at, result in enumerate(results) if arguments & storages(result)}
 
 
 def conflated_outputs(gm: GraphModule, plan: Plan) -> tuple[int, ...]:

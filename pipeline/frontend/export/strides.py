@@ -21,10 +21,9 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from pipeline import torch_private
 from pipeline.errors import UnsupportedError
-from pipeline.frontend.fx.editing import example_of, packet_of, storage_of
+from pipeline.frontend.fx.nodes import example_of, fake_of, packet_of, storage_list, storages
 from pipeline.frontend.fx.registry import aten
 from pipeline.frontend.importer import user_kernels
-from pipeline.torch_private import pytree
 from pipeline.torch_private.exporting import FakeTensor
 
 Storage = torch.UntypedStorage
@@ -73,11 +72,6 @@ def is_called_by_model() -> bool:
     return package not in ("torch", "pipeline")
 
 
-def storages(nested: Any) -> list[Storage]:
-    fakes = [x.meta.get("val") for x in pytree.tree_leaves(nested) if isinstance(x, Node)]
-    return [found for x in pytree.tree_leaves(fakes) if (found := storage_of(x)) is not None]
-
-
 def pinned_inputs(gm: GraphModule, inputs: list[Node]) -> dict[int, str]:
     """Of these placeholders, by number, those whose strides matter, and why."""
     nodes = list(_in_order(gm))
@@ -90,7 +84,7 @@ def pinned_inputs(gm: GraphModule, inputs: list[Node]) -> dict[int, str]:
     uses = _Uses(gm, nodes)
     pinned: dict[int, str] = {}
     for time, node in enumerate(nodes):
-        operands, op = storages(node.all_input_nodes), packet_of(node)
+        operands, op = storage_list(node.all_input_nodes), packet_of(node)
         for storage in storages(node):
             if storage not in deciders:
                 follows = () if op in _SETS_LAYOUT else operands
@@ -117,7 +111,7 @@ def anchored_inputs(gm: GraphModule, inputs: list[Node]) -> dict[int, int]:
     numbers = {storage: number for number, node in enumerate(inputs) for storage in storages(node)}
     offsets: dict[int, Any] = {}
     for node in _in_order(gm):
-        operands = storages(node.args[:1])
+        operands = storage_list(node.args[:1])
         if not operands or (number := numbers.get(operands[0])) is None:
             continue
         given, is_absolute = inputs[number].meta["val"], False
@@ -168,10 +162,10 @@ def _may_copy(node: Node) -> bool:
     return packet_of(node) in _MAY_COPY or _marks(node, "contiguous")
 
 
-def written_storages(node: Node) -> list[Storage]:
+def written_storages(node: Node) -> set[Storage]:
     if torch_private.higher_order_name(node.target) == "triton_kernel_wrapper_mutation":
         given: Any = node.kwargs["kwargs"]
-        names = user_kernels.written_names(map_arg(node.kwargs, lambda x: x.meta["val"]))
+        names = user_kernels.written_names(map_arg(node.kwargs, fake_of))
         return storages([given[name] for name in (given if names is None else names)])
     return storages(torch_private.written_arguments(node.target, node.args, node.kwargs))
 
@@ -180,8 +174,8 @@ class _Uses:
     """When each storage is written, and which storages are one under some strides."""
 
     def __init__(self, gm: GraphModule, nodes: list[Node]) -> None:
-        self.inputs = set(storages(list(gm.graph.find_nodes(op="placeholder"))))
-        self.outputs = storages(gm.graph.output_node().args)
+        self.inputs = storages(gm.graph.find_nodes(op="placeholder"))
+        self.outputs = storage_list(gm.graph.output_node().args)
         self._time = {node: time for time, node in enumerate(nodes)}
         self._last_write: dict[Storage, int] = {}
         self._holders: dict[Storage, list[Node]] = defaultdict(list)

@@ -2,26 +2,12 @@
 
 import torch
 
-# Those of `dialects.base.ELEMENT_BYTES` can be in kernels; the rest only pass between calls.
-NAMES = {
-    torch.bool: "i1",
-    torch.int8: "i8",
-    torch.int16: "i16",
-    torch.int32: "i32",
-    torch.int64: "i64",
-    torch.uint8: "ui8",
-    torch.uint16: "ui16",
-    torch.uint32: "ui32",
-    torch.uint64: "ui64",
-    torch.float8_e4m3fn: "f8E4M3FN",
-    torch.float8_e5m2: "f8E5M2",
-    torch.float16: "f16",
-    torch.bfloat16: "bf16",
-    torch.float32: "f32",
-    torch.float64: "f64",
-    torch.complex64: "complex<f32>",
-    torch.complex128: "complex<f64>",
-}
+from pipeline.dialects.base import ELEMENT_BYTES
+from pipeline.runtime.tensors import DTYPES
+
+NAMES = {dtype: name for name, dtype in DTYPES.items()}
+# The others only pass between calls.
+IN_KERNELS = {dtype for dtype, name in NAMES.items() if name in ELEMENT_BYTES}
 
 
 def compute_type(dtype: torch.dtype) -> torch.dtype:

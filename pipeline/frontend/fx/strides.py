@@ -1,6 +1,6 @@
 """How eager works out the strides of a result, for sizes that may be symbolic."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cmp_to_key, reduce
 from typing import Any, NamedTuple
 
@@ -35,8 +35,25 @@ def agree(x: Operand, strides: Sequence[Any]) -> bool:
     )
 
 
+def has_distinct_elements(
+    shape: Sequence[Any], strides: Sequence[Any], nonnegative: Callable[[Any], bool]
+) -> bool:
+    """Proves that no two elements share an address: each dimension steps over all finer ones."""
+    left = [(size, stride) for size, stride in zip(shape, strides) if not nonnegative(1 - size)]
+    for at, (_, stride) in enumerate(left):
+        finer = left[:at] + left[at + 1 :]
+        if nonnegative(stride - 1 - sum((n - 1) * step for n, step in finer)):
+            return has_distinct_elements([n for n, _ in finer], [s for _, s in finer], nonnegative)
+    return not left
+
+
+def is_distinct(x: torch.Tensor) -> bool:
+    """`has_distinct_elements`, for a fake tensor."""
+    return has_distinct_elements(x.shape, x.stride(), lambda n: statically_known_true(n >= 0))
+
+
 def are_equal(a: Sequence[Any], b: Sequence[Any]) -> bool:
-    return all(statically_known_true(m == n) for m, n in zip(a, b))
+    return len(a) == len(b) and all(statically_known_true(m == n) for m, n in zip(a, b))
 
 
 def same_sizes(a: Sequence[Any], b: Sequence[Any]) -> bool:

@@ -15,9 +15,9 @@ import torch
 from torch.fx import Graph, Node, map_arg
 
 from pipeline import torch_private
-from pipeline.frontend.fx.editing import fake_of, name_of, packet_of, storage_of
+from pipeline.frontend.fx.nodes import fakes_in, name_of, packet_of, storages
 from pipeline.frontend.fx.registry import aten
-from pipeline.torch_private import pytree
+from pipeline.torch_private import autograd
 
 _ASSIGNMENTS = {
     *("setitem", "iadd", "isub", "imul", "imatmul", "itruediv", "idiv", "ifloordiv", "imod"),
@@ -30,12 +30,6 @@ _DETACHING = ("detach", "_get_data_attr")
 _WRAPPERS = ("torch.nn.functional", "torch.functional")
 
 
-def storages(node: Node) -> set[torch.UntypedStorage]:
-    """Those of the fake tensors in a node's value."""
-    found = map(storage_of, pytree.tree_leaves(fake_of(node)))
-    return {storage for storage in found if storage is not None}
-
-
 class Writes:
     """Describes a graph as it is now. Nodes may be added later, if they only read."""
 
@@ -45,12 +39,12 @@ class Writes:
         self._inputs = [node for node in graph.nodes if node.op in ("placeholder", "get_attr")]
         targets: dict[Node, list[Node]] = {}
         held = graph.output_node().all_input_nodes
-        is_aten = not any("example_value" in node.meta for node in graph.nodes)
+        has_schemas = not any("example_value" in node.meta for node in graph.nodes)
         for node in graph.nodes:
             self._join(node, *storages(node))
             if not node.op.startswith("call_"):
                 continue
-            if is_aten:
+            if has_schemas:
                 targets[node] = _declared_targets(node.target, node)
                 held += _taken_by(node)
             else:
@@ -58,7 +52,7 @@ class Writes:
                 self._join(node, *_possible_sources(node))
             if name_of(node) == "set_":
                 self._join(*_tensors_in(node.all_input_nodes))
-        targets[graph.output_node()] = torch_private.inputs_written_afterwards(graph)
+        targets[graph.output_node()] = autograd.inputs_written_afterwards(graph)
         if inputs_may_overlap:
             self._join(*_tensors_in(self._inputs))
         self._held = set(map(self._memory, held))
@@ -109,8 +103,7 @@ def _tensors_in(nested: Any) -> list[Node]:
 
 def _has_tensors(node: Node) -> bool:
     """Dynamo leaves some values out, which may then be anything."""
-    leaves = pytree.tree_leaves(fake_of(node))
-    return any(leaf is None or isinstance(leaf, torch.Tensor) for leaf in leaves)
+    return any(fake is None or isinstance(fake, torch.Tensor) for fake in fakes_in(node))
 
 
 def _declared_targets(op: Any, node: Node) -> list[Node]:
@@ -151,7 +144,7 @@ def _possible_targets(node: Any) -> list[Node]:
 
 def _possible_sources(node: Node) -> list[Node]:
     """The operands that a call in Dynamo's graph may return, though its fakes do not show it."""
-    name, fakes = name_of(node), pytree.tree_leaves(fake_of(node))
+    name, fakes = name_of(node), fakes_in(node)
     if not _has_tensors(node) or name == "setitem":
         return []
     # The fake of a dropout that drops nothing is a copy.

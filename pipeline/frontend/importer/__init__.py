@@ -7,8 +7,7 @@ Each node becomes a view, the ops of its rule, or a call to PyTorch. The fake te
 import logging
 import operator
 import re
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule, Node
@@ -16,7 +15,6 @@ from torch.fx import GraphModule, Node
 import pipeline.frontend.rules  # noqa: F401 (registers them)
 from pipeline import failures, ir
 from pipeline.dialects import host
-from pipeline.dialects.base import ELEMENT_BYTES
 from pipeline.errors import PipelineError, UnsupportedError
 from pipeline.frontend.building.builder import Builder
 from pipeline.frontend.building.calls import Constants
@@ -25,31 +23,23 @@ from pipeline.frontend.building.memory import Layout, Placed, Storage
 from pipeline.frontend.building.symbols import Symbols, is_symbolic
 from pipeline.frontend.building.tensor import Tensor
 from pipeline.frontend.fx import dtypes
-from pipeline.frontend.fx.editing import packet_of
+from pipeline.frontend.fx.nodes import leaves, map_leaves, packet_of
 from pipeline.frontend.fx.registry import aten, rule_for
 from pipeline.frontend.importer import higher_order, user_kernels
 from pipeline.frontend.importer.aliases import is_forward, view_inputs
 from pipeline.frontend.importer.call_importer import ITEM, OFFSET, CallImporter, CompileSubgraph
 from pipeline.frontend.importer.rehearsal import rehearse
 from pipeline.frontend.importer.unused_indices import assert_unused_indices
-from pipeline.frontend.importer.values import Values, is_strided, leaves, map_leaves, shares_memory
+from pipeline.frontend.importer.values import Values, is_strided, shares_memory
 from pipeline.torch_private import is_mutating
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Imported:
+class Imported(NamedTuple):
     module: ir.Module
     constants: dict[str, Any]
     reasons: dict[tuple[str, str], str]  # for each fallback, by its target and its "file:line"
-
-
-def import_graph(
-    gm: GraphModule, device: torch.device | None, compile_subgraph: CompileSubgraph
-) -> Imported:
-    """Ops on `device` become kernels; PyTorch runs the others."""
-    return Importer(gm, device, compile_subgraph).run()
 
 
 def _location(node: Node) -> ir.Location:
@@ -73,6 +63,8 @@ def _is_known_number(node: Node, fake: Any) -> bool:
 
 
 class Importer:
+    """Ops on `device` become kernels; PyTorch runs the others."""
+
     def __init__(
         self, gm: GraphModule, device: torch.device | None, compile_subgraph: CompileSubgraph
     ) -> None:
@@ -223,7 +215,7 @@ class Importer:
             reachable = is_strided(value) and value.device == self.g.device
         else:
             return not isinstance(value, ir.Value)
-        return reachable and dtypes.NAMES[value.dtype] in ELEMENT_BYTES
+        return reachable and value.dtype in dtypes.IN_KERNELS
 
     def _rule_argument(self, value: Any) -> Any:
         if not is_symbolic(value):

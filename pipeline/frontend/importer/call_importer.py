@@ -11,20 +11,15 @@ from torch.fx.node import map_arg
 
 from pipeline import ir
 from pipeline.dialects import host
-from pipeline.frontend.building.calls import (
-    Arguments,
-    Call,
-    Constants,
-    awaited_inputs,
-    is_library,
-    is_only_awaited,
-)
+from pipeline.frontend.building import calls
+from pipeline.frontend.building.calls import Arguments, Call, Constants
 from pipeline.frontend.building.memory import Placed
 from pipeline.frontend.building.symbols import is_symbolic
+from pipeline.frontend.fx.nodes import leaves, map_leaves
 from pipeline.frontend.fx.registry import aten, prims
 from pipeline.frontend.importer import higher_order, user_kernels
 from pipeline.frontend.importer.fallbacks import fallback_reason
-from pipeline.frontend.importer.values import Values, leaves, map_leaves, shares_memory
+from pipeline.frontend.importer.values import Values, shares_memory
 from pipeline.torch_private import higher_order_name, is_overload, written_arguments
 
 CompileSubgraph = Callable[[GraphModule], Callable[..., Sequence[Any]]]
@@ -38,7 +33,7 @@ class CallImporter:
         self, values: Values, constants: Constants, compile_subgraph: CompileSubgraph
     ) -> None:
         self.values, self.constants = values, constants
-        self.build, self.symbols, self.device = values.g.ir, values.symbols, values.g.device
+        self.g, self.symbols, self.device = values.g, values.symbols, values.g.device
         self.compile_subgraph = cache(compile_subgraph)
         self.numbers: dict[Node, ir.Value] = {}  # the numbers that calls have returned
         self.reasons: dict[tuple[str, str], str] = {}  # as in `Imported`
@@ -56,9 +51,9 @@ class CallImporter:
             for leaf in fakes
         ]
         # A transfer reads its inputs until it has been waited for.
-        awaited = self.values.lookup(awaited_inputs(node))
+        awaited = self.values.lookup(calls.awaited_inputs(node))
         arguments.sources += [x for x in awaited if isinstance(x, Placed)]
-        if is_only_awaited(node):
+        if calls.is_only_awaited(node):
             # Bringing a result to its traced strides would read it before it has arrived.
             fake = map_leaves(fake, lambda leaf: object())
             fakes = leaves(fake)
@@ -66,7 +61,10 @@ class CallImporter:
         if kind == "fallback" and getattr(call.target, "is_view", False) and -1 not in aliases:
             kind = "host"  # a view at a place that depends on data
         types = list(map(self.values.type_of, fakes))
-        op = self._emit(call, kind, arguments, types, written, aliases)
+        writes = list(map(arguments.position, written))
+        op = self._emit(call._replace(kind=kind), arguments, types, writes=writes, aliases=aliases)
+        for tensor in written:
+            tensor.storage.mutated()
         if kind == "fallback":
             _, file, line = ir.source_of(op.location)
             key = ir.get(op, "target"), f"{file}:{line}" if file else ""
@@ -82,8 +80,8 @@ class CallImporter:
         args, kwargs = self.values.lookup((node.args, node.kwargs))
         if node.target is user_kernels.launch:
             return user_kernels.describe_call(args, kwargs, self.symbols, self.constants)
-        if higher_order_name(node.target):
-            return higher_order.describe_call(node.target, args, kwargs, self.compile_subgraph)
+        if name := higher_order_name(node.target):
+            return higher_order.describe_call(name, args, kwargs, self.compile_subgraph)
         if node.target is aten._assert_scalar.default:
             return Call(node.target, (self._as_run(node.args[0]), *args[1:]), kwargs)
         if node.target is prims.convert_element_type.default:  # which is slow, being in Python
@@ -102,41 +100,24 @@ class CallImporter:
         sources = [self.values[source] for source in number.all_input_nodes]
         if any(isinstance(x, Placed) and x.storage.buffer is None for x in sources):
             return self.values[number]
-        call = Call(number.target, *map_arg((number.args, number.kwargs), self._as_run))
-        arguments = Arguments(self.symbols, self.constants, call.args, call.kwargs)
-        self.numbers[number] = self._emit(call, "host", arguments, [host.OBJECT], [], [-1]).result
+        args, kwargs = map_arg((number.args, number.kwargs), self._as_run)
+        call = Call(number.target, args, kwargs, kind="host")
+        arguments = Arguments(self.symbols, self.constants, args, kwargs)
+        self.numbers[number] = self._emit(call, arguments, [host.OBJECT]).result
         return self.numbers[number]
 
-    def _emit(
-        self,
-        call: Call,
-        kind: str,
-        arguments: Arguments,
-        types: list[str],
-        written: list[Placed],
-        aliases: list[int],
-    ) -> ir.Op:
+    def _emit(self, call: Call, given: Arguments, types: list[str], **effects: Any) -> ir.Op:
         target = str(call.target)
         if not is_overload(call.target):
             target = self.constants.add(call.target, call.name or call.target.__name__)
-        attributes = {
-            "target": target,
-            "kind": kind,
-            "arguments": arguments.json,
-            "writes": [arguments.position(tensor) for tensor in written],
-            "aliases": aliases,
-        }
-        op = self.build.op("host.call", arguments.operands, types, attributes)
-        for tensor in written:
-            tensor.storage.mutated()
-        return op
+        return self.g.call(target, call.kind, given.encoded, given.operands, types, **effects)
 
     def _result(self, value: ir.Value, fake: Any) -> Any:
         return None if fake is None else self.values.wrap(value, fake)
 
     def _kind(self, target: Any, values: list[Any]) -> str:
         tensors = [value for value in leaves(values) if isinstance(value, torch.Tensor)]
-        if is_library(target):
+        if calls.is_library(target):
             return "library"
         on_host = all(
             t.device.type == "cpu" and t.device != self.device and not t.ndim for t in tensors

@@ -3,10 +3,9 @@
 import torch
 from torch.fx import Node
 
-from pipeline.dialects.base import ELEMENT_BYTES
 from pipeline.frontend.fx import dtypes
+from pipeline.frontend.fx.nodes import fakes_in
 from pipeline.frontend.fx.registry import rule_for
-from pipeline.torch_private import pytree
 
 
 def fallback_reason(node: Node, device: torch.device | None) -> str:
@@ -15,12 +14,11 @@ def fallback_reason(node: Node, device: torch.device | None) -> str:
         return "where there is a GPU, PyTorch runs the ops on CPU tensors"
     if node.meta.get("unbacked_bindings"):
         return "the size of its result depends on the data"
-    results = pytree.tree_leaves(node.meta.get("val"))
-    inputs = pytree.tree_leaves([source.meta.get("val") for source in node.all_input_nodes])
+    results, inputs = fakes_in(node), fakes_in(node.all_input_nodes)
     for tensor in (x for x in (*results, *inputs) if isinstance(x, torch.Tensor)):
         if tensor.layout != torch.strided or tensor.is_nested:
             return "kernels take only dense tensors"
-        if dtypes.NAMES.get(tensor.dtype) not in ELEMENT_BYTES:
+        if tensor.dtype not in dtypes.IN_KERNELS:
             return f"kernels do not compute in {tensor.dtype}"
         is_number = tensor.is_cpu and not tensor.ndim and all(tensor is not x for x in results)
         if tensor.device != device and not is_number:

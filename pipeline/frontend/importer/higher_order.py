@@ -8,13 +8,13 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
-import torch
-from torch.fx import Graph, GraphModule, Node, map_arg
+from torch.fx import Graph, GraphModule, Node
 
 from pipeline import torch_private
 from pipeline.frontend.building.calls import Call, is_library
 from pipeline.frontend.building.in_place import writable
-from pipeline.frontend.fx.editing import insert, replace, results
+from pipeline.frontend.fx.editing import emit, insert, replace, traced
+from pipeline.frontend.fx.nodes import results
 from pipeline.frontend.fx.registry import aten
 from pipeline.runtime import control
 from pipeline.torch_private import higher_order_name, pytree
@@ -28,20 +28,16 @@ _CONTROL: dict[str, Callable[..., Any]] = {
 _BRANCHES = ("cond", "invoke_subgraph")
 # The wrappers that replay a random op under checkpointing, and which of their arguments is the op.
 _REPLAYS = {"run_and_save_rng_state": 0, "run_with_rng_state": 1, "graphsafe_run_with_rng_state": 0}
-_USERS_OWN = (
-    "triton_kernel_wrapper_functional",
-    "triton_kernel_wrapper_mutation",
-    "call_torchbind",
-)
+TRITON_LAUNCH = "triton_kernel_wrapper_mutation"  # has Triton itself launch a kernel, in place
+_USERS_OWN = ("triton_kernel_wrapper_functional", TRITON_LAUNCH, "call_torchbind")
 
 
-def describe_call(target: Any, args: Any, kwargs: Any, compile: Callable[[Any], Any]) -> Call:
+def describe_call(name: str, args: Any, kwargs: Any, compile: Any = None) -> Call:
     """How the host runs a higher-order op. `compile` takes a subgraph."""
 
     def compiled(values: Any) -> list[Any]:
         return [compile(value) if isinstance(value, GraphModule) else value for value in values]
 
-    name = higher_order_name(target)
     label = f"higher_order.{name}"
     if name in _CONTROL:
         return Call(_CONTROL[name], compiled(args), kwargs, label, "library")
@@ -58,13 +54,6 @@ def describe_call(target: Any, args: Any, kwargs: Any, compile: Callable[[Any], 
         leaves, library = compiled(leaves), True
     kind = "host" if name == "print" else "library" if library else "fallback"
     return Call(_runner(name, label), [structure, *leaves], {}, label, kind)
-
-
-def describe_triton_call(kwargs: Any) -> Call:
-    """How the host has Triton itself launch a user's kernel, in place."""
-    name = "triton_kernel_wrapper_mutation"
-    label, (leaves, structure) = f"higher_order.{name}", pytree.tree_flatten(((), kwargs))
-    return Call(_runner(name, label), [structure, *leaves], {}, label, "library")
 
 
 @cache
@@ -90,8 +79,7 @@ def unwrap(graph: Graph) -> None:
 def _unwrap_effect(node: Any) -> None:
     """Calls run in program order, so the token that orders them can pass straight through."""
     token, op, *args = node.args
-    call = insert(node, op, tuple(args), tuple(node.meta["val"][1:]))
-    call.kwargs = node.kwargs
+    call = insert(node, op, tuple(args), tuple(node.meta["val"][1:]), **node.kwargs)
     _forward_results(node, [token, *[call] * len(call.meta["val"])], first=1)
 
 
@@ -125,8 +113,7 @@ def _unwrap_mutation(node: Any) -> None:
         names = torch_private.mutated_names(op)
         changed = [own(kwargs[name], fake) for name, fake in zip(names, fakes[count:])]
         kwargs.update(zip(names, changed))
-    call = insert(node, op, (), tuple(fakes[:count]))
-    call.kwargs = kwargs
+    call = insert(node, op, (), tuple(fakes[:count]), **kwargs)
     _forward_results(node, [*[call] * count, *changed], first=0)
 
 
@@ -140,22 +127,14 @@ def _view(before: Node, bases: list[Node], view: Any) -> Node | None:
         op, args = aten.slice.Tensor, (base, view.dim, view.start, view.end)
     else:
         return base
-    return insert(before, op, args, _traced(before.graph, op, args, {}))
+    return emit(before, op, *args)
 
 
 def _trace_replay(node: Any, name: str) -> None:
     """The partitioner makes these nodes with no fake result."""
     op, *args = node.args[_REPLAYS[name] :]
     kwargs = {key: value for key, value in node.kwargs.items() if key != "rng_state"}
-    node.meta["val"] = _traced(node.graph, op, args, kwargs)
+    node.meta["val"] = traced(node, op, args, kwargs)
     if name == "run_and_save_rng_state":
         state = next(pick for pick in node.users if pick.args[1] == 0)
         node.meta["val"] = state.meta["val"], node.meta["val"]
-
-
-def _traced(graph: Graph, op: Any, args: Any, kwargs: Any) -> Any:
-    fakes = (node.meta.get("val") for node in graph.nodes)
-    mode = next(fake.fake_mode for fake in fakes if hasattr(fake, "fake_mode"))  # type: ignore[union-attr]
-    args, kwargs = map_arg((args, kwargs), lambda node: node.meta["val"])
-    with mode, torch.no_grad(), torch_private.enable_python_dispatcher():
-        return op(*args, **kwargs)

@@ -17,8 +17,7 @@ from pipeline import symbolic, torch_private
 from pipeline.errors import UnsupportedError
 from pipeline.frontend.building.builder import Builder
 from pipeline.frontend.building.symbols import is_symbolic
-from pipeline.frontend.fx.editing import is_random
-from pipeline.frontend.importer.values import leaves, map_leaves
+from pipeline.frontend.fx.nodes import fake_of, is_aten, is_random, leaves, map_leaves
 
 # Like the pointwise ops, these only compare sizes, so smaller ones in the same order serve.
 _ANY_SIZES = {
@@ -59,7 +58,7 @@ def rehearse(g: Builder, node: Node) -> None:
     op: Any = node.target
     if not _is_tried(op):
         return
-    args, kwargs = map_arg((node.args, node.kwargs), lambda source: source.meta.get("val"))
+    args, kwargs = map_arg((node.args, node.kwargs), fake_of)
     if message := refusal(op, args, kwargs):
         raise UnsupportedError(f"eager refuses it: {message}")
     types = torch_private.argument_types(op)
@@ -86,7 +85,7 @@ def refusal(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> str:
 
 
 def _is_tried(op: Any) -> bool:
-    if getattr(op, "namespace", "") != "aten" or is_random(op):
+    if not is_aten(op) or is_random(op):
         return False
     name = op.overloadpacket.__name__
     return name in _ANY_SIZES or name in _OWN_SIZES or torch.Tag.pointwise in op.tags

@@ -17,30 +17,28 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar, statically_known
 
 from pipeline import symbolic, torch_private
 from pipeline.dialects import kern
-from pipeline.dialects.base import ELEMENT_BYTES
 from pipeline.dialects.symbols import ARGUMENT
 from pipeline.frontend.building.calls import Call, Constants
 from pipeline.frontend.building.in_place import writable
 from pipeline.frontend.building.memory import Layout, Placed
 from pipeline.frontend.building.symbols import Symbols, is_symbolic
 from pipeline.frontend.fx import dtypes
-from pipeline.frontend.fx.editing import insert, replace, results
+from pipeline.frontend.fx.editing import insert, replace
+from pipeline.frontend.fx.nodes import fake_of, packet_of, results
+from pipeline.frontend.fx.registry import aten
 from pipeline.frontend.importer import higher_order
 from pipeline.runtime import cuda
 from pipeline.runtime.user_kernels import Config, Pointer, UserKernel, can_launch, surveys
 from pipeline.symbolic import Expr
 from pipeline.targets import triton_private
+from pipeline.torch_private import tracing
 
 _FUNCTIONAL = "triton_kernel_wrapper_functional"
 _VIEWS = "pipeline.views"  # among a kernel's arguments: see `_on_bases`
-_EMPTY = (
-    "empty",
-    "empty_like",
-    "empty_strided",
-    "empty_permuted",
-    "new_empty",
-    "new_empty_strided",
-)
+_EMPTY = {
+    *(aten.empty, aten.empty_like, aten.empty_strided, aten.empty_permuted),
+    *(aten.new_empty, aten.new_empty_strided),
+}
 
 
 def launch(*_: Any, **__: Any) -> None:
@@ -57,7 +55,7 @@ def traceable(target: str, direct_calls: bool = False) -> Iterator[None]:
     with ExitStack() as stack:
         if not torch.cuda.is_available():
             stack.enter_context(triton_private.without_gpu(target))
-        stack.enter_context(torch_private.tracing_kernels(_on_bases, written_names))
+        stack.enter_context(tracing.tracing_kernels(_on_bases, written_names))
         if direct_calls:
             stack.enter_context(triton_private.redirected_launches(torch.library.wrap_triton))
         yield
@@ -120,7 +118,7 @@ def _on_bases(call: Any) -> Any:
     A kernel gets a pointer, which reaches all of the base, and the other views that it is given.
     """
     tensors = {name: x for name, x in call["kwargs"].items() if isinstance(x, torch.Tensor)}
-    is_traced = all(torch_private.functional_value(x) is not None for x in tensors.values())
+    is_traced = all(tracing.functional_value(x) is not None for x in tensors.values())
     if not is_traced or not any(map(torch_private.is_view, tensors.values())):
         return call
     if _VIEWS in call["kwargs"] or not all(x.dtype in dtypes.NAMES for x in tensors.values()):
@@ -149,8 +147,7 @@ def _on_views(call: Any, symbols: Symbols) -> Any:
 def unwrap(graph: Graph, device: torch.device | None) -> None:
     """Like `higher_order.unwrap`, it leaves nodes that must not be removed as dead."""
     for node in _calls(graph):
-        values = [source.meta["val"] for source in node.all_input_nodes]
-        tensors = [value for value in values if isinstance(value, torch.Tensor)]
+        tensors = [x for x in map(fake_of, node.all_input_nodes) if isinstance(x, torch.Tensor)]
         if tensors and all(t.dtype in dtypes.NAMES for t in tensors):
             _unwrap(node, all(t.device == device for t in tensors))
 
@@ -161,7 +158,7 @@ def _is_launchable(call: Any, device: torch.device) -> bool:
     constexprs = triton_private.constexpr_names(function)
     target = cuda.target_of(device.index) if device.type == "cuda" else "sm_90"
     return (
-        all(dtypes.NAMES[v.dtype] in ELEMENT_BYTES for _, v in given if isinstance(v, Placed))
+        all(v.dtype in dtypes.IN_KERNELS for _, v in given if isinstance(v, Placed))
         and not any(isinstance(v, tuple | list) and name not in constexprs for name, v in given)
         and not triton_private.is_gluon(function)
         and not call["tma_descriptor_metadata"]
@@ -180,10 +177,8 @@ def _unwrap(node: Any, is_on_device: bool) -> None:
             target, args = (allocate, ()) if is_new else (writable, (source,))
             owned[source] = insert(node, target, args, fakes[name])
     given = {k: owned.get(v, v) if isinstance(v, Node) else v for k, v in given.items()}
-    call = insert(node, launch, (is_on_device, *owned.values()), None)
-    call.kwargs = {k: v for k, v in node.kwargs.items() if k != "tensors_to_clone"} | {
-        "kwargs": given
-    }
+    settings = {k: v for k, v in node.kwargs.items() if k not in ("tensors_to_clone", "kwargs")}
+    insert(node, launch, (is_on_device, *owned.values()), None, **settings, kwargs=given)
     for name, pick in results(node):
         replace(pick, given[name])
     node.graph.erase_node(node)
@@ -193,8 +188,7 @@ def _is_uninitialised(node: Any) -> bool:
     """Whether it is the result of `empty`, or a view of one. Nothing changes a functional node."""
     while getattr(node.target, "is_view", False):
         node = node.args[0]
-    is_built_in = getattr(node.target, "namespace", "") == "aten"
-    return is_built_in and node.target.overloadpacket.__name__ in _EMPTY
+    return packet_of(node) in _EMPTY
 
 
 def describe_call(args: Any, call: Any, symbols: Symbols, constants: Constants) -> Call:
@@ -205,7 +199,8 @@ def describe_call(args: Any, call: Any, symbols: Symbols, constants: Constants) 
     tensors = list({id(v): v for v in given.values() if isinstance(v, Placed)}.values())
     written = [x for x in tensors if any(x.storage is base.storage for base in owned)]
     if not is_on_device or not _is_launchable(call, tensors[0].layout.device):
-        return higher_order.describe_triton_call(call)._replace(written=tuple(written))
+        by_triton = higher_order.describe_call(higher_order.TRITON_LAUNCH, (), call)
+        return by_triton._replace(written=written)
     positions = {id(tensor): at for at, tensor in enumerate(tensors)}
     scalars: dict[Expr, str] = {}
 
@@ -234,9 +229,7 @@ def describe_call(args: Any, call: Any, symbols: Symbols, constants: Constants) 
         for value, type in scalars.items()
     ]
     keys = triton_private.tuning_keys(torch_private.traced_triton_call(call)[0])
-    sizes = [
-        numbers[key] for key in keys if isinstance(given.get(key), torch.SymInt) and key in numbers
-    ]
+    sizes = [numbers[k] for k in keys if k in numbers and isinstance(given[k], torch.SymInt)]
     kernel = UserKernel(
         function,
         (*(kern.pointer_type(dtypes.NAMES[t.dtype]) for t in tensors), *scalars.values()),
@@ -250,4 +243,4 @@ def describe_call(args: Any, call: Any, symbols: Symbols, constants: Constants) 
     earlier = (other for other in constants.table.values() if isinstance(other, UserKernel))
     kernel = next((k for k in earlier if k == kernel and repr(k) == repr(kernel)), kernel)
     name, keywords = f"user_{function.__name__}", {"scalars": symbolic.join(scalars)}
-    return Call(kernel, tensors, keywords, name, "library", tuple(written))
+    return Call(kernel, tensors, keywords, name, "library", written)

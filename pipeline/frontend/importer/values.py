@@ -1,11 +1,10 @@
 """What the importer holds for each FX node, and the IR types that fake values stand for."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.fx.node import map_aggregate, map_arg
+from torch.fx.node import map_arg
 
 from pipeline import ir
 from pipeline.dialects import host
@@ -13,19 +12,7 @@ from pipeline.frontend.building.builder import Builder
 from pipeline.frontend.building.memory import Layout, Placed, Storage
 from pipeline.frontend.building.symbols import is_symbolic
 from pipeline.frontend.fx import dtypes
-from pipeline.frontend.fx.editing import storage_of
-
-
-def leaves(nested: Any) -> list[Any]:
-    if isinstance(nested, dict):
-        return leaves(list(nested.values()))
-    if isinstance(nested, list | tuple):
-        return [leaf for item in nested for leaf in leaves(item)]
-    return [nested]
-
-
-def map_leaves(nested: Any, function: Callable[[Any], Any]) -> Any:
-    return map_aggregate(nested, function)
+from pipeline.frontend.fx.nodes import storage_of
 
 
 def is_strided(value: Any) -> bool:

@@ -10,8 +10,8 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true as proved
 
-from pipeline.frontend.fx.editing import example_of, fake_of, insert, is_plain, replace
-from pipeline.frontend.fx.nodes import HALVES, calls_of, emit, is_fused
+from pipeline.frontend.fx.editing import emit, insert, replace
+from pipeline.frontend.fx.nodes import HALVES, calls_of, example_of, fake_of, is_fused, is_plain
 from pipeline.frontend.fx.registry import aten
 from pipeline.runtime.products import ALIGNMENT, wide_mm
 

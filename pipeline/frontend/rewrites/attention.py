@@ -14,9 +14,9 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true as proved
 
-from pipeline.frontend.fx.editing import fake_of, is_plain, name_of
-from pipeline.frontend.fx.nodes import HALVES, calls_of
+from pipeline.frontend.fx.nodes import HALVES, calls_of, fake_of, is_plain, name_of
 from pipeline.frontend.fx.registry import aten
+from pipeline.frontend.fx.strides import are_equal
 from pipeline.frontend.fx.writes import Writes
 from pipeline.frontend.rewrites import evaluation, masks
 
@@ -119,13 +119,13 @@ def _before_repeating(node: Any, call: Node, writes: Writes) -> Node | None:
         first = source.all_input_nodes[0]
         wide, source = fake_of(source), _without_new_axis(first)
         is_repeat = source is not None and wide.ndim == 5
-        is_repeat = is_repeat and _same(wide.shape[:2] + wide.shape[3:], fake_of(source).shape)
+        is_repeat = is_repeat and are_equal(wide.shape[:2] + wide.shape[3:], fake_of(source).shape)
     else:
         return None
     if not is_repeat or not is_plain(heads := fake_of(source)) or heads.ndim != 4:
         return None
     ends = [[x.size(0), *x.shape[2:]] for x in (heads, fake_of(node))]
-    if not _same(*ends) or heads.dtype != fake_of(node).dtype or writes.writers(node):
+    if not are_equal(*ends) or heads.dtype != fake_of(node).dtype or writes.writers(node):
         return None
     has_other_uses = any(user.target not in _TARGETS for user in node.users)
     if has_other_uses or heads.requires_grad != fake_of(node).requires_grad:
@@ -149,10 +149,6 @@ def _without_new_axis(node: Any) -> Any:
     if not isinstance(index, tuple) or index[:3] != (whole, whole, None):
         return None
     return node.args[0] if all(item in (whole, ...) for item in index[3:]) else None
-
-
-def _same(a: Any, b: Any) -> bool:
-    return len(a) == len(b) and all(proved(x == y) for x, y in zip(a, b))
 
 
 # Editing

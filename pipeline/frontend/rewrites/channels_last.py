@@ -12,18 +12,11 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true as proved
 
-from pipeline.frontend.fx.editing import (
-    fake_of,
-    insert,
-    is_plain,
-    is_random,
-    packet_of,
-    replace,
-    results,
-)
-from pipeline.frontend.fx.nodes import HALVES, calls_of, emit
+from pipeline.frontend.fx import nodes
+from pipeline.frontend.fx.editing import emit, insert, new_fake, replace
+from pipeline.frontend.fx.nodes import HALVES, calls_of, fake_of, is_plain, packet_of
 from pipeline.frontend.fx.registry import aten, prims, rule_for
-from pipeline.frontend.fx.strides import channels_last
+from pipeline.frontend.fx.strides import agree, channels_last, layout
 from pipeline.frontend.rewrites.training import batch_normalized
 
 # The position of each op's image. The operands up to the next one, the weight, are laid out.
@@ -80,8 +73,7 @@ def _gains(convolution: Node) -> bool:
 
 
 def _is_channels_last(fake: torch.Tensor) -> bool:
-    steps = zip(fake.shape, fake.stride(), channels_last(fake.shape))
-    return all(proved(size == 1) or proved(found == wanted) for size, found, wanted in steps)
+    return agree(layout(fake), channels_last(fake.shape))
 
 
 def _takes_any_layout(node: Node) -> bool:
@@ -89,7 +81,7 @@ def _takes_any_layout(node: Node) -> bool:
         return True
     if node.op != "call_function" or not hasattr(node.target, "tags") or not rule_for(node.target):
         return False
-    if is_random(node.target) or packet_of(node) is aten.copy_:
+    if nodes.is_random(node.target) or packet_of(node) is aten.copy_:
         return False
     is_listed = packet_of(node) in _ANY_LAYOUT or torch.Tag.pointwise in node.target.tags
     return is_listed or any(family in str(node.target) for family in _ANY_LAYOUT_FAMILIES)
@@ -97,7 +89,7 @@ def _takes_any_layout(node: Node) -> bool:
 
 def _images(node: Node) -> list[Node]:
     """The nodes that hold an op's four-dimensional results."""
-    picks = [pick for _, pick in results(node)] or [node]
+    picks = [pick for _, pick in nodes.results(node)] or [node]
     return [pick for pick in picks if is_plain(fake_of(pick)) and fake_of(pick).ndim == 4]
 
 
@@ -123,10 +115,7 @@ def _lay_out(node: Node, convolutions: set[Node]) -> None:
     traced = fake_of(node)
     if _is_channels_last(traced):
         return
-    with traced.fake_mode:
-        node.meta["val"] = fake = traced.new_empty_strided(
-            traced.shape, channels_last(traced.shape)
-        )
+    node.meta["val"] = fake = new_fake(traced, channels_last(traced.shape))
     if node.target is operator.getitem:
         together = list(fake_of(_producer(node)))
         together[node.args[1]] = fake  # type: ignore[index]

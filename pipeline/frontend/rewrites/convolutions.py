@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch.fx import Graph
 
-from pipeline.frontend.fx.editing import fake_of, insert, is_plain, replace
-from pipeline.frontend.fx.nodes import HALVES, calls_of, emit, is_fused
+from pipeline.frontend.fx.editing import emit, insert, new_fake, replace
+from pipeline.frontend.fx.nodes import HALVES, calls_of, fake_of, is_fused, is_plain
 from pipeline.frontend.fx.registry import aten
 
 
@@ -23,9 +23,7 @@ def simplify_convolutions(graph: Graph) -> None:
 def _split_bias(node: Any) -> None:
     """Eager adds the bias in a pass of its own. Ours is part of the kernel that reads the sum."""
     (x, weight, bias, *settings), fake = node.args, fake_of(node)
-    with fake.fake_mode:
-        unbiased = fake.new_empty_strided(fake.shape, fake.stride())
-    result = insert(node, node.target, (x, weight, None, *settings), unbiased)
+    result = insert(node, node.target, (x, weight, None, *settings), new_fake(fake, fake.stride()))
     bias = emit(node, aten.view.default, bias, [-1, *[1] * (fake.ndim - 2)])
     replace(node, insert(node, aten.add.Tensor, (result, bias), fake))
 

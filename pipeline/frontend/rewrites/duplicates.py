@@ -10,9 +10,10 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 
-from pipeline.frontend.fx.editing import is_random, replace, storage_of
+from pipeline.frontend.fx.editing import replace
+from pipeline.frontend.fx.nodes import fakes_in, is_random, storage_of
 from pipeline.frontend.fx.writes import Writes
-from pipeline.torch_private import is_mutating, pytree
+from pipeline.torch_private import is_mutating
 
 _TAGS = ("recompute", "ac_graph_id")  # of checkpointing
 
@@ -29,7 +30,7 @@ def merge_duplicates(graph: Graph) -> None:
         return kept.as_strided(fake.shape, fake.stride(), fake.storage_offset())
 
     for node in list(graph.nodes):
-        fakes = pytree.tree_leaves(node.meta.get("val"))
+        fakes = fakes_in(node)
         if any(storage_of(fake) in moved for fake in fakes):  # a view must stay one of its base
             node.meta["val"] = map_aggregate(node.meta["val"], relocate)
         if not _is_pure(node) or writes.has_identity(node):
@@ -40,7 +41,7 @@ def merge_duplicates(graph: Graph) -> None:
         if first is not node and writes.may_change(node.all_input_nodes, first, before=node):
             seen[key] = node
         elif first is not node:
-            for old, new in zip(fakes, pytree.tree_leaves(first.meta["val"])):
+            for old, new in zip(fakes, fakes_in(first)):
                 if storage_of(old) not in (None, storage_of(new)):
                     moved[storage_of(old)] = new
             replace(node, first)

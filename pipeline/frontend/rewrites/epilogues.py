@@ -7,8 +7,8 @@ from typing import Any
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from pipeline.frontend.fx.editing import fake_of, insert, is_plain, packet_of, replace
-from pipeline.frontend.fx.nodes import HALVES, calls_of, emit, is_fused
+from pipeline.frontend.fx.editing import emit, insert, replace
+from pipeline.frontend.fx.nodes import HALVES, calls_of, fake_of, is_fused, is_plain, packet_of
 from pipeline.frontend.fx.registry import aten
 
 _RESHAPES = (aten.view.default, aten._unsafe_view.default)

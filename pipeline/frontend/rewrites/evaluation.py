@@ -7,8 +7,8 @@ import torch
 from torch.fx import Node, map_arg
 
 from pipeline import torch_private
-from pipeline.frontend.fx.editing import fake_of, is_plain, is_random, packet_of
-from pipeline.frontend.fx.nodes import run
+from pipeline.frontend.fx import nodes
+from pipeline.frontend.fx.nodes import fake_of, fakes_in, is_plain
 from pipeline.frontend.fx.registry import aten
 
 # These bound the time: each op that may be evaluated is linear in its result's size.
@@ -31,16 +31,15 @@ class NotConstant(Exception):
 
 
 def is_deterministic(op: Any) -> bool:
-    if getattr(op, "namespace", "") != "aten" or torch_private.is_mutating(op) or is_random(op):
+    if not nodes.is_aten(op) or torch_private.is_mutating(op) or nodes.is_random(op):
         return False
     return op.is_view or torch.Tag.pointwise in op.tags or op.overloadpacket in _DETERMINISTIC
 
 
 def sources(node: Node) -> list[Node]:
     """The operands whose elements `node` reads."""
-    name = getattr(packet_of(node), "__name__", node.target)
     operands = node.all_input_nodes
-    if name in _BLIND and node.args:
+    if nodes.name_of(node) in _BLIND and node.args:
         operands = [operand for operand in operands if operand is not node.args[0]]
     return [operand for operand in operands if not isinstance(fake_of(operand), int | torch.SymInt)]
 
@@ -54,11 +53,17 @@ def recipe(node: Node) -> list[Node]:
             raise NotConstant
         pending += [source for source in sources(step) if source not in found]
         found.update(pending)
-    for step in found:
-        # Anything else, such as a call for its effect, must not run once more.
-        if not all(map(is_plain, torch_private.pytree.tree_leaves(fake_of(step)))):
-            raise NotConstant
+    # Anything else, such as a call for its effect, must not run once more.
+    if not all(map(is_plain, fakes_in(list(found)))):
+        raise NotConstant
     return sorted(found)
+
+
+def _run(node: Node, args: Any, kwargs: Any) -> Any:
+    """What `node` gives for these arguments."""
+    if node.op == "call_method":
+        return getattr(args[0], str(node.target))(*args[1:], **kwargs)
+    return node.target(*args, **kwargs)  # type: ignore[operator]
 
 
 def replay(steps: Sequence[Node], outside: Callable[[Node], Any], on_op: Callable[..., Any]) -> Any:
@@ -76,10 +81,9 @@ def replay(steps: Sequence[Node], outside: Callable[[Node], Any], on_op: Callabl
         arguments = step.args, step.kwargs
         args, kwargs = map_arg(arguments, lambda n: values[n] if n in values else outside(n))
         with torch.no_grad(), torch_private.intercepted(checked):
-            values[step] = run(step, args, kwargs)
-        results = torch_private.pytree.tree_leaves(values[step])
-        traced = torch_private.pytree.tree_leaves(fake_of(step))
-        if [x.dtype for x in results] != [x.dtype for x in traced]:
+            values[step] = _run(step, args, kwargs)
+        results = nodes.leaves(values[step])
+        if [x.dtype for x in results] != [x.dtype for x in fakes_in(step)]:
             raise NotConstant  # it was traced under other settings, such as autocast
     return values[steps[-1]]
 
@@ -90,7 +94,7 @@ def is_static(fake: torch.Tensor) -> bool:
 
 def evaluate(steps: Sequence[Node]) -> torch.Tensor:
     """What eager gives for the last step, on the device that it would use."""
-    fakes = torch_private.pytree.tree_leaves([fake_of(step) for step in steps])
+    fakes = fakes_in(steps)
     if not all(is_static(fake) and fake.nbytes <= _MOST_BYTES for fake in fakes):
         raise NotConstant
     if any(fake.is_meta or (fake.is_cuda and not torch.cuda.is_available()) for fake in fakes):

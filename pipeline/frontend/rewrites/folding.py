@@ -9,8 +9,7 @@ from torch.fx import GraphModule, Node
 
 from pipeline import torch_private
 from pipeline.frontend.building.calls import is_library
-from pipeline.frontend.fx.editing import fake_of, is_plain
-from pipeline.frontend.fx.nodes import is_view, readers
+from pipeline.frontend.fx.nodes import fake_of, is_aten, is_plain, is_view, readers
 from pipeline.frontend.rewrites import evaluation
 
 _MOST_BYTES = 1 << 20  # that one constant keeps allocated
@@ -42,8 +41,8 @@ def _is_worth_folding(node: Node) -> bool:
 
 
 def _only_reads(node: Node) -> bool:
-    is_built_in = getattr(node.target, "namespace", "") == "aten"
-    return is_built_in and is_library(node.target) and not torch_private.is_mutating(node.target)
+    op = node.target
+    return is_aten(op) and is_library(op) and not torch_private.is_mutating(op)
 
 
 def _fold(gm: GraphModule, node: Node, value: torch.Tensor) -> None:

@@ -10,7 +10,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from pipeline import torch_private
-from pipeline.frontend.fx.editing import fake_of
+from pipeline.frontend.fx.nodes import fake_of
 from pipeline.frontend.fx.writes import Writes
 from pipeline.frontend.rewrites import affine, evaluation
 

@@ -9,8 +9,8 @@ from torch.fx import Graph, Node
 
 from pipeline.frontend.building.builder import Builder
 from pipeline.frontend.building.tensor import Tensor
-from pipeline.frontend.fx.editing import fake_of, insert, is_plain, results
-from pipeline.frontend.fx.nodes import calls_of, emit
+from pipeline.frontend.fx.editing import emit, insert
+from pipeline.frontend.fx.nodes import calls_of, fake_of, is_plain, results
 from pipeline.frontend.fx.registry import aten, rule
 from pipeline.frontend.rules import norms
 

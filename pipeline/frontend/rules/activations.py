@@ -1,6 +1,7 @@
 """Activation functions and their backward forms."""
 
 import math
+from typing import Any
 
 from pipeline.frontend.building.builder import Builder
 from pipeline.frontend.building.elementwise import (
@@ -152,16 +153,9 @@ def celu(x: Tensor, alpha: Operand = 1) -> Tensor:
 
 
 @rule(aten.elu_backward)
-def elu_backward(
-    g: Builder,
-    grad: Tensor,
-    alpha: Operand,
-    scale: Operand,
-    input_scale: Operand,
-    is_result: bool,
-    x: Tensor,
-) -> Tensor:
-    grad, alpha, scale, rate, x = (widened(g, v) for v in (grad, alpha, scale, input_scale, x))
+def elu_backward(g: Builder, grad: Tensor, *settings: Any) -> Tensor:
+    *factors, is_result, given = settings
+    grad, alpha, scale, rate, x = (widened(g, v) for v in (grad, *factors, given))
     negative = x + alpha * scale if is_result else alpha * scale * (x * rate).apply("exp")
     return grad * (x <= 0).where(rate * negative, scale)
 

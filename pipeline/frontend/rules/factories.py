@@ -10,10 +10,10 @@ from pipeline.dialects.graph import position
 from pipeline.errors import UnsupportedError
 from pipeline.frontend.building.builder import Builder
 from pipeline.frontend.building.elementwise import fma
-from pipeline.frontend.building.memory import Layout
 from pipeline.frontend.building.tensor import Operand, Tensor
 from pipeline.frontend.fx import dtypes
 from pipeline.frontend.fx.registry import aten, prims, rule
+from pipeline.frontend.fx.strides import has_distinct_elements
 
 
 @rule(aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero, aten._efficientzerotensor)
@@ -24,25 +24,17 @@ def zeros(g: Builder, *_: Any, **settings: Any) -> Tensor:
 
 @rule(aten.empty_strided, aten.new_empty_strided, prims.empty_strided)
 def empty_strided(g: Builder, *_: Any, **settings: Any) -> Tensor:
-    if _is_dense(g.out):
+    shape, strides = g.out.shape, g.out.strides
+    extent = symbolic.dot([size - 1 for size in shape], strides) + 1
+    is_full = extent == symbolic.product(shape)
+    if is_full and has_distinct_elements(shape, strides, g.bounds.nonnegative):
         return zeros(g)
-    # Its elements may overlap, so the storage is filled instead.
-    extent = symbolic.dot([size - 1 for size in g.out.shape], g.out.strides) + 1
+    # It has gaps or its elements may overlap, so the storage is filled instead.
     extent = symbolic.maximum(extent, 0)
     storage = g.allocate(replace(g.out, shape=(extent,), strides=(symbolic.expr(1),)))
     g.write(storage, 0)
     g.destinations.append(storage.strided(g.out))
     return g.destinations[-1]
-
-
-def _is_dense(layout: Layout) -> bool:
-    dims = [(stride, size) for stride, size in zip(layout.strides, layout.shape) if size != 1]
-    sizes, step = dict(dims), symbolic.expr(1)
-    for _ in dims:
-        if step not in sizes:
-            return False
-        step *= sizes.pop(step)
-    return True
 
 
 @rule(aten.ones, aten.ones_like, aten.new_ones)

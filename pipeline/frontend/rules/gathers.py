@@ -1,19 +1,13 @@
 """Reads through index tensors. An index out of range is an error, as in eager."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from pipeline.dialects.graph import position
+from pipeline.frontend.building import positions
 from pipeline.frontend.building.builder import Builder
-from pipeline.frontend.building.positions import (
-    FIRST_INDEX,
-    by_element,
-    by_flat_index,
-    by_indices,
-    by_slice,
-)
+from pipeline.frontend.building.positions import Indices, by_indices
 from pipeline.frontend.building.tensor import Operand, Tensor
 from pipeline.frontend.fx.registry import aten, rule
 from pipeline.frontend.rules.scans import running
@@ -23,7 +17,7 @@ LONGEST_SEQUENCE = 2**40  # beyond any device's memory; it bounds a search of un
 
 @rule(aten.gather.default)
 def gather(g: Builder, x: Tensor, dim: int, index: Tensor, sparse_grad: bool = False) -> Tensor:
-    return by_element(x.shape, dim, index).of(x).reshape(index.shape)
+    return positions.by_element(x.shape, dim, index).of(x).reshape(index.shape)
 
 
 @rule(aten.embedding)
@@ -33,31 +27,29 @@ def embedding(g: Builder, weight: Tensor, index: Tensor, *for_backward: Any) -> 
 
 @rule(aten.index_select.default)
 def index_select(g: Builder, x: Tensor, dim: int, index: Tensor) -> Tensor:
-    return by_slice(x.shape, dim, index).of(x).reshape(g.out.shape)
+    return positions.by_slice(x.shape, dim, index).of(x).reshape(g.out.shape)
 
 
 @rule(aten.index.Tensor, aten._unsafe_index.Tensor)
-def index(g: Builder, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+def index(g: Builder, x: Tensor, indices: Indices) -> Tensor:
     return by_indices(x.shape, indices).of(x)
 
 
 @rule(aten._unsafe_masked_index)
-def masked_index(
-    g: Builder, x: Tensor, mask: Tensor, indices: Sequence[Tensor | None], fill: Operand
-) -> Tensor:
+def masked_index(g: Builder, x: Tensor, mask: Tensor, indices: Indices, fill: Operand) -> Tensor:
     if x.numel == 0:
         return g.tensor(fill, x.dtype)
     return mask.to(torch.bool).where(by_indices(x.shape, wrapped(x, indices), "clamp").of(x), fill)
 
 
-def wrapped(x: Tensor, indices: Sequence[Tensor | None]) -> list[Tensor | None]:
+def wrapped(x: Tensor, indices: Indices) -> list[Tensor | None]:
     """`indices` into `x`, with the negative ones counted from the end."""
     return [i if i is None else (i < 0).where(i + size, i) for i, size in zip(indices, x.shape)]
 
 
 @rule(aten.take)
 def take(g: Builder, x: Tensor, index: Tensor) -> Tensor:
-    return by_flat_index(x.shape, index).of(x)
+    return positions.by_flat_index(x.shape, index).of(x)
 
 
 def _search_type(sequence: Tensor, values: Operand) -> torch.dtype:
@@ -84,7 +76,7 @@ def searchsorted(
     if sorter is not None:
         g.require((sorter >= 0) & (sorter < length), "a sorter's index out of range")
     values = g.tensor(values, dtype).widen()
-    index = [*position(sequence.ndim - 1), FIRST_INDEX]
+    index = [*position(sequence.ndim - 1), positions.FIRST_INDEX]
     low, high = g.tensor(0, torch.int64), g.tensor(length, torch.int64)
     for _ in range(int(min(g.bounds.interval(length)[1], LONGEST_SEQUENCE)).bit_length()):
         middle = (low + high) >> 1

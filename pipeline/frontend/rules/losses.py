@@ -7,9 +7,9 @@ import torch
 from pipeline import symbolic
 from pipeline.dialects.graph import position
 from pipeline.frontend.building.builder import Builder
-from pipeline.frontend.building.elementwise import is_probability, weighted
+from pipeline.frontend.building.elementwise import is_probability, pointwise, weighted
 from pipeline.frontend.building.positions import FIRST_INDEX, coordinate, replaced
-from pipeline.frontend.building.tensor import Operand, Tensor
+from pipeline.frontend.building.tensor import Tensor
 from pipeline.frontend.fx import dtypes
 from pipeline.frontend.fx.registry import aten, rule
 from pipeline.symbolic import ExprLike
@@ -17,8 +17,10 @@ from pipeline.symbolic import ExprLike
 NONE, MEAN = 0, 1  # values of `reduction`; the third is the sum
 
 
-def _computed(g: Builder, *operands: Operand) -> list[Tensor]:
-    return [g.tensor(operand, dtypes.compute_type(g.out.dtype)) for operand in operands]
+def _computed(g: Builder, argument: Any) -> Any:
+    """A loss's tensors are taken in the result's compute type. Its settings stay numbers."""
+    is_tensor = isinstance(argument, Tensor)
+    return argument.to(dtypes.compute_type(g.out.dtype)) if is_tensor else argument
 
 
 def _reduced(losses: Tensor, reduction: int) -> Tensor:
@@ -37,92 +39,71 @@ def _spread(grad: Tensor, reduction: int, factor: float = 1) -> Tensor:
     return grad * (factor / g.tensor(count, grad.dtype))
 
 
-@rule(aten.mse_loss)
-def mse_loss(g: Builder, x: Tensor, target: Tensor, reduction: int = MEAN) -> Tensor:
-    x, target = _computed(g, x, target)
+@pointwise(aten.mse_loss, cast=_computed)
+def mse_loss(x: Tensor, target: Tensor, reduction: int = MEAN) -> Tensor:
     error = x - target
     return _reduced(error * error, reduction)
 
 
-@rule(aten.mse_loss_backward)
-def mse_backward(g: Builder, grad: Tensor, x: Tensor, target: Tensor, reduction: int) -> Tensor:
-    grad, x, target = _computed(g, grad, x, target)
+@pointwise(aten.mse_loss_backward, cast=_computed)
+def mse_backward(grad: Tensor, x: Tensor, target: Tensor, reduction: int) -> Tensor:
     return (x - target) * _spread(grad, reduction, 2)
 
 
-@rule(aten.smooth_l1_loss)
-def smooth_l1_loss(
-    g: Builder, x: Tensor, target: Tensor, reduction: int = MEAN, beta: float = 1.0
-) -> Tensor:
-    x, target = _computed(g, x, target)
+@pointwise(aten.smooth_l1_loss, cast=_computed)
+def smooth_l1_loss(x: Tensor, target: Tensor, reduction: int = MEAN, beta: float = 1.0) -> Tensor:
     gap = abs(x - target)
     return _reduced((gap < beta).where(0.5 * gap * gap / beta, gap - 0.5 * beta), reduction)
 
 
-@rule(aten.smooth_l1_loss_backward)
+@pointwise(aten.smooth_l1_loss_backward, cast=_computed)
 def smooth_l1_backward(
-    g: Builder, grad: Tensor, x: Tensor, target: Tensor, reduction: int, beta: float
+    grad: Tensor, x: Tensor, target: Tensor, reduction: int, beta: float
 ) -> Tensor:
-    grad, x, target = _computed(g, grad, x, target)
     error = x - target
     slope = (error < -beta).where(-1, (error > beta).where(1, error / beta))
     return slope * _spread(grad, reduction)
 
 
-@rule(aten.huber_loss)
-def huber_loss(
-    g: Builder, x: Tensor, target: Tensor, reduction: int = MEAN, delta: float = 1.0
-) -> Tensor:
-    x, target = _computed(g, x, target)
+@pointwise(aten.huber_loss, cast=_computed)
+def huber_loss(x: Tensor, target: Tensor, reduction: int = MEAN, delta: float = 1.0) -> Tensor:
     gap = abs(x - target)
     return _reduced((gap < delta).where(0.5 * gap * gap, delta * (gap - 0.5 * delta)), reduction)
 
 
-@rule(aten.huber_loss_backward)
-def huber_backward(
-    g: Builder, grad: Tensor, x: Tensor, target: Tensor, reduction: int, delta: float
-) -> Tensor:
-    grad, x, target = _computed(g, grad, x, target)
+@pointwise(aten.huber_loss_backward, cast=_computed)
+def huber_backward(grad: Tensor, x: Tensor, target: Tensor, reduction: int, delta: float) -> Tensor:
     return (x - target).maximum(-delta).minimum(delta) * _spread(grad, reduction)
 
 
-@rule(aten.binary_cross_entropy)
+@pointwise(aten.binary_cross_entropy, cast=_computed)
 def binary_cross_entropy(
-    g: Builder, x: Tensor, target: Tensor, weight: Tensor | None = None, reduction: int = MEAN
+    x: Tensor, target: Tensor, weight: Tensor | None = None, reduction: int = MEAN
 ) -> Tensor:
-    x, target = _computed(g, x, target)
-    g.require(is_probability(x) & is_probability(target), "an input or a target outside [0, 1]")
+    x.g.require(is_probability(x) & is_probability(target), "an input or a target outside [0, 1]")
     log_yes, log_no = x.apply("log").maximum(-100), (-x).apply("log1p").maximum(-100)
     return _reduced(weighted((target - 1) * log_no - target * log_yes, weight), reduction)
 
 
-@rule(aten.binary_cross_entropy_backward)
+@pointwise(aten.binary_cross_entropy_backward, cast=_computed)
 def binary_cross_entropy_backward(
-    g: Builder,
-    grad: Tensor,
-    x: Tensor,
-    target: Tensor,
-    weight: Tensor | None = None,
-    reduction: int = MEAN,
+    grad: Tensor, x: Tensor, target: Tensor, weight: Tensor | None = None, reduction: int = MEAN
 ) -> Tensor:
-    grad, x, target = _computed(g, grad, x, target)
-    least = g.tensor(1e-12, torch.float32).to(x.dtype)  # a float32 constant in eager's kernel
+    least = x.g.tensor(1e-12, torch.float32).to(x.dtype)  # a float32 constant in eager's kernel
     return weighted(_spread(grad, reduction) * (x - target) / ((1 - x) * x).maximum(least), weight)
 
 
-@rule(aten.binary_cross_entropy_with_logits)
+@pointwise(aten.binary_cross_entropy_with_logits, cast=_computed)
 def binary_cross_entropy_with_logits(
-    g: Builder,
     x: Tensor,
     target: Tensor,
     weight: Tensor | None = None,
     pos_weight: Tensor | None = None,
     reduction: int = MEAN,
 ) -> Tensor:
-    x, target = _computed(g, x, target)
     log_yes = x.minimum(0) - (-abs(x)).apply("exp").apply("log1p")
     if pos_weight is not None:
-        log_yes *= (pos_weight.to(x.dtype) - 1) * target + 1
+        log_yes *= (pos_weight - 1) * target + 1
     return _reduced(weighted((1 - target) * x - log_yes, weight), reduction)
 
 

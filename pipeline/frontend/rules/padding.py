@@ -1,6 +1,7 @@
 """Padding. PyTorch spells the circular kind with slices and copies, which have their own rules."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from pipeline import symbolic
 from pipeline.dialects.graph import position
@@ -50,35 +51,27 @@ def replication_pad(g: Builder, x: Tensor, padding: Sequence[ExprLike]) -> Tenso
     return x.view(g.out.shape, at)
 
 
-@rule(aten.reflection_pad1d_backward, aten.reflection_pad2d_backward)
-@rule(aten.reflection_pad3d_backward)
-def reflection_pad_backward(
-    g: Builder, grad: Tensor, x: Tensor, padding: Sequence[ExprLike]
+def _pad_backward(
+    reflects: bool, g: Builder, grad: Tensor, x: Tensor, padding: Sequence[ExprLike]
 ) -> Tensor:
-    grad = grad.widen()
-    for dim, before, after in _margins(x, padding):
-        at, size = position(x.ndim)[dim], x.shape[dim]
-        total = _moved(grad, dim, size, at + before)
-        for width, edge in ((before, 0), (after, size - 1)):
-            if not g.bounds.less(width, 1):
-                mirrored = _moved(grad, dim, size, 2 * edge - at + before)
-                total += coordinate(g, x.shape, at).eq(edge).where(0, mirrored)
-        grad = total
-    return grad
-
-
-@rule(aten.replication_pad1d_backward, aten.replication_pad2d_backward)
-@rule(aten.replication_pad3d_backward)
-def replication_pad_backward(
-    g: Builder, grad: Tensor, x: Tensor, padding: Sequence[ExprLike]
-) -> Tensor:
+    """Each element gets its own gradient, and those of its copies in the margins."""
     grad = grad.widen()
     for dim, before, after in _margins(x, padding):
         at, size = position(x.ndim)[dim], x.shape[dim]
         total = _moved(grad, dim, size, at + before)
         for width, start, edge in ((before, 0, 0), (after, before + size, size - 1)):
-            if not g.bounds.less(width, 1):
+            if g.bounds.less(width, 1):
+                continue
+            if reflects:
+                mirrored = _moved(grad, dim, size, 2 * edge - at + before)
+                total += coordinate(g, x.shape, at).eq(edge).where(0, mirrored)
+            else:
                 margin = _moved(grad, dim, symbolic.maximum(width, 0), at + start).sum(dim)
                 total += coordinate(g, x.shape, at).eq(edge).where(margin, 0)
         grad = total
     return grad
+
+
+for _rank in (1, 2, 3):
+    rule(getattr(aten, f"reflection_pad{_rank}d_backward"))(partial(_pad_backward, True))
+    rule(getattr(aten, f"replication_pad{_rank}d_backward"))(partial(_pad_backward, False))

@@ -120,7 +120,9 @@ class Adaptive:
 Pools = Sequence[Sliding | Adaptive]
 
 
-def _sliding(rank: int, kernel: Any, stride: Any, padding: Any, dilation: Any = 1) -> list[Sliding]:
+def _sliding(
+    rank: int, kernel: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, *ceil_mode: bool
+) -> list[Sliding]:
     def each(values: Any) -> list[int]:
         values = [values] if isinstance(values, int) else list(values)
         return values * rank if len(values) == 1 else values
@@ -198,21 +200,12 @@ def _max_pool_backward(pools: Pools, grad: Tensor, x: Tensor, indices: Tensor) -
     return windows.combine("sum", term)
 
 
-def max_pool(
-    rank: int,
-    g: Builder,
-    x: Tensor,
-    kernel: Any,
-    stride: Any = (),
-    padding: Any = 0,
-    dilation: Any = 1,
-    ceil_mode: bool = False,
-) -> list[Tensor]:
-    return _max_pool(_sliding(rank, kernel, stride, padding, dilation), x)
+def max_pool(rank: int, g: Builder, x: Tensor, *settings: Any) -> list[Tensor]:
+    return _max_pool(_sliding(rank, *settings), x)
 
 
 def max_pool_backward(rank: int, g: Builder, grad: Tensor, x: Tensor, *settings: Any) -> Tensor:
-    *window, _, indices = settings
+    *window, indices = settings
     return _max_pool_backward(_sliding(rank, *window), grad, x, indices)
 
 

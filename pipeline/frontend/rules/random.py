@@ -6,15 +6,14 @@ from typing import Any
 import torch
 
 from pipeline import symbolic
-from pipeline.dialects import host
 from pipeline.dialects.graph import position
 from pipeline.errors import UnsupportedError
 from pipeline.frontend.building.builder import Builder
 from pipeline.frontend.building.elementwise import fma, is_probability, known
-from pipeline.frontend.building.positions import has_distinct_elements
 from pipeline.frontend.building.tensor import Operand, Tensor
 from pipeline.frontend.fx import dtypes
 from pipeline.frontend.fx.registry import aten, rule
+from pipeline.frontend.fx.strides import has_distinct_elements
 from pipeline.symbolic import ExprLike
 
 _NARROW_RANGE = 2**20  # up to here, 32 bits make integers that are uniform to one part in 4096
@@ -30,18 +29,12 @@ def _require(condition: Any, settings: dict[str, Any]) -> None:
 def _bits(g: Builder, part: int = 0) -> Tensor:
     """32 random bits for each element of the result. An op that needs more asks for a part 1."""
     out = g.first_out
-    distinct = has_distinct_elements(
-        out.shape, out.strides, lambda n: g.bounds.nonnegative(symbolic.expr(n))
-    )
+    distinct = has_distinct_elements(out.shape, out.strides, g.bounds.nonnegative)
     strides = out.strides if distinct else symbolic.dense_strides(out.shape)
     address = symbolic.dot(position(len(out.shape)), strides)
     seed, number = g.stream()
     # As an argument, the stream's number lets all the layers of a model share one kernel.
-    name = g.symbols.fresh()
-    g.ir.value(
-        "host.eval", [], host.scalar_type(symbolic.symbol(name)), code=f"{2 * number + part}"
-    )
-    stream = g.op("scalar", [], (), torch.int64, symbol=name)
+    stream = g.op("scalar", [], (), torch.int64, symbol=g.symbols.on_host(str(2 * number + part)))
     counter, which = (g.iota(out.shape, index) for index in (address // 4, address % 4))
     return seed.apply("philox", counter, stream, which).to(torch.uint32)
 
@@ -68,9 +61,8 @@ def _open_unit(g: Builder) -> Tensor:
     """Uniform in (0, 1), with finer steps near 0, where a logarithm magnifies them."""
     dtype = _float_type(g)
     bits, width = _bits_for(g, dtype)
-    return fma(bits.to(dtype), 2.0**-width, 2.0 ** -(width + 1)).minimum(
-        1 - torch.finfo(dtype).eps / 2
-    )
+    below_one = 1 - torch.finfo(dtype).eps / 2
+    return fma(bits.to(dtype), 2.0**-width, 2.0 ** -(width + 1)).minimum(below_one)
 
 
 def _gaussian(g: Builder, mean: Operand, deviation: Operand) -> Tensor:

@@ -1,20 +1,17 @@
 """Reductions and softmax. The shape in `g.out` already says whether dimensions are kept."""
 
 import math
-from collections.abc import Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 
 from pipeline.errors import UnsupportedError
 from pipeline.frontend.building.builder import Builder
 from pipeline.frontend.building.elementwise import INF, fma, is_half, known, reciprocal_of
-from pipeline.frontend.building.tensor import Operand, Tensor
+from pipeline.frontend.building.tensor import Dims, Operand, Tensor
 from pipeline.frontend.fx.registry import aten, prims, rule
 from pipeline.frontend.rules.arithmetic import power
-
-Dims: TypeAlias = int | Sequence[int] | None
 
 
 def _dims(x: Tensor, dim: Dims) -> list[int]:

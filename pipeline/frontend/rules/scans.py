@@ -1,5 +1,6 @@
 """Running sums, products and extremes."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -38,9 +39,8 @@ def _in_chunks(kind: str, x: Tensor, dim: int, chunk: int) -> Tensor:
     index = [*at[:dim], at[dim] * chunk + at[dim + 1], *at[dim + 2 :]]
     chunks = x.pad(replaced(x.shape, dim, count, chunk), index, neutral)
     totals = chunks.reduce(kind, dim + 1)
-    (before,) = g.scan(
-        kind, [totals.pad(totals.shape, replaced(at, dim, at[dim] - 1), neutral)], dim
-    )
+    previous = totals.pad(totals.shape, replaced(at, dim, at[dim] - 1), neutral)
+    (before,) = g.scan(kind, [previous], dim)
     (within,) = g.scan(kind, [chunks], dim + 1)
     result = before + within if kind == "sum" else before * within
     return result.view(x.shape, replaced(at[:-1], dim, at[dim] // chunk, at[dim] % chunk))
@@ -64,8 +64,7 @@ def logcumsumexp(g: Builder, x: Tensor, dim: int) -> Tensor:
     return g.scan("logaddexp", [x.widen()], dim)[0]
 
 
-def _running_extreme(kind: str, x: Tensor, dim: int) -> list[Tensor]:
-    g = x.g
+def _running_extreme(kind: str, g: Builder, x: Tensor, dim: int) -> list[Tensor]:
     if x.ndim == 0:
         return [x, g.tensor(0, torch.int64)]
     where = g.iota(x.shape, position(x.ndim)[dim])
@@ -74,11 +73,5 @@ def _running_extreme(kind: str, x: Tensor, dim: int) -> list[Tensor]:
     return g.scan(kind, [x.accumulator(), where], dim)
 
 
-@rule(aten.cummax.default)
-def cummax(g: Builder, x: Tensor, dim: int) -> list[Tensor]:
-    return _running_extreme("argmax", x, dim)
-
-
-@rule(aten.cummin.default)
-def cummin(g: Builder, x: Tensor, dim: int) -> list[Tensor]:
-    return _running_extreme("argmin", x, dim)
+rule(aten.cummax.default)(partial(_running_extreme, "argmax"))
+rule(aten.cummin.default)(partial(_running_extreme, "argmin"))

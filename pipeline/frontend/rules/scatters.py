@@ -1,6 +1,5 @@
 """Writes through index tensors. An index out of range is an error, as in eager."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,20 +8,11 @@ import torch
 from pipeline import symbolic
 from pipeline.dialects.graph import position
 from pipeline.errors import UnsupportedError
+from pipeline.frontend.building import positions
 from pipeline.frontend.building.builder import Builder
 from pipeline.frontend.building.elementwise import require_fit
 from pipeline.frontend.building.memory import Layout, Placed
-from pipeline.frontend.building.positions import (
-    Selection,
-    by_element,
-    by_flat_index,
-    by_indices,
-    by_slice,
-    checked,
-    coordinate,
-    is_mask,
-    with_trailing,
-)
+from pipeline.frontend.building.positions import Indices, Selection, by_indices, by_slice
 from pipeline.frontend.building.tensor import COMBINES, Operand, Shape, Tensor
 from pipeline.frontend.fx import dtypes
 from pipeline.frontend.fx.registry import aten, rule
@@ -77,7 +67,7 @@ def _combine(
 
 
 def _reduce(
-    base: Tensor, picked: Selection, values: Tensor, reduce: str, include_self: bool
+    base: Tensor, picked: Selection, values: Tensor, reduce: str, include_self: bool = True
 ) -> Tensor:
     g, mean = base.g, reduce == "mean"
     kind = "sum" if mean else _KINDS.get(reduce, reduce)
@@ -116,12 +106,13 @@ def scatter(
 ) -> Tensor:
     if index.numel == 0:
         return base
-    picked, kind = by_element(base.shape, dim, index), _KINDS[reduce]
+    picked, kind = positions.by_element(base.shape, dim, index), _KINDS[reduce]
     values = _corner(source, picked.shape)
     one_a_row = base.ndim and list(index.shape) == base.reduced_shape(base.dims(dim))
     if one_a_row and not overwrites(g, base):
-        along = coordinate(g, base.shape, position(base.ndim)[dim])
-        return along.eq(checked(index, base.shape[dim])).where(_pointwise(base, values, kind), base)
+        along = positions.coordinate(g, base.shape, position(base.ndim)[dim])
+        is_hit = along.eq(positions.checked(index, base.shape[dim]))
+        return is_hit.where(_pointwise(base, values, kind), base)
     return _combine(base, picked, values, kind)
 
 
@@ -132,19 +123,13 @@ def scatter_add(g: Builder, base: Placed, dim: int, index: Tensor, source: Tenso
 
 @rule(aten.scatter_reduce)
 def scatter_reduce(
-    g: Builder,
-    base: Tensor,
-    dim: int,
-    index: Tensor,
-    source: Tensor,
-    reduce: str,
-    include_self: bool = True,
+    g: Builder, base: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, **options: bool
 ) -> Tensor:
     if index.numel == 0:
         return base
-    picked = by_element(base.shape, dim, index)
+    picked = positions.by_element(base.shape, dim, index)
     values = g.tensor(_corner(source, picked.shape), base.dtype)
-    return _reduce(base, picked, values, reduce, include_self)
+    return _reduce(base, picked, values, reduce, **options)
 
 
 def _put_where(base: Tensor, dim: int, mask: Tensor, values: Tensor, kind: str) -> Tensor:
@@ -154,21 +139,16 @@ def _put_where(base: Tensor, dim: int, mask: Tensor, values: Tensor, kind: str) 
     if any(size != 1 for size in outer):
         raise UnsupportedError("values whose number depends on a mask")
     new = _pointwise(base, values.reshape(inner[::-1]), kind)
-    return with_trailing(mask.to(torch.bool), trailing).where(new, base)
+    return positions.with_trailing(mask.to(torch.bool), trailing).where(new, base)
 
 
 @rule(aten.index_put.default, aten._unsafe_index_put.default, aten._index_put_impl.default)
 def index_put(
-    g: Builder,
-    base: Tensor,
-    indices: Sequence[Tensor | None],
-    values: Tensor,
-    accumulate: bool = False,
-    unsafe: bool = False,
+    g: Builder, base: Tensor, indices: Indices, values: Tensor, accumulate: bool = False, *_: Any
 ) -> Tensor:
     kind = "sum" if accumulate else "set"
     given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
-    if len(given) == 1 and is_mask(given[0][1]):
+    if len(given) == 1 and positions.is_mask(given[0][1]):
         return _put_where(base, *given[0], values, kind)
     picked = by_indices(base.shape, indices)
     if values.ndim > len(picked.shape):
@@ -178,7 +158,7 @@ def index_put(
 
 @rule(aten._unsafe_masked_index_put_accumulate)
 def masked_index_put(
-    g: Builder, base: Tensor, mask: Tensor, indices: Sequence[Tensor | None], values: Tensor
+    g: Builder, base: Tensor, mask: Tensor, indices: Indices, values: Tensor
 ) -> Tensor:
     picked = by_indices(base.shape, wrapped(base, indices), "clamp")
     return _combine(base, picked, values, "sum", mask)
@@ -188,7 +168,7 @@ def masked_index_put(
 def put(
     g: Builder, base: Tensor, index: Tensor, source: Tensor, accumulate: bool = False
 ) -> Tensor:
-    picked = by_flat_index(base.shape, index)
+    picked = positions.by_flat_index(base.shape, index)
     return _combine(base, picked, source.reshape(index.shape), "sum" if accumulate else "set")
 
 
@@ -215,21 +195,15 @@ def index_fill(g: Builder, base: Tensor, dim: int, index: Tensor, value: Operand
 
 @rule(aten.index_reduce)
 def index_reduce(
-    g: Builder,
-    base: Tensor,
-    dim: int,
-    index: Tensor,
-    source: Tensor,
-    reduce: str,
-    include_self: bool = True,
+    g: Builder, base: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, **options: bool
 ) -> Tensor:
-    return _reduce(base, by_slice(base.shape, dim, index), source, reduce, include_self)
+    return _reduce(base, by_slice(base.shape, dim, index), source, reduce, **options)
 
 
 @rule(aten.max_unpool2d.default, aten.max_unpool3d.default)
 def max_unpool(g: Builder, x: Tensor, indices: Tensor, size: Shape, *window: Any) -> Tensor:
     shape, planes = g.out.shape, x.ndim - len(size)
-    place = by_flat_index(shape[planes:], indices)
+    place = positions.by_flat_index(shape[planes:], indices)
     picked = replace(place, index=[*position(planes), *place.index], policy="check")
     return _combine(g.full(shape, 0, x.dtype), picked, x, "set")
 
@@ -241,7 +215,7 @@ def embedding_backward(
     zeros = g.full(g.out.shape, 0, dtypes.compute_type(grad.dtype))
     if index.numel == 0:
         return zeros
-    counted = True if padding == -1 else with_trailing(index, 1).ne(padding)
+    counted = True if padding == -1 else positions.with_trailing(index, 1).ne(padding)
     total = accumulated(zeros, by_indices(zeros.shape, [index], "check"), grad, "sum", counted)
     if not by_frequency:
         return total
@@ -254,7 +228,8 @@ def _hits(mask: Tensor, shape: Shape, source_shape: Shape) -> Selection:
     """For each element where `mask` holds, the next element of a source, in row-major order."""
     flat = mask.expand(shape).reshape([symbolic.product(shape)]).to(torch.int64)
     rank = mask.where((running("sum", flat, 0) - 1).reshape(shape), 0)
-    return replace(by_flat_index(list(map(symbolic.expr, source_shape)), rank), policy="check")
+    picked = positions.by_flat_index(list(map(symbolic.expr, source_shape)), rank)
+    return replace(picked, policy="check")
 
 
 @rule(aten.masked_scatter)

@@ -9,30 +9,16 @@ from pipeline.frontend.building.builder import Builder
 from pipeline.frontend.building.positions import coordinate, replaced
 from pipeline.frontend.building.tensor import Tensor
 from pipeline.frontend.fx.registry import aten, prims, rule
-from pipeline.frontend.rules import views
 from pipeline.frontend.rules.view_scatters import sliced
+from pipeline.frontend.rules.views import from_front
 from pipeline.symbolic import ExprLike
 
 MOST_FUSED_PIECES = 16  # a kernel that reads a `graph.cat` holds the code of every piece
 
-# The importer gives each result memory of its own, so a view's rule also serves its copying form.
-rule(aten.view_copy.default, aten.squeeze_copy, aten.unsqueeze_copy)(views.reshape)
-rule(aten.alias_copy, aten.detach_copy, aten._reshape_alias_copy)(views.reshape)
-rule(aten.view_copy.dtype)(views.view_dtype)
-rule(aten.expand_copy)(views.expand)
-rule(aten.permute_copy)(views.permute)
-rule(aten.transpose_copy, aten.t_copy)(views.transpose)
-rule(aten.slice_copy)(views.slice_)
-rule(aten.select_copy)(views.select)
-rule(aten.split_copy, aten.split_with_sizes_copy)(views.split)
-rule(aten.unbind_copy)(views.unbind)
-rule(aten.diagonal_copy)(views.diagonal)
-rule(aten.unfold_copy)(views.unfold)
-
 
 @rule(aten.narrow_copy)
 def narrow_copy(g: Builder, x: Tensor, dim: int, start: ExprLike, length: ExprLike) -> Tensor:
-    return x.narrow(dim, views.from_front(g, start, x.shape[dim]), length)
+    return x.narrow(dim, from_front(g, start, x.shape[dim]), length)
 
 
 @rule(aten.cat.default, prims.cat)

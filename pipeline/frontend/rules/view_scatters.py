@@ -12,9 +12,10 @@ from pipeline.dialects.graph import position
 from pipeline.errors import UnsupportedError
 from pipeline.frontend.building.builder import Builder
 from pipeline.frontend.building.memory import Placed
-from pipeline.frontend.building.positions import coordinate, has_distinct_elements, replaced
+from pipeline.frontend.building.positions import coordinate, replaced
 from pipeline.frontend.building.tensor import Operand, Shape, Tensor
 from pipeline.frontend.fx.registry import aten, rule
+from pipeline.frontend.fx.strides import has_distinct_elements
 from pipeline.frontend.rules.views import from_front, slice_start
 from pipeline.symbolic import Expr, ExprLike
 
@@ -58,16 +59,6 @@ def _over_slice(source: Tensor, fill: Operand, dim: int, start: Expr, step: Expr
     return padded if step == 1 else coordinate(g, shape, along % step).eq(0).where(padded, fill)
 
 
-def _replace_slice(base: Placed, source: Tensor, dim: int, start: Expr, step: ExprLike) -> Tensor:
-    g, source = base.g, source.to(base.dtype)
-    if not overwrites(g, base):
-        return _over_slice(source, base, dim, start, step)
-    result = g.writable(base)
-    if source.numel != 0:
-        g.write(sliced(result, dim, start, source.shape[dim], step), source)
-    return result
-
-
 @rule(aten.slice_scatter)
 def slice_scatter(
     g: Builder,
@@ -78,7 +69,14 @@ def slice_scatter(
     end: ExprLike | None = None,
     step: ExprLike = 1,
 ) -> Tensor:
-    return _replace_slice(base, source, base.dim(dim), slice_start(g, start, base.shape[dim]), step)
+    dim, source = base.dim(dim), source.to(base.dtype)
+    first = slice_start(g, start, base.shape[dim])
+    if not overwrites(g, base):
+        return _over_slice(source, base, dim, first, step)
+    result = g.writable(base)
+    if source.numel != 0:
+        g.write(sliced(result, dim, first, source.shape[dim], step), source)
+    return result
 
 
 @rule(aten.select_scatter)

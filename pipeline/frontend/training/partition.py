@@ -12,10 +12,10 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 from torch.utils.checkpoint import CheckpointPolicy
 
-from pipeline import cost, torch_private
+from pipeline import cost
 from pipeline.frontend import fx_compile, rewrites
 from pipeline.frontend.building.calls import is_library
-from pipeline.frontend.fx.editing import is_random, packet_of
+from pipeline.frontend.fx.nodes import is_random, packet_of
 from pipeline.frontend.fx.registry import aten, prims, rule_for
 from pipeline.frontend.rewrites.duplicates import merge_duplicates
 from pipeline.frontend.rewrites.training import batch_normalized
@@ -23,6 +23,7 @@ from pipeline.frontend.training import random, statistics
 from pipeline.frontend.training.saved import save_old_values, separate_gradients, unsaved_state
 from pipeline.options import Options
 from pipeline.targets.target import describe
+from pipeline.torch_private import autograd
 
 _VIEWS = {
     *(aten.view, aten._unsafe_view, aten.alias, aten.detach, aten.squeeze, aten.unsqueeze),
@@ -58,14 +59,14 @@ def partition(
     nodes = [node for node in joint.graph.nodes if node.op == "call_function"]
     cheap = {packet_of(node) for node in nodes if _is_cheap(node)}
     fused = cheap | {packet_of(node) for node in nodes if rule_for(node.target)}
-    config, changes = torch_private.functorch_config, dict[str, Any](cse=False)
+    config, changes = autograd.functorch_config, dict[str, Any](cse=False)
     if drawn := [node for node in nodes if _draws(node)]:
         # Under a memory budget the partitioner would draw them again, and get other numbers.
         for node in drawn:
             node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
         changes["activation_memory_budget"] = max(config.activation_memory_budget, 1e-9)
-    with config.patch(changes), torch_private.partitioner_ops(fused, cheap, _VIEWS):
-        graphs = torch_private.min_cut_rematerialization_partition(joint, inputs, **settings)
+    with config.patch(changes), autograd.partitioner_ops(fused, cheap, _VIEWS):
+        graphs = autograd.min_cut_partition(joint, inputs, **settings)
     save_old_values(*graphs, settings["num_fwd_outputs"], state)
     separate_gradients(graphs[1])
     return graphs

@@ -14,7 +14,8 @@ from torch.utils.checkpoint import CheckpointPolicy
 from pipeline.frontend.building.builder import SEED_RANGE, Builder
 from pipeline.frontend.building.tensor import Tensor
 from pipeline.frontend.fx import dtypes
-from pipeline.frontend.fx.editing import insert, is_backward, packet_of, replace, results
+from pipeline.frontend.fx.editing import insert, replace
+from pipeline.frontend.fx.nodes import calls_of, is_backward, packet_of, results
 from pipeline.frontend.fx.registry import aten, rule, rule_for
 
 # Ops that take nothing but a shape and a type from their first operand.
@@ -57,9 +58,9 @@ def _seeded(g: Builder, op: Any, seed: Tensor, number: int, *args: Any, **kwargs
 def split_seeds(gm: GraphModule, device: torch.device) -> None:
     """Rewrites the forward ops on `device`. One in the backward graph draws anew on every run."""
     graph = gm.graph
-    for node in graph.find_nodes(op="call_function", target=torch.ops.higher_order.invoke_subgraph):
+    for node in calls_of(graph, torch.ops.higher_order.invoke_subgraph):
         split_seeds(getattr(gm, node.args[0].target), device)
-    for node in graph.find_nodes(op="call_function", target=aten.native_dropout.default):
+    for node in calls_of(graph, aten.native_dropout.default):
         if not is_backward(node):
             _split_dropout(node, device)
     seed = None
@@ -72,8 +73,7 @@ def split_seeds(gm: GraphModule, device: torch.device) -> None:
         is_mask = node.target is aten.bernoulli.p
         if is_mask or node.target is aten.bernoulli.Tensor or packet_of(node) in _LIKE:
             args = (_template(node, args[0], args[0].meta["val"]), *args[1:])
-        drawn = insert(node, seeded, (node.target, seed, number, *args), fake)
-        drawn.kwargs = node.kwargs
+        drawn = insert(node, seeded, (node.target, seed, number, *args), fake, **node.kwargs)
         if not (is_mask and _fills_counters(fake)):
             drawn.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
         replace(node, drawn)
@@ -100,10 +100,8 @@ def _template(before: Node, source: Node, fake: torch.Tensor) -> Node:
         size if isinstance(size, int) else insert(before, aten.sym_size.int, (source, dim), size)
         for dim, size in enumerate(fake.shape)
     ]
-    settings = {"dtype": fake.dtype, "device": fake.device}
-    return insert(
-        before, aten.empty.memory_format, (sizes,), fake.new_empty(fake.shape), **settings
-    )
+    empty, settings = fake.new_empty(fake.shape), {"dtype": fake.dtype, "device": fake.device}
+    return insert(before, aten.empty.memory_format, (sizes,), empty, **settings)
 
 
 def _split_dropout(node: Any, device: torch.device) -> None:

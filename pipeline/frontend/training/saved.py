@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from pipeline import torch_private
-from pipeline.frontend.building.positions import has_distinct_elements
-from pipeline.frontend.fx.editing import example_of, fake_of, insert, is_backward, is_plain
+from pipeline.frontend.fx.editing import insert, new_fake
+from pipeline.frontend.fx.nodes import example_of, fake_of, is_backward, is_plain, storages
 from pipeline.frontend.fx.registry import aten
-from pipeline.frontend.fx.writes import Writes, storages
+from pipeline.frontend.fx.strides import is_distinct
+from pipeline.frontend.fx.writes import Writes
+from pipeline.torch_private import autograd
 
 _MOST_STATE_BYTES = 1 << 16  # up to which a copy costs no more than its launch
 
@@ -22,14 +22,14 @@ def unsaved_state(joint: Graph) -> set[torch.UntypedStorage]:
     The caller is free to update these before that pass.
     """
     state: set[torch.UntypedStorage] = set()
-    for node in torch_private.inputs_without_gradients(joint):
+    for node in autograd.inputs_without_gradients(joint):
         if is_plain(fake := fake_of(node)) and (size := example_of(fake.numel())):
             is_number = fake.is_cpu and fake.dtype == torch.float64 and not fake.ndim
             if size * fake.itemsize <= _MOST_STATE_BYTES and not is_number:
                 state |= storages(node)
     for node in joint.nodes if state else ():
         if (is_backward(node) or "ac_graph_id" in node.meta) and storages(node):
-            state.difference_update(*map(storages, node.all_input_nodes))
+            state -= storages(node.all_input_nodes)
     return state
 
 
@@ -70,7 +70,7 @@ def separate_gradients(backward: GraphModule) -> None:
     """Autograd keeps a gradient as `.grad` if nothing else refers to it, as eager's views do."""
     output = backward.graph.output_node()
     views = [node for node in output.all_input_nodes if _is_view(node)]
-    viewed = {storage for view in views for storage in storages(view)}
+    viewed = storages(views)
     for node in output.all_input_nodes:
         if is_plain(fake_of(node)) and node not in views and storages(node) & viewed:
             output.replace_input_with(node, _copy(node))
@@ -79,7 +79,7 @@ def separate_gradients(backward: GraphModule) -> None:
 
 def _is_view(node: Node) -> bool:
     op: Any = node.all_input_nodes[0] if node.target is operator.getitem else node
-    return any(storages(node) & storages(operand) for operand in op.all_input_nodes)
+    return bool(storages(node) & storages(op.all_input_nodes))
 
 
 def _copy(node: Node) -> Node:
@@ -87,10 +87,8 @@ def _copy(node: Node) -> Node:
     fake, place = fake_of(node), node.next
     while place.op == "placeholder":
         place = place.next
-    shape, strides = fake.shape, fake.stride()
-    is_distinct = has_distinct_elements(shape, strides, lambda n: statically_known_true(n >= 0))
     with fake.fake_mode:
-        fake = fake.new_empty_strided(shape, strides) if is_distinct else torch.empty_like(fake)
+        fake = new_fake(fake, fake.stride()) if is_distinct(fake) else torch.empty_like(fake)
     copy = insert(place, aten.clone.default, (node,), fake)
     copy.meta = {**node.meta, "val": fake}
     return copy

@@ -13,7 +13,8 @@ from torch.fx import Graph
 from pipeline.frontend.building.builder import Builder
 from pipeline.frontend.building.tensor import Tensor
 from pipeline.frontend.fx import dtypes
-from pipeline.frontend.fx.editing import insert, replace, results
+from pipeline.frontend.fx.editing import insert, replace
+from pipeline.frontend.fx.nodes import results
 from pipeline.frontend.fx.registry import aten, rule
 from pipeline.frontend.rules import losses, norms, reductions
 

@@ -1,0 +1,142 @@
+"""The hooks by which the frontend amends how PyTorch traces ops and makes them functional."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch._decomp import decompositions
+from torch._decomp import get_decompositions as get_decompositions
+from torch._prims_common import suggest_memory_format as suggest_memory_format
+from torch._subclasses import functional_tensor
+from torch._subclasses.functional_tensor import FunctionalTensorMode
+from torch.fx import Node
+
+from pipeline.torch_private import is_plain_fake, pytree
+
+upsample_compute_output_size = decompositions.upsample_compute_output_size
+Handler = Callable[[Any, Any, Any, Any], Any]
+
+
+@contextmanager
+def python_kernels(changes: dict[Any, dict[str, Callable[..., Any] | None]]) -> Iterator[None]:
+    """Replaces what ops do under tracing, by op and dispatch key. None leaves a key to C++."""
+    saved = {op: dict(op.py_kernels) for op in changes}
+
+    def install(op: Any, kernels: dict[Any, Any]) -> None:
+        op.py_kernels.clear()
+        op.py_kernels.update({key: kernel for key, kernel in kernels.items() if kernel})
+        op._dispatch_cache.clear()
+
+    for op, kernels in changes.items():
+        install(op, saved[op] | {getattr(torch._C.DispatchKey, k): f for k, f in kernels.items()})
+    try:
+        yield
+    finally:
+        for op, kernels in saved.items():
+            install(op, kernels)
+
+
+def _handling(mode: type, method: str, handler: Handler) -> Any:
+    """Has `handler(proceed, op, args, kwargs)` get the ops that reach a dispatch mode's method."""
+    original = getattr(mode, method)
+
+    def dispatch(self: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def proceed(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return original(self, op, types, args, kwargs)
+
+        return handler(proceed, op, args, kwargs or {})
+
+    return patch.object(mode, method, dispatch)
+
+
+def amending_fakes(handler: Handler) -> Any:
+    """A context in which `handler(run, op, args, kwargs)` gives each op's fake result.
+
+    It does not see the ops that `run` decomposes one into.
+    """
+    is_inside = ContextVar("is_inside", default=False)
+
+    def outermost(run: Any, op: Any, args: Any, kwargs: Any) -> Any:
+        if is_inside.get():
+            return run(op, *args, **kwargs)
+        token = is_inside.set(True)
+        try:
+            return handler(run, op, args, kwargs)
+        finally:
+            is_inside.reset(token)
+
+    return _handling(torch._subclasses.FakeTensorMode, "dispatch", outermost)
+
+
+def without_guards(fake: Any) -> Any:
+    """A context in which questions about sizes are answered for the example, and leave no guard."""
+    env = fake.fake_mode.shape_env if is_plain_fake(fake) else None
+    return env.suppress_guards() if env else nullcontext()
+
+
+@contextmanager
+def tracing_kernels(
+    amend: Callable[[Any], Any], find_writes: Callable[[Any], list[str] | None]
+) -> Iterator[None]:
+    """Both get the keywords of a kernel's call, before it is made functional.
+
+    `amend` gives new keywords, and `find_writes` names the tensors that it writes, if it can.
+    """
+    from torch._higher_order_ops import triton_kernel_wrap as module
+
+    op: Any = module.triton_kernel_wrapper_mutation
+    proceed, guess, is_impure = type(op).__call__, module.get_mutated_tensors, Node.is_impure
+    names = "kernel_idx", "constant_args_idx", "kwargs", "tma_descriptor_metadata"
+
+    def call(self: Any, *args: Any, **keywords: Any) -> Any:
+        return proceed(self, *args, **(keywords if args else amend(keywords)))
+
+    def written(*call: Any) -> list[str]:
+        found = find_writes(dict(zip(names, call)))
+        return guess(*call) if found is None else found
+
+    def has_effect(node: Node, *args: Any, **kwargs: Any) -> bool:
+        """Export would otherwise drop a call from a subgraph, as dead code."""
+        if node.target is not op:
+            return is_impure(node, *args, **kwargs)
+        node.meta.setdefault("val", None)  # which export asks of each node that it keeps
+        return True
+
+    with (
+        patch.object(type(op), "__call__", call),
+        patch.object(module, "get_mutated_tensors", written),
+        patch.object(Node, "is_impure", has_effect),
+    ):
+        yield
+
+
+# Functionalization
+
+
+def functionalizing(handler: Handler) -> Any:
+    """A context in which `handler(proceed, op, args, kwargs)` gets each op to functionalize."""
+    return _handling(FunctionalTensorMode, "__torch_dispatch__", handler)
+
+
+def functional_value(x: Any, refresh: bool = False) -> Any:
+    """The fake tensor that stands for `x` in the functional graph, or None if there is none."""
+    if not isinstance(x, functional_tensor.FunctionalTensor):
+        return None
+    if refresh:  # after writes to other views of its memory
+        torch._sync(x)
+    value = torch._from_functional_tensor(x.elem)
+    return value if is_plain_fake(value) and value.layout == torch.strided else None
+
+
+def functionalized(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, with its updates in place traced as new values, from within a decomposition."""
+    return functional_tensor.dispatch_functionalize(function, FunctionalTensorMode())
+
+
+def any_functionalized_write(nested: Any) -> bool:
+    """Whether a `functionalized` function has changed one of these arguments of its own."""
+    tensors = [x for x in pytree.tree_leaves(nested) if isinstance(x, torch.Tensor)]
+    return any(torch._functionalize_has_data_mutation(x.elem) for x in tensors)  # type: ignore[attr-defined]
