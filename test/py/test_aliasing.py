@@ -309,6 +309,18 @@ def test_a_written_parameter_within_a_larger_storage_overlaps_an_input(randn):
     check_steps(steps, update_then_read, fallback="allow")
 
 
+def test_a_returned_view_of_overlapping_inputs_does_not_take_their_whole_storage(randn):
+    def fn(a, b):
+        a.add_(1)
+        return b[-9:], a @ b
+
+    def steps(fn):
+        a = randn(9)[:4].detach()
+        return fn(a, a.detach())
+
+    check_steps(steps, fn, fallback="allow")
+
+
 class Tagged(torch.Tensor):
     pass
 

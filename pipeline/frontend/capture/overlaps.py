@@ -39,11 +39,11 @@ class Written(NamedTuple):
 
 
 def written_by(forward: Graph, examples: Sequence[Any]) -> Written:
-    for base in filter(autograd.merges_inputs, autograd.inputs_written_afterwards(forward)):
-        # The fake of a parameter has a storage that ends with it, which the real one may not.
+    for base in filter(autograd.merges_inputs, forward.find_nodes(op="placeholder")):
+        # The fake of a tensor that is no view has a storage that ends with it. The real one may not.
         x, size = examples[autograd.input_position(base) or 0], example_of(fake_of(base).numel())
         if not torch_private.is_view(x) and size != x.untyped_storage().nbytes() // x.itemsize:
-            raise StorageError("cannot trace a write to a parameter that overlaps another input")
+            raise StorageError("cannot trace a write to inputs that overlap in a longer storage")
     inputs = Writes(forward).written_inputs()
     positions = frozenset(at for at in map(autograd.input_position, inputs) if at is not None)
     return Written(positions, any(map(autograd.merges_inputs, inputs)))
