@@ -102,6 +102,16 @@ def test_functions(device, dtype):
     check(fn, torch.tensor(HARD, device=device, dtype=dtype))
 
 
+@pytest.mark.parametrize("dtype", [*FLOATS, torch.float16, torch.float64])
+def test_frexp(device, dtype):
+    limits = torch.finfo(dtype)
+    subnormal = [limits.tiny * limits.eps, limits.tiny * -0.75]
+    x = torch.tensor([*HARD, *subnormal, limits.tiny, limits.max], device=device, dtype=dtype)
+    check(lambda x: tuple(x.frexp()), x, exact=True)
+    x = torch.randn(50, device=device, dtype=dtype, requires_grad=True)
+    check(lambda x: x.frexp().mantissa, x, backward=True)
+
+
 ACTIVATIONS = [
     *(F.relu, F.relu6, F.leaky_relu, F.elu, F.selu, F.celu, F.silu, F.mish, F.softplus, F.glu),
     *(F.hardswish, F.hardsigmoid, F.hardshrink, F.softshrink, F.logsigmoid, F.sigmoid, F.tanh),

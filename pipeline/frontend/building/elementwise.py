@@ -49,13 +49,13 @@ def common_dtype(*operands: Operand) -> torch.dtype:
 
 def widened(g: Builder, operand: Operand) -> Tensor:
     """An operand in the result's compute type. Only tensors are rounded to the result's first."""
-    dtype = g.out.dtype
+    dtype = g.first_out.dtype
     return g.tensor(operand, dtypes.compute_type(dtype) if is_number(operand) else dtype).widen()
 
 
 def rounded(g: Builder, operand: Operand, dtype: torch.dtype | None = None) -> Tensor:
     """An operand in `dtype`, by default the result's. Nothing computes in float8, so it widens."""
-    x = g.tensor(operand, dtype or g.out.dtype)
+    x = g.tensor(operand, dtype or g.first_out.dtype)
     return x.widen() if x.dtype.itemsize == 1 else x
 
 
@@ -79,7 +79,7 @@ def pointwise(*ops: Any, cast: Callable[..., Tensor] = widened) -> Callable[[Rul
     """Registers a formula. It gets no `g`, and each tensor or number as a tensor, by `cast`."""
 
     def register(formula: Rule) -> Rule:
-        def apply(g: Builder, *args: Any, **kwargs: Any) -> Tensor:
+        def apply(g: Builder, *args: Any, **kwargs: Any) -> Tensor | tuple[Tensor, ...]:
             def convert(x: Any) -> Any:
                 return x if x is None or isinstance(x, str) else cast(g, x)
 

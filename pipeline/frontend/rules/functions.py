@@ -70,6 +70,20 @@ def nextafter(x: Tensor, toward: Tensor) -> Tensor:
     return x.apply("nextafter", toward)
 
 
+@pointwise(aten.frexp)
+def frexp(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The mantissa is `x` with the exponent's bits of 0.5. A subnormal is first scaled up."""
+    limits = torch.finfo(x.dtype)
+    digits, of_half = round(-math.log2(limits.eps)), round(-math.log2(limits.tiny))
+    is_subnormal, integer = abs(x) < limits.tiny, getattr(torch, f"int{limits.bits}")
+    normal = is_subnormal.where(x * 2.0**digits, x)
+    exponent = (abs(normal).bitcast(integer) >> digits) - of_half
+    mantissa = (normal.bitcast(integer) - (exponent << digits)).bitcast(x.dtype)
+    exponent = is_subnormal.where(exponent - digits, exponent)
+    is_ordinary = x.ne(0) & (abs(x) < INF)
+    return is_ordinary.where(mantissa, x), is_ordinary.where(exponent, 0)
+
+
 # Classes of floats
 
 
