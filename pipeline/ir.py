@@ -146,11 +146,15 @@ def ops(block: Block) -> list[Op]:
 
 
 def walk(op: Op) -> Iterator[Op]:
-    """The ops nested in `op`, each before its own contents."""
+    """The ops nested in `op`, each before its own contents.
+
+    The caller may erase the op in hand if it has no regions, but no op that is still to come.
+    """
     for block in blocks(op):
         for inner in ops(block):
+            has_regions = len(inner.regions)  # an erased op cannot be asked
             yield inner
-            if len(inner.regions):
+            if has_regions:
                 yield from walk(inner)
 
 
