@@ -19,6 +19,11 @@ from pipeline.proofs.solver import DEFAULT_LIMIT, import_z3
 from pipeline.targets.target import DEFAULT, Target
 
 _COMPARED = ("peel", "eliminate-masks", "lower-indices")
+_UNKNOWN_PASS = (
+    "a pass that the proofs do not know. If it changes only masks and indices, add its name to "
+    "`_COMPARED` in passes/verify_masks.py. If it changes the arithmetic on data, move it to the "
+    "graph's list in passes/order.py, after `fuse`"
+)
 
 
 @dataclass(frozen=True)
@@ -87,7 +92,7 @@ def _run_checked(step: Pass, module: ir.Module, ledger: Ledger) -> None:
         rewrites.check(old, new, ledger)
         reading.unmark(new)
     else:
-        raise UnmodelledError(old, "this pass")
+        raise UnmodelledError(old, _UNKNOWN_PASS)
 
 
 def _check_tiling(step: Tile, module: ir.Module, tiled: ir.Op, ledger: Ledger) -> None:

@@ -407,6 +407,13 @@ def test_what_has_no_meaning_is_no_proof(opt):
     assert status == 1 and "in.mlir:3:3: error: 'other.op' op in the input: cannot prove" in err
 
 
+def test_an_unknown_pass_is_refused_with_advice(opt, monkeypatch):
+    monkeypatch.setattr("pipeline.passes.verify_masks._COMPARED", ("peel", "lower-indices"))
+    status, _, err = opt(RECIPROCAL, "--verify-masks")
+    assert status == 1 and "op in eliminate-masks: cannot prove" in err
+    assert "add its name to `_COMPARED`" in err
+
+
 def test_missing_z3_names_the_install(opt, monkeypatch):
     monkeypatch.setitem(sys.modules, "z3", None)
     status, _, err = opt(RECIPROCAL, "--verify-masks")
