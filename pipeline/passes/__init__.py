@@ -1,1 +1,1 @@
-"""The passes, one to a file. `registry` names them and gives their order."""
+"""The passes, one to each file or folder. `order` has their order, and `registry` their names."""

@@ -1,4 +1,4 @@
-"""`mode="max-autotune"`: times a kernel's best schedules at a variant's first launch.
+"""`mode="max-autotune"`: times a kernel's schedules at a variant's first launch.
 
 The trials write to copies, so they harm neither a mutated input nor the target of an atomic.
 """

@@ -1,4 +1,4 @@
-"""Fusion's decisions as text, for `fuse{print=...}`. Values have the names of the input IR."""
+"""Fusion's decisions as text, for `fuse{print=...}`. Values go by MLIR's numbers, not by name."""
 
 from collections.abc import Iterator
 from itertools import count
