@@ -184,6 +184,18 @@ def test_a_dynamic_integer_is_checked_in_each_call(device, case, limits):
         compiled(x, invalid)
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_padding_cannot_crop_more_than_there_is(device, dynamic):
+    def shift(x):
+        return F.pad(x, (-3, 3))
+
+    compiled = pipeline.compile(shift, fullgraph=True, dynamic=dynamic)
+    for x in (torch.randn(7, device=device), torch.randn(3, device=device)):
+        torch.testing.assert_close(compiled(x), shift(x))
+    with pytest.raises(RuntimeError, match="crops more than dimension 0 holds"):
+        compiled(torch.randn(2, device=device))
+
+
 OUTSIDE = {
     "select": lambda x, n: x.select(1, n) + 1,
     "select_from_the_end": lambda x, n: x[1:].select(1, -n) + 1,
