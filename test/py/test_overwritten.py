@@ -140,6 +140,19 @@ def test_autograd_sees_a_write_to_a_weight_that_was_saved_as_a_view(randn):
         y.sum().backward()
 
 
+def test_an_output_without_a_valid_gradient_fails_only_when_it_is_taken(randn):
+    def fn(x):
+        y = x.exp()
+        return x * 3, y.add_(1)
+
+    x = randn(4, grad=True)
+    valid, invalid = pipeline.compile(fn, fullgraph=True)(x)
+    valid.sum().backward()
+    assert x.grad.tolist() == [3] * 4
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        invalid.sum().backward()
+
+
 def test_autograd_sees_a_write_to_a_view_of_a_saved_result(randn):
     y = pipeline.compile(lambda x: x.exp().t(), fullgraph=True)(randn(3, 4, grad=True))
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):

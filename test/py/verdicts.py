@@ -55,7 +55,7 @@ def judge(case, device):
 def _is_ours(error):
     """What the backward pass reads is the partitioner's choice, and so this compiler's."""
     cause = getattr(error, "inner_exception", error)
-    is_overwritten = "modified by an inplace operation" in str(cause)
+    is_overwritten = cause is error and "modified by an inplace operation" in str(error)
     return is_overwritten or isinstance(cause, pipeline.InternalError | InterpreterError)
 
 

@@ -73,11 +73,15 @@ def share_memory(inputs: Sequence[Any]) -> bool:
 
 
 def is_untraceable(failure: Exception, inputs: Sequence[Any]) -> bool:
-    """Whether tracing has failed for the way in which memory is shared."""
+    """Whether tracing has failed for the way in which memory is shared or written.
+
+    It takes the gradient of every output at once, where eager only fails on those that are taken.
+    """
     if isinstance(failure, PipelineError):
         return isinstance(failure, StorageError)
     is_refusal = type(failure) in (AssertionError, RuntimeError)
-    return is_refusal and (share_memory(inputs) or "set_ on a graph input" in str(failure))
+    writes = ("set_ on a graph input", "modified by an inplace operation")
+    return is_refusal and (share_memory(inputs) or any(text in str(failure) for text in writes))
 
 
 class Guarded:
