@@ -40,7 +40,7 @@ class Written(NamedTuple):
 
 def written_by(forward: Graph, examples: Sequence[Any]) -> Written:
     for base in filter(autograd.merges_inputs, forward.find_nodes(op="placeholder")):
-        # The fake of a tensor that is no view has a storage that ends with it. The real one may not.
+        # The fake of a tensor that is no view ends where its storage does. The real one may not.
         x, size = examples[autograd.input_position(base) or 0], example_of(fake_of(base).numel())
         if not torch_private.is_view(x) and size != x.untyped_storage().nbytes() // x.itemsize:
             raise StorageError("cannot trace a write to inputs that overlap in a longer storage")
