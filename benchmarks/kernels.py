@@ -1,10 +1,11 @@
-"""Times eager, Inductor, this compiler and the bandwidth floor on the programs of workloads.py."""
+"""Times eager, Inductor, this compiler and the bandwidth floor on fixed or drawn programs."""
 
 import sys
 from collections.abc import Sequence
 
 from benchmarks import harness
 from benchmarks.contenders import TITLES
+from benchmarks.drawn import draw
 from benchmarks.harness import Report, cell, geometric_mean
 from benchmarks.workloads import WORKLOADS
 
@@ -48,7 +49,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     known = {workload.name: workload for workload in WORKLOADS}
     parser = harness.parser(__doc__, peers="eager,inductor,pipeline")
     parser.add_argument("--only", type=harness.names_among(known), nargs="+", metavar="NAMES")
+    parser.add_argument("--drawn", type=int, metavar="SEED", help="time drawn programs instead")
+    parser.add_argument("--count", type=harness.positive, default=72, help="of drawn programs")
     options = parser.parse_args(argv)
+    if options.drawn is not None:
+        known = {workload.name: workload for workload in draw(options.drawn, options.count)}
     names = [name for name in known if not options.only or any(name in g for g in options.only)]
     # The last workloads take longest to compile, so they start first.
     report = harness.run([known[name] for name in reversed(names)], options)
