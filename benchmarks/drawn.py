@@ -71,7 +71,8 @@ def shuffle(rng):
     fn, shape = rng.choice([
         (lambda x: F.pixel_shuffle(x.relu(), r), (n, c * r * r, h // r, w // r)),
         (lambda x: F.pixel_unshuffle(x.relu(), r), (n, c, h // r * r, w // r * r)),
-        (lambda x: x.relu().unflatten(1, (r, -1)).transpose(1, 2).flatten(1, 2), (max(1, n // r), c * r, h, w)),
+        (lambda x: x.relu().unflatten(1, (r, -1)).transpose(1, 2).flatten(1, 2),
+         (max(1, n // r), c * r, h, w)),
     ])  # fmt: skip
     return lambda t: (fn, [laid(t(*shape))])
 

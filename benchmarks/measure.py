@@ -47,7 +47,7 @@ def _bytes(tensors: Sequence[Tensor]) -> int:
     return sum(x.nbytes for x in tensors)
 
 
-def _build(workload: Workload, device: str) -> tuple[Callable, Inputs]:
+def build(workload: Workload, device: str) -> tuple[Callable, Inputs]:
     """The program, and the same random inputs for every contender."""
 
     def t(*shape: int, dtype: torch.dtype = torch.bfloat16, high: int | None = None) -> Tensor:
@@ -63,7 +63,7 @@ def _build(workload: Workload, device: str) -> tuple[Callable, Inputs]:
     return fn, Inputs([x.requires_grad_(x.is_floating_point()) for x in arguments], gradients)
 
 
-def _call(fn: Callable, inputs: Inputs) -> list[Tensor]:
+def call(fn: Callable, inputs: Inputs) -> list[Tensor]:
     """The outputs, and then the gradients if there is a backward pass."""
     outputs = _as_list(fn(*inputs.arguments))
     if not inputs.output_gradients:
@@ -76,7 +76,7 @@ def _call(fn: Callable, inputs: Inputs) -> list[Tensor]:
 def _observed(fn: Callable, inputs: Inputs, dtype: torch.dtype | None = None) -> list[Tensor]:
     """All that a call on a copy of the inputs leaves behind, mutated arguments included."""
     own = inputs.copy(dtype)
-    return [*_call(fn, own), *(x.detach() for x in own.arguments)]
+    return [*call(fn, own), *(x.detach() for x in own.arguments)]
 
 
 def _least_bytes(workload: Workload, inputs: Inputs, results: Sequence[Tensor]) -> int:
@@ -120,7 +120,7 @@ def _wall_seconds(work: Callable[[], object]) -> float:
 def _microseconds(fn: Callable, sets: Sequence[Inputs]) -> float:
     def work() -> list[list[Tensor]]:
         # The results stay alive, or each call would write to the same cached memory.
-        return [_call(fn, inputs) for inputs in sets]
+        return [call(fn, inputs) for inputs in sets]
 
     with torch.compiler.set_stance("fail_on_recompile"):
         work()
@@ -137,7 +137,7 @@ def _kernel_times(fn: Callable, sets: Sequence[Inputs]) -> list[dict[str, Any]]:
     on_cpu = sets[0].arguments[0].is_cpu
     activity = ProfilerActivity.CPU if on_cpu else ProfilerActivity.CUDA
     with profile(activities=[activity], acc_events=True) as run:
-        results = [_call(fn, inputs) for inputs in sets]
+        results = [call(fn, inputs) for inputs in sets]
         if not on_cpu:
             torch.cuda.synchronize()
     times = defaultdict(list)
@@ -161,11 +161,11 @@ def measure(
     """Yields the result's fields as they become known, so that a later crash loses none of them."""
     contenders.reset(workload, lock)
     with lock.shared():
-        eager, inputs = _build(workload, device)
+        eager, inputs = build(workload, device)
         free_memory(device)
     fn = contenders.compiled(contender, eager, workload.dynamic, device)
     with lock.shared():
-        moved = _least_bytes(workload, inputs, _call(fn, inputs.copy()))
+        moved = _least_bytes(workload, inputs, call(fn, inputs.copy()))
         free_memory(device)
     # The check is exclusive too, since few float64 references fit in memory at once.
     with lock.exclusive():

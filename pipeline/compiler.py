@@ -7,6 +7,7 @@ import itertools
 import logging
 import os
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -106,9 +107,9 @@ def _kernel(function: ir.Op, target: str, options: Options, dump_folder: Path | 
     alone = ir.new_module(function)
     text = ir.text(alone, locations=True)
 
-    def lowering(choice: int) -> Callable[[tuple[kern.Facts, ...]], Variant]:
+    def lowering(choice: int) -> "Lowering":
         passes = kernel_passes(target, choice, shown=dump_folder is not None)
-        return partial(_lower, name, text, dump_folder, passes)
+        return Lowering(name, text, dump_folder, passes)
 
     # A timed choice could change the order of a sum from one machine's run to the next.
     tunes = options.autotunes and not torch.are_deterministic_algorithms_enabled()
@@ -127,27 +128,30 @@ def _kernel(function: ir.Op, target: str, options: Options, dump_folder: Path | 
     )
 
 
-def _lower(
-    name: str,
-    untiled: str,
-    dump_folder: Path | None,
-    passes: list[Pass],
-    facts: tuple[kern.Facts, ...],
-) -> Variant:
-    log.info("lowering %s for %s", name, facts)
-    dump_folder = dump_folder and _new_folder(dump_folder, name)
-    with ir.session():
-        module = ir.parse(untiled)
-        kern.set_facts(ir.top_level(module, "kern.func")[0], facts)
-        run_passes(module, "untiled", passes, dump_folder)
-        (function,) = ir.top_level(module, "tt.func")
-        return Variant(
-            ir.text(module, locations=True),
-            tuple(ir.type_of(argument) for argument in ir.body(function).arguments),
-            symbolic.parse_list(ir.get(function, "kern.grid")),
-            ir.get(function, "kern.warps"),
-            dump_folder,
-        )
+@dataclass(frozen=True)
+class Lowering:
+    """Makes the variants of one kernel."""
+
+    name: str
+    untiled: str
+    dump_folder: Path | None
+    passes: list[Pass]
+
+    def __call__(self, facts: tuple[kern.Facts, ...]) -> Variant:
+        log.info("lowering %s for %s", self.name, facts)
+        dump_folder = self.dump_folder and _new_folder(self.dump_folder, self.name)
+        with ir.session():
+            module = ir.parse(self.untiled)
+            kern.set_facts(ir.top_level(module, "kern.func")[0], facts)
+            run_passes(module, "untiled", self.passes, dump_folder)
+            (function,) = ir.top_level(module, "tt.func")
+            return Variant(
+                ir.text(module, locations=True),
+                tuple(ir.type_of(argument) for argument in ir.body(function).arguments),
+                symbolic.parse_list(ir.get(function, "kern.grid")),
+                ir.get(function, "kern.warps"),
+                dump_folder,
+            )
 
 
 def _new_folder(parent: Path, name: str) -> Path:

@@ -1,19 +1,24 @@
 """What an untiled kernel does to memory and across its axes: all that a schedule depends on."""
 
 from dataclasses import dataclass
+from math import ceil, inf
+from typing import NamedTuple
 
-from pipeline import ir
-from pipeline.analysis.ranges import Ranges
+from pipeline import ir, symbolic
+from pipeline.analysis.ranges import Ranges, conjuncts
 from pipeline.analysis.uniformity import Axes, Uniformity
 from pipeline.dialects import kern
 from pipeline.dialects.base import ELEMENT_BYTES
 from pipeline.dialects.lanes import CROSS_LANE
 from pipeline.dialects.symbols import (
     AXIS,
+    OPAQUE,
 )
 from pipeline.symbolic import Expr
 
 _UNKNOWN_SIZE = 1 << 30
+_SAMPLED = 8  # neighbours, over which a step is averaged
+_SCATTERED = 32  # so many indices from memory, those of one warp, spread over their whole range
 
 
 @dataclass(frozen=True)
@@ -23,14 +28,32 @@ class Access:
     element: int  # bytes
     aligned: bool  # the pointer is
     stores: bool
+    pointer: ir.Value
+    shape: Axes  # those that it or its mask varies along
+    guards: tuple[Expr, ...]  # the margins of the comparisons of indices in its mask
+    indirect: bool  # its address depends on a load
+
+    @property
+    def irregular(self) -> int:
+        """The divisions, limits and indices from data in its address."""
+        return sum(bool(atom.args) or atom in OPAQUE for atom in self.address.atoms())
 
     def stride(self, axis: int) -> Expr | None:
         return self.address.stride(AXIS(axis))
 
 
+class Crossing(NamedTuple):
+    """A reduction or a scan."""
+
+    own: Axes  # those that it combines
+    axes: Axes  # of its operands
+    states: int
+    is_scan: bool
+
+
 class Footprint:
     def __init__(self, kernel: ir.Op, ranges: Ranges, varies: Uniformity) -> None:
-        self.bounds = ranges.bounds
+        self.bounds, self.ranges, self.varies = ranges.bounds, ranges, varies
         self.sizes: dict[int, Expr] = {}
         self.accesses: list[Access] = []
         self.combined: set[Axes] = set()  # the axes of each reduction and scan
@@ -43,9 +66,13 @@ class Footprint:
         self.atomic = False
         self.stateful = False  # a reduction carries more than one value
         self.divides = False  # exactly, for each point
+        self.crossings: list[Crossing] = []
+        self._loaded: set[ir.Value] = set()  # the values that depend on a load
         facts = dict(zip(ir.body(kernel).arguments, kern.facts_of(kernel)))
         depth: dict[ir.Value, int] = {}
-        for op in ir.ops(ir.body(kernel)):
+        self.ops = ir.ops(ir.body(kernel))
+        self.length = sum(len(op.operands) > 0 for op in self.ops)  # of each copy of the body
+        for op in self.ops:
             name, operands = op.name, list(op.operands)
             level = max((depth.get(operand, 0) for operand in operands), default=0)
             if name == "kern.axis":
@@ -60,13 +87,22 @@ class Footprint:
                 aligned = facts.get(operands[0], kern.Facts()).multiple % kern.ALIGNMENT == 0
                 stores = name == "kern.store"
                 self.atomic |= stores and ir.get(op, "kind") not in ("unique", "set")
-                self.accesses.append(
-                    Access(ranges[operands[1]], varies[operands[1]], element, aligned, stores)
+                (pointer, address), margins = (
+                    operands[:2],
+                    map(ranges.margin, conjuncts(operands[2])),
                 )
+                guards = tuple(margin for margin in margins if margin is not None)
+                shape = varies.joined(operands).union(ir.get(op, "axes", ()))
+                where = ranges[address], varies[address], element, aligned, stores, pointer
+                self.accesses.append(Access(*where, shape, guards, address in self._loaded))
             elif name in CROSS_LANE:
                 self.combined.add(frozenset(ir.get(op, "axes")))
                 self.stateful |= len(operands) > 1
                 self.scans |= not varies.reduces(op)
+                own, axes = frozenset(ir.get(op, "axes")), varies.joined(operands)
+                self.crossings.append(Crossing(own, axes, len(operands), not varies.reduces(op)))
+            if name == "kern.load" or not self._loaded.isdisjoint(operands):
+                self._loaded.update(op.results)
             if level and any(axes <= varies.joined(operands) for axes in self.combined):
                 self.passes = max(self.passes, level + 1)
             for result in op.results:
@@ -95,3 +131,45 @@ class Footprint:
 
     def bytes(self, access: Access) -> int:
         return self.points(access.axes) * access.element
+
+    def span(self, access: Access) -> float:
+        """The bytes from the least address to the greatest, of all accesses through its pointer."""
+        alike = (a for a in self.accesses if a.pointer == access.pointer)
+        lows, highs = zip(*(self.bounds.interval(other.address) for other in alike))
+        return (max(highs) - max(0, min(lows)) + 1) * access.element * self.points(self.picked)
+
+    def aligns(self, access: Access, axis: int, start: Expr) -> bool:
+        """Whether the rows of an access along `axis` are aligned wherever those from `start` are."""
+        own = access.address.substitute({AXIS(axis): symbolic.expr(0)})
+        return self.bounds.multiple(own - start) * access.element % kern.ALIGNMENT == 0
+
+    def reach(self, access: Access, axis: int) -> float:
+        """The elements that an access stays within, if only indices from data move it along `axis`."""
+        if AXIS(axis) in access.address.symbols or not (names := self._indices(access, axis)):
+            return inf
+        return sum(
+            self.most(symbolic.symbol(name) * (access.address.stride(name) or 1)) + 1
+            for name in names
+        )
+
+    def _indices(self, access: Access, axis: int) -> list[str]:
+        opaque = (name for name in access.address.symbols if name in OPAQUE)
+        return [name for name in opaque if axis in self.varies[self.ranges.values[name]]]
+
+    def step(self, access: Access, axis: int) -> float:
+        """The typical distance between the addresses of two neighbours along `axis`, in elements."""
+        address, size = access.address, self.points([axis])
+        if axis in self.picked:
+            return self.span(access) / access.element / size
+        first = {name: self.typical(symbolic.symbol(name)) for name in address.symbols}
+        first[AXIS(axis)] = start = (size - 1) // 3
+        count = max(1, min(size - 1 - start, _SAMPLED))
+        last = first | {AXIS(axis): start + count}
+        for name in self._indices(access, axis):
+            # An index from memory may land anywhere, and a computed one rises evenly.
+            is_loaded, limit = (
+                self.ranges.values[name] in self._loaded,
+                self.most(symbolic.symbol(name)),
+            )
+            last[name] += ceil(count * limit / (min(size, _SCATTERED) if is_loaded else size))
+        return abs(address.evaluate(last) - address.evaluate(first)) / count

@@ -69,7 +69,7 @@ class Tuner(set[Any]):
         if len(candidates) == 1:
             return next(iter(candidates.values()))
         _assemble(candidates.values(), device)
-        trial = _Trial(kernel, owners, arguments)
+        trial = Trial(kernel, owners, arguments)
         launches, reasons = {}, []
         for rank, variant in candidates.items():
             try:
@@ -82,7 +82,7 @@ class Tuner(set[Any]):
                 _left_out(kernel, rank, reason)
         if not launches:
             raise reasons[0]
-        times = dict(zip(launches, _time(self.launches, list(launches.values()), trial)))
+        times = dict(zip(launches, times_of(self.launches, list(launches.values()), trial)))
         best = min(times, key=lambda rank: times[rank] / (_MARGIN if rank else 1))
         log.info("%s takes schedule %d; the times in ms were %s", kernel.name, best, times)
         cache.write("schedules", key, str(best).encode())
@@ -111,10 +111,10 @@ def time_launch(
         return None
     launch, trial = (
         launches.launch_of(variant, arguments),
-        _Trial(launches.kernel, owners, arguments),
+        Trial(launches.kernel, owners, arguments),
     )
     with _lock:
-        return _time(launches, [launch], trial)[0]
+        return times_of(launches, [launch], trial)[0]
 
 
 def _left_out(kernel: Kernel, rank: int, reason: PipelineError) -> None:
@@ -155,7 +155,7 @@ def _candidates(kernel: Kernel, situation: Situation, device: int) -> dict[int, 
     return kernel.candidates[situation]
 
 
-class _Trial:
+class Trial:
     """A launch's arguments, with a copy in place of each storage that the kernel writes."""
 
     def __init__(
@@ -179,13 +179,15 @@ class _Trial:
             copy.copy_(original)
 
 
-def _time(launcher: cuda.Launches, launches: list[cuda.Launch], trial: _Trial) -> list[float]:
+def times_of(
+    launcher: cuda.Launches, launches: list[cuda.Launch], trial: Trial, rounds: int = _ROUNDS
+) -> list[float]:
     """The median time of each launch, in milliseconds, from a cold L2."""
     # Reading this leaves no dirty line in L2, and lets the host queue a launch well ahead.
     size = max(4 * describe(cuda.target_of(launcher.device)).l2_bytes, 128 << 20)
     other_data = torch.zeros(size // 4, dtype=torch.float32, device=f"cuda:{launcher.device}")
     spans: list[list[Any]] = [[] for _ in launches]
-    for _ in range(_ROUNDS):
+    for _ in range(rounds):
         for launch, events in zip(launches, spans):
             start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
             trial.reset()

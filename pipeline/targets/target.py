@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, replace
 from functools import cache
+from importlib import metadata
 from typing import NamedTuple
 
 # By function and operand type. Any other function has its C name behind the library's prefix.
@@ -14,6 +15,12 @@ _LIBDEVICE = {
     ("uint_to_float", "i32"): "__nv_uint2float_rn",
     ("uint_to_float", "i64"): "__nv_ull2float_rn",
 }
+
+
+@cache
+def _triton_version() -> str:
+    """Read without the import, which is slow. Empty for a build under another name."""
+    return next((found.version for found in metadata.distributions(name="triton")), "")
 
 
 class TensorCores(NamedTuple):
@@ -36,6 +43,7 @@ class Target:
     tensor_cores: TensorCores
     warp: int = 32  # threads
     max_warps: int = 32  # in a program
+    max_programs: int = 32  # on a multiprocessor at once
     max_grid_yz: int = 65535
     registers: int = 65536  # on each multiprocessor
     thread_registers: int = 255
@@ -60,6 +68,11 @@ class Target:
     def starts_early(self) -> bool:
         """Whether a kernel can be launched while the one before it is still running."""
         return self.capability >= 90
+
+    @property
+    def threads_fill_first_dimension(self) -> bool:
+        """Among a tile's dimensions without adjacent elements. From Triton 3.7 on it is the last."""
+        return _triton_version().startswith("3.6.")
 
     def math_symbol(self, fn: str, type: str) -> str | None:
         """The name of a function on operands of `type` in the GPU's math library, if it has it."""

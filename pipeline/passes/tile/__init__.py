@@ -22,7 +22,7 @@ from pipeline.analysis.uniformity import Uniformity
 from pipeline.dialects import kern
 from pipeline.pass_manager.base import KernelPass, one_of, show
 from pipeline.passes.tile.emit import Emitter
-from pipeline.passes.tile.layout import Layout
+from pipeline.passes.tile.layout import Layout, Schedule
 from pipeline.passes.tile.plan import Plan
 from pipeline.passes.tile.schedules import choose_schedule
 from pipeline.passes.tile.sweeps import Planner
@@ -51,10 +51,13 @@ class Tile(KernelPass):
         Emitter(kernel, ranges, plan).run()
         ir.erase(kernel)
 
+    def schedule(self, kernel: Footprint) -> Schedule:
+        return choose_schedule(kernel, self.target, self.choice)
+
     def plan(self, kernel: ir.Op, ranges: Ranges) -> Plan:
         if nested := next((op for op in ir.walk(kernel) if len(op.regions)), None):
             raise ir.error(nested, "is not supported in an untiled kernel")
         varies = Uniformity(kernel)
-        schedule = choose_schedule(Footprint(kernel, ranges, varies), self.target, self.choice)
+        schedule = self.schedule(Footprint(kernel, ranges, varies))
         layout = Layout(schedule, ranges.bounds, ir.get(kernel, "backwards", False), self.target)
         return Planner(kernel, ranges, varies, layout).plan()

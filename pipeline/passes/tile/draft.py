@@ -1,6 +1,6 @@
 """What every kind of schedule is built from: a kernel's main accesses, and the widths of tiles."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from math import ceil, prod
 
@@ -12,10 +12,11 @@ from pipeline.dialects.symbols import (
     AXIS,
     only,
 )
-from pipeline.passes.tile.layout import Cover, Dim
+from pipeline.passes.tile.layout import Cover, Dim, Schedule
 from pipeline.targets.target import Target
 
 IDLE = 0.13  # the share of lanes that may be dead before a narrower tile is better
+ROOMY = 64  # registers. Told of no limit, ptxas saves some by waiting for each load in turn.
 _SHORTEST_ALIGNED = 512  # elements in a row that repay a separate tile for its ragged ends
 
 
@@ -119,6 +120,40 @@ class Draft:
             return dim
         return replace(dim, start=start, vector=self.vector)
 
+    def is_narrow(self, dim: Dim) -> bool:
+        """Whether the row is accessed one element at a time."""
+        return dim.start is None and self.ragged(list(dim.axes)) is not None
+
+    def folded(self, loop: Dim) -> Dim:
+        """`loop`, combining each thread's wide load at once if its reductions have large states."""
+        kernel, axis = self.kernel, loop.axes[-1]
+        strides = {load.stride(axis) for load in self.loads if axis in load.axes}
+        is_wide = strides == {1} and not self.is_narrow(loop)
+        folds = kernel.stateful and is_wide and loop.width > self.vector and not kernel.scans
+        return replace(loop, fold=self.vector) if folds else loop
+
+    def shared_out(self, loops: list[Dim]) -> list[Dim]:
+        """Gives the parts of a split reduction to the loop with the most iterations."""
+        longest = max(loops, key=lambda dim: self.kernel.typical(dim.size) / dim.width)
+        return [replace(dim, parts=self.kernel.parts) if dim is longest else dim for dim in loops]
+
+    def roomy(self) -> int | None:
+        """The registers of a kernel that only sums one tensor, and so needs many loads in flight."""
+        kernel = self.kernel
+        is_light = len(kernel.accesses) == 2 and not kernel.stateful and not kernel.scans
+        return ROOMY if is_light else None
+
+    def completed(self, schedule: Schedule) -> Schedule:
+        """Within shared memory, with the axes that pick pointers, and with hints for the cache."""
+        kernel = self.kernel
+        schedule = _within_shared_memory(schedule, kernel, self.target)
+        instances = [self.dim([axis], "grid", 1) for axis in sorted(kernel.picked)]
+        # Data that is read once gives way in L2 to the target of atomics, or to a row that is reread.
+        rereads = kernel.passes > 1 and any(dim.kind == "loop" for dim in schedule.dims)
+        return replace(
+            schedule, dims=(*instances, *schedule.dims), streams=kernel.atomic or rereads
+        )
+
     def group_inner(self, axes: list[int], poor: Callable[[list[int]], bool]) -> list[list[int]]:
         """Flattens the inner axes for as long as they would make a poor dimension."""
         groups = apart(axes)
@@ -144,3 +179,29 @@ def in_order(dims: list[Dim]) -> tuple[Dim, ...]:
 
 def _start(access: Access, axes: list[int]) -> symbolic.Expr:
     return access.address.substitute({AXIS(axis): symbolic.expr(0) for axis in axes})
+
+
+def _within_shared_memory(schedule: Schedule, kernel: Footprint, target: Target) -> Schedule:
+    """Gives up stages, and then lanes, until the most that Triton may ask for fits."""
+    while _shared_bytes(schedule, kernel) > target.shared_bytes:
+        free = [dim for dim in schedule.dims if dim.kind != "held" and dim.width > dim.fold]
+        if schedule.stages > 1:
+            schedule = replace(schedule, stages=schedule.stages - 1)
+        elif widest := max(free, key=lambda dim: dim.width, default=None):
+            dims = (replace(d, width=d.width // 2) if d is widest else d for d in schedule.dims)
+            schedule = replace(schedule, dims=tuple(dims))
+        else:
+            break
+    return schedule
+
+
+def _shared_bytes(schedule: Schedule, kernel: Footprint) -> int:
+    """A value may change its layout through shared memory, where later stages' loads wait too."""
+
+    def lanes(axes: Iterable[int]) -> int:
+        return prod(dim.width for dim in schedule.dims if set(dim.axes).intersection(axes))
+
+    looped = {axis for dim in schedule.dims if dim.kind == "loop" for axis in dim.axes}
+    loads = (access for access in kernel.accesses if not access.stores and access.axes & looped)
+    stage = sum(lanes(load.axes) * load.element for load in loads)
+    return lanes(kernel.sizes) * kernel.widest_access + (schedule.stages - 1) * stage

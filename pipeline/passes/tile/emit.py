@@ -170,7 +170,10 @@ class Emitter:
     def _position(self, frame: _Frame, index: ir.Value) -> ir.Value:
         old, ranges = self._ranges[index], self._ranges
         opaque = {name: frame.values[ranges.values[name]] for name in old.symbols if name in OPAQUE}
-        new = ranges.bounds.simplify(old.substitute(frame.scope.positions))
+        positions = dict(frame.scope.positions)
+        for binding in frame.scope.bindings:
+            positions |= binding.positions_in(old) if len(binding.positions) > 1 else {}
+        new = ranges.bounds.simplify(old.substitute(positions))
         return build_index(frame.build, new, self.symbols | opaque)
 
     def _fold(self, frame: _Frame, op: ir.Op, new: Partial) -> Partial:

@@ -68,6 +68,14 @@ class Schedule:
     stages: int = 1  # iterations of a loop whose loads are in flight at once
     streams: bool = False  # mark each last use of data that is read whole
     registers: int | None = None  # a limit for each thread
+    fastest: tuple[int, ...] = ()  # the axes along which neighbouring threads should lie, in turn
+
+    def thread_order(self, target: Target) -> list[tuple[int, ...]]:
+        """The dimensions' axes, in the order in which threads take those of a strided access."""
+        axes = [dim.axes for dim in self.dims]
+        if self.fastest:
+            return sorted(axes, key=lambda own: self.fastest.index(own[-1]))
+        return axes if target.threads_fill_first_dimension else axes[::-1]
 
     def __str__(self) -> str:
         warps = f"{self.warps} warp" + "s" * (self.warps > 1)
@@ -99,6 +107,29 @@ class Binding:
     positions: dict[str, Expr] = field(default_factory=dict)
     margins: list[Expr] = field(default_factory=list)
     counter: str | None = None  # of the loop, if the piece loops
+    flat: Expr = field(default_factory=lambda: symbolic.expr(0))  # along the whole dimension
+
+    def positions_in(self, index: Expr) -> dict[str, Expr]:
+        """Positions that give `index` its value with no division between axes that it joins."""
+        sizes = dict(zip(self.piece.dim.axes, self.piece.dim.sizes))
+        groups = joined_axes(index, sizes)
+        at = symbolic.unflatten(
+            self.flat, [symbolic.product(map(sizes.__getitem__, g)) for g in groups]
+        )
+        zeros = dict.fromkeys(self.positions, symbolic.expr(0))
+        return zeros | {AXIS(group[-1]): position for group, position in zip(groups, at)}
+
+
+def joined_axes(index: Expr, sizes: dict[int, Expr]) -> list[list[int]]:
+    """Groups the axes of `sizes`, outer first, so that `index` moves evenly through each group."""
+    groups: list[list[int]] = []
+    for axis, size in sizes.items():
+        stride = index.stride(AXIS(axis)) if groups else None
+        if stride is not None and index.stride(AXIS(groups[-1][-1])) == stride * size:
+            groups[-1].append(axis)
+        else:
+            groups.append([axis])
+    return groups
 
 
 class Layout:
@@ -107,7 +138,9 @@ class Layout:
     def __init__(self, schedule: Schedule, bounds: Bounds, backwards: bool, target: Target) -> None:
         self.tile: list[int] = []
         self.schedule, self.backwards, self._bounds = schedule, backwards, bounds
-        self.pieces = {dim: self._pieces(dim) for dim in schedule.dims}
+        order = schedule.thread_order(target)[:: 1 if target.threads_fill_first_dimension else -1]
+        in_tile = sorted(schedule.dims, key=lambda dim: order.index(dim.axes))
+        self.pieces = {dim: self._pieces(dim) for dim in in_tile}
         counts = {dim: program_count(dim) for dim in schedule.dims}
         self.program: dict[Dim, Expr] = dict.fromkeys(counts, symbolic.expr(0))
         spread = [dim for dim, count in counts.items() if count != 1]
@@ -183,6 +216,7 @@ class Layout:
                 and most < piece.offset + piece.width
             ):
                 binding.margins.append(most - 1 - piece.offset - lane)
+        binding.flat = flat
         binding.positions = dict(zip(map(AXIS, dim.axes), symbolic.unflatten(flat, dim.sizes)))
         return binding
 

@@ -6,6 +6,7 @@ from math import ceil, prod
 from pipeline import cost
 from pipeline.passes.tile.draft import (
     IDLE,
+    ROOMY,
     Draft,
     apart,
     ceil2,
@@ -18,7 +19,6 @@ from pipeline.passes.tile.layout import Dim, Schedule
 
 _MOST_TILES = 8  # of one row; each is a copy of the body
 _LEAST_BYTES = 2048  # that a program should move
-_ROOMY = 64  # registers. Told of no limit, ptxas saves some by waiting for each load in turn.
 _HELD_WORK = 32  # elements of each thread, where a row is held in registers
 
 
@@ -55,21 +55,16 @@ def _with_ends(draft: Draft, dim: Dim) -> Dim:
     return draft.aligned(dim) if pays != draft.knobs.other_ends else dim
 
 
-def _is_narrow(draft: Draft, dim: Dim) -> bool:
-    """Whether the row is accessed one element at a time."""
-    return dim.start is None and draft.ragged(list(dim.axes)) is not None
-
-
 def _in_tiles(draft: Draft, dim: Dim) -> Dim:
     """A row as the fewest equal tiles that leave few lanes dead."""
     length = draft.most(list(dim.axes)) // dim.vector * dim.vector
     if (
         length <= _MOST_TILES
-        and _is_narrow(draft, dim)
+        and draft.is_narrow(dim)
         and (draft.kernel.passes == 1) != draft.knobs.other_shape
     ):
         return replace(dim, width=1, tiles=length)  # a thread takes a whole row, with no shuffle
-    least = 16 if _is_narrow(draft, dim) else draft.line
+    least = 16 if draft.is_narrow(dim) else draft.line
     # Exact division takes a slow path on the zeros of dead lanes.
     tolerance = 0.02 if draft.kernel.divides else IDLE
     if draft.kernel.points(draft.parallel) < 4 * draft.target.multiprocessors:
@@ -89,7 +84,7 @@ def _in_tiles(draft: Draft, dim: Dim) -> Dim:
 def _held_rows(draft: Draft, dims: list[Dim]) -> Schedule:
     kernel, vector, lanes = draft.kernel, draft.vector, lanes_of(dims)
     tile = prod(dim.width for dim in dims)
-    narrow = _is_narrow(draft, dims[-1])
+    narrow = draft.is_narrow(dims[-1])
     # Each pass over narrow rows adds shuffles and stores, which few rows a thread hide best.
     is_busy = narrow and kernel.passes > 1
     work = (min(_HELD_WORK, max(4, lanes // 6)) if is_busy else _HELD_WORK) * draft.knobs.work
@@ -138,17 +133,9 @@ def _long_rows(draft: Draft, groups: list[list[int]]) -> Schedule:
     outer = draft.spread(groups[:-1], lanes // inner.width, "loop")
     if outer or draft.parallel:
         inner = _with_ends(draft, inner)
-    wide = draft.contiguous(inner.axes[-1]) and not _is_narrow(draft, inner)
-    if kernel.stateful and wide and inner.width > vector and not kernel.scans:
-        inner = replace(inner, fold=vector)
-    others, loops = draft.spread(apart(draft.parallel), 1), _share(draft, [*outer, inner])
-    return Schedule((*others, *loops), draft.filled(warps, loops), registers=_roomy(draft))
-
-
-def _share(draft: Draft, loops: list[Dim]) -> list[Dim]:
-    """Gives the parts of a split reduction to the loop with the most iterations."""
-    longest = max(loops, key=lambda dim: draft.kernel.typical(dim.size) / dim.width)
-    return [replace(dim, parts=draft.kernel.parts) if dim is longest else dim for dim in loops]
+    inner = draft.folded(inner)
+    others, loops = draft.spread(apart(draft.parallel), 1), draft.shared_out([*outer, inner])
+    return Schedule((*others, *loops), draft.filled(warps, loops), registers=draft.roomy())
 
 
 def columns(draft: Draft) -> Schedule:
@@ -171,23 +158,16 @@ def columns(draft: Draft) -> Schedule:
         local, depth = held, depth // height
     else:
         depth = min(depth, ceil2(kernel.points(draft.reduced) / kernel.parts))
-        local, depth = _share(draft, draft.spread(apart(draft.reduced), depth, "loop")), 1
+        local, depth = draft.shared_out(draft.spread(apart(draft.reduced), depth, "loop")), 1
     dims = [*draft.spread(apart(draft.parallel[:-1]), depth), *local, across]
-    return Schedule(in_order(dims), draft.filled(warps, dims), registers=_roomy(draft))
-
-
-def _roomy(draft: Draft) -> int | None:
-    """The registers of a kernel that only sums one tensor, and so needs many loads in flight."""
-    kernel = draft.kernel
-    is_light = len(kernel.accesses) == 2 and not kernel.stateful and not kernel.scans
-    return _ROOMY if is_light else None
+    return Schedule(in_order(dims), draft.filled(warps, dims), registers=draft.roomy())
 
 
 def rows_and_columns(draft: Draft) -> Schedule:
     """Each program holds whole rows, reduces each, and sums its share of them by column."""
     split = draft.kernel.split
     held = [draft.dim([a], "held", ceil2(draft.most([a]))) for a in draft.reduced if a not in split]
-    lanes, narrow = lanes_of(held), _is_narrow(draft, held[-1])
+    lanes, narrow = lanes_of(held), draft.is_narrow(held[-1])
     work = (4 if narrow and lanes > 512 else 2) * draft.vector
     warps, registers = draft.warps(clamp2(lanes / (draft.warp * work), 2, 16)), None
     if narrow:
@@ -195,12 +175,12 @@ def rows_and_columns(draft: Draft) -> Schedule:
         warps = draft.warps(warps)
         registers = _registers(draft, at_once, warps)
     count = floor2(draft.warp * warps * work * draft.knobs.work / lanes)
-    loops = _share(draft, draft.spread(apart(sorted(split)), count, "loop"))
+    loops = draft.shared_out(draft.spread(apart(sorted(split)), count, "loop"))
     stages = 1 if (warps == 1) != draft.knobs.other_shape else 3  # later stages need barriers too
     return Schedule(in_order(loops + held), warps, stages=stages, registers=registers)
 
 
 def _registers(draft: Draft, programs: int, warps: int) -> int | None:
     """The limit for each thread under which that many programs share a multiprocessor."""
-    limit = max(draft.target.registers // (programs * warps * draft.warp) // 8 * 8, _ROOMY)
+    limit = max(draft.target.registers // (programs * warps * draft.warp) // 8 * 8, ROOMY)
     return limit if limit < draft.target.thread_registers and programs > 1 else None

@@ -1,18 +1,20 @@
-"""Chooses the schedule of a kernel, by rules on its footprint and the target.
+"""Chooses the schedule of a kernel. Nothing is timed.
 
-A memory-bound kernel reaches the memory's speed when its accesses are 16 bytes wide, each thread
-has a few of them in flight, and every multiprocessor has programs. The first schedule is built to
-that end; the others vary one of its choices each, for `max-autotune` to time.
+Rules give a first schedule, with wide accesses, a few of them in flight in each thread, and programs
+for every multiprocessor. For a large kernel, a search then walks the `space` of schedules from there
+and from other starting points, and the `model` ranks all that it meets.
 """
 
-from collections.abc import Iterable
-from dataclasses import replace
-from math import prod
+from collections.abc import Callable, Iterable
+from functools import cache, partial
 
 from pipeline.analysis.footprint import Footprint
 from pipeline.passes.tile import pointwise_schedules, reduction_schedules
 from pipeline.passes.tile.draft import Draft, Knobs
 from pipeline.passes.tile.layout import Schedule
+from pipeline.passes.tile.model import least_us, predicted_us
+from pipeline.passes.tile.space import Space
+from pipeline.passes.tile.streams import Traffic
 from pipeline.targets.target import Target
 
 _VARIATIONS = (
@@ -25,10 +27,28 @@ _VARIATIONS = (
     Knobs(other_ends=True),
     Knobs(work=0.25),
 )
+LEAST_BYTES = 8 << 20  # below this, a kernel takes little more than its launch
+_MARGIN = 1.08  # the model's usual error, by which it must beat the rules
+_DESCENTS = 2
+_LEAST_GAIN = 0.995  # of a step
 
 
 def choose_schedule(kernel: Footprint, target: Target, choice: int) -> Schedule:
-    draft = Draft(kernel, target, _VARIATIONS[min(choice, len(_VARIATIONS) - 1)])
+    """The `choice` counts down the model's ranking. For a small kernel, it varies one rule."""
+    if sum(map(kernel.bytes, kernel.accesses)) < LEAST_BYTES:
+        return by_rule(Draft(kernel, target, _VARIATIONS[min(choice, len(_VARIATIONS) - 1)]))
+    draft, traffic = Draft(kernel, target, Knobs()), Traffic(kernel)
+    ruled, us = by_rule(draft), cache(partial(predicted_us, traffic, target))
+    if not choice and us(ruled) < _MARGIN * least_us(traffic, target):
+        return ruled
+    best, *others = search(Space(draft, traffic.streams), ruled, us)
+    first = [best, ruled] if _MARGIN * us(best) < us(ruled) else [ruled, best]
+    ranking = list(dict.fromkeys([*first, *others]))
+    return ranking[min(choice, len(ranking) - 1)]
+
+
+def by_rule(draft: Draft) -> Schedule:
+    kernel = draft.kernel
     if not draft.reduced:
         schedule = pointwise_schedules.pointwise(draft)
     elif kernel.split and len(kernel.combined) > 1:
@@ -37,34 +57,22 @@ def choose_schedule(kernel: Footprint, target: Target, choice: int) -> Schedule:
         schedule = reduction_schedules.columns(draft)
     else:
         schedule = reduction_schedules.rows(draft)
-    schedule = _within_shared_memory(schedule, kernel, target)
-    instances = [draft.dim([axis], "grid", 1) for axis in sorted(kernel.picked)]
-    # Data that is read once gives way in L2 to the target of atomics, or to a row that is reread.
-    rereads = kernel.passes > 1 and any(dim.kind == "loop" for dim in schedule.dims)
-    return replace(schedule, dims=(*instances, *schedule.dims), streams=kernel.atomic or rereads)
+    return draft.completed(schedule)
 
 
-def _within_shared_memory(schedule: Schedule, kernel: Footprint, target: Target) -> Schedule:
-    """Gives up stages, and then lanes, until the most that Triton may ask for fits."""
-    while _shared_bytes(schedule, kernel) > target.shared_bytes:
-        free = [dim for dim in schedule.dims if dim.kind != "held" and dim.width > dim.fold]
-        if schedule.stages > 1:
-            schedule = replace(schedule, stages=schedule.stages - 1)
-        elif widest := max(free, key=lambda dim: dim.width, default=None):
-            dims = (replace(d, width=d.width // 2) if d is widest else d for d in schedule.dims)
-            schedule = replace(schedule, dims=tuple(dims))
-        else:
-            break
-    return schedule
+def search(space: Space, ruled: Schedule, us: Callable[[Schedule], float]) -> list[Schedule]:
+    """Descends from `ruled` and from the best few starts. Returns all that it met, the best first."""
+    met = {ruled: None}
 
+    def ranked(schedules: Iterable[Schedule | None]) -> list[Schedule]:
+        found = dict.fromkeys(filter(None, schedules))
+        met.update(found)
+        return sorted(found, key=us)
 
-def _shared_bytes(schedule: Schedule, kernel: Footprint) -> int:
-    """A value may change its layout through shared memory, where later stages' loads wait too."""
-
-    def lanes(axes: Iterable[int]) -> int:
-        return prod(dim.width for dim in schedule.dims if set(dim.axes).intersection(axes))
-
-    looped = {axis for dim in schedule.dims if dim.kind == "loop" for axis in dim.axes}
-    loads = (access for access in kernel.accesses if not access.stores and access.axes & looped)
-    stage = sum(lanes(load.axes) * load.element for load in loads)
-    return lanes(kernel.sizes) * kernel.widest_access + (schedule.stages - 1) * stage
+    visited = set()
+    for here in [ruled, *ranked(space.starts(ruled))[:_DESCENTS]]:
+        while here not in visited:
+            visited.add(here)
+            step = ranked([here, *space.neighbours(here)])[0]
+            here = step if us(step) < _LEAST_GAIN * us(here) else here
+    return sorted(met, key=us)

@@ -60,9 +60,9 @@ class Planner:
         layout = self.layout
         parts = (layout.program[dim] for dim in layout.pieces if dim.parts > 1)
         scope = Scope([], {PART: next(parts, symbolic.expr(0))})
-        for dim, (piece, *_) in layout.pieces.items():
+        for dim in layout.schedule.dims:
             if dim not in layout.swept:
-                scope = scope.inside(layout.bind(piece, scope.positions))
+                scope = scope.inside(layout.bind(layout.pieces[dim][0], scope.positions))
         root, (sweeps, last) = _Cursor(scope, [], set()), self._tasks()
         for tasks in sweeps:
             self.final, sweep = tasks is sweeps[-1], Sweep()

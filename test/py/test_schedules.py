@@ -1,0 +1,58 @@
+"""Every point of the space of schedules is right, and the model tells good ones from bad."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import check
+
+from pipeline.passes.tile import Tile
+from pipeline.passes.tile.draft import Draft, Knobs
+from pipeline.passes.tile.schedules import by_rule
+from pipeline.passes.tile.space import Space
+from pipeline.passes.tile.streams import Traffic
+
+PROGRAMS = {
+    "permute": (lambda x: x.permute(2, 0, 3, 1).contiguous() * 2, (3, 19, 6, 5)),
+    "shuffle": (lambda x: F.pixel_shuffle(x + 1, 2), (2, 12, 5, 7)),
+    "stack": (lambda x: torch.stack((x, x * 2, -x), 2), (9, 35)),
+    "window": (lambda x: F.max_pool2d(x, 3, 2, 1), (2, 3, 13, 11)),
+    "ragged rows": (lambda x: x + x[0], (3, 515)),
+    "in place": (lambda x: x.mul_(x.sum(1, keepdim=True)), (7, 19, 3)),
+    "softmax": (lambda x: x.softmax(1), (5, 601)),
+    "middle": (lambda x: x.max(1), (3, 77, 21)),
+    "two axes": (
+        lambda x: (x - x.mean((0, 2), keepdim=True)) * x.var((0, 2), keepdim=True),
+        (6, 5, 28),
+    ),
+    "split": (lambda x: x.sum((0, 2)), (700, 2, 197)),
+    "scan": (lambda x: x.cumsum(1), (5, 45, 3)),
+    "gather": (lambda x: x.gather(1, x.long().abs()).sum(1), (19, 12)),
+    "rows and columns": (lambda x: (x * x.sum(1, keepdim=True)).sum(0), (2000, 77)),
+}
+
+
+def wandering(seed):
+    """A `Tile.schedule` that takes a random walk through the space."""
+    rng = random.Random(seed)
+
+    def schedule(self, kernel):
+        draft = Draft(kernel, self.target, Knobs())
+        space, here = Space(draft, Traffic(kernel).streams), by_rule(draft)
+        here = rng.choice([here, *filter(None, space.starts(here))])
+        for _ in range(rng.randrange(8)):
+            here = rng.choice([here, *filter(None, space.neighbours(here))])
+        return here
+
+    return schedule
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_any_schedule_gives_eagers_result(name, device, monkeypatch, tmp_path, seeds=range(3)):
+    fn, shape = PROGRAMS[name]
+    for seed in seeds:
+        torch._dynamo.reset()
+        monkeypatch.setenv("PIPELINE_CACHE_DIR", str(tmp_path / str(seed)))
+        monkeypatch.setattr(Tile, "schedule", wandering(f"{name} {seed}"))
+        assert check(fn, torch.randint(-4, 5, shape, device=device).float()).kernels
