@@ -6,9 +6,11 @@ adds its uniform terms first, so that they cost one scalar operation each.
     kern.index(%p, %lane) {expr = "v0*1024 + v1"}    ->    addi(muli(%p, 1024), %lane) : i32
 
 A row that does not begin on 16 bytes is accessed one element at a time. Its start is added to the
-pointer apart from the lane, so that a thread's elements share one address register.
+pointer apart from the lane, so that a thread's elements share one address register. So do accesses
+whose addresses differ by a constant, as those of a window do: the constant is added last.
 """
 
+from collections import defaultdict
 from dataclasses import dataclass
 
 from pipeline import ir, symbolic
@@ -37,24 +39,38 @@ class LowerIndices(KernelPass):
             raise ir.error(kernel, "must be tiled before its indices are lowered")
         ops = list(ir.walk(kernel))
         if not any(op.name == "scf.for" for op in ops):  # LLVM would hoist each lane's offset
-            ranges, tile = Ranges(kernel), kern.launch_of(kernel).tile
+            tile = kern.launch_of(kernel).tile
             long = {LANE(axis) for axis, width in enumerate(tile) if width > self.target.warp}
-            for op in ops:
-                if op.name == "kern.load" or ir.get(op, "kind") == "unique":
-                    _advance_to_row(op, ranges, long)
+            plain = (op for op in ops if op.name == "kern.load" or ir.get(op, "kind") == "unique")
+            _share_addresses([op for op in plain if _is_index(op.operands[1])], Ranges(kernel), long)
         _Lowering(kernel).run()
 
 
-def _advance_to_row(access: ir.Op, ranges: Ranges, lanes: set[str]) -> None:
-    pointer, offset = list(access.operands)[:2]
-    address = ranges[offset] if _is_index(offset) else symbolic.expr(0)
+def _share_addresses(accesses: list[ir.Op], ranges: Ranges, lanes: set[str]) -> None:
+    """Adds the terms of each address to its pointer in turn, those that others share first."""
+    alike: dict[tuple[ir.Value, Expr], list[tuple[ir.Op, Expr]]] = defaultdict(list)
+    for op in accesses:
+        address = ranges[op.operands[1]]
+        alike[op.operands[0], address - address.terms.get((), 0)].append((op, address))
+    for (pointer, varying), group in alike.items():
+        is_shared = len({address for _, address in group}) > 1
+        for op, address in group:
+            shared = varying if is_shared else address
+            terms = [*_start_and_lane(shared, pointer, ranges, lanes), address - shared]
+            if len(terms := [term for term in terms if term != 0]) > 1:
+                build = ir.Builder(op, op.location)
+                *steps, op.operands[1] = (build_index(build, t, ranges.values) for t in terms)
+                for step in steps:
+                    op.operands[0] = build.value("kern.advance", [op.operands[0], step], pointer.type)
+
+
+def _start_and_lane(address: Expr, pointer: ir.Value, ranges: Ranges, lanes: set[str]) -> list[Expr]:
+    """An address in two terms if its row does not begin on 16 bytes, and else whole."""
     lane = max((name for name in lanes if address.stride(name) == 1), default=None)
     along = sum((term for term in address.summands() if term.symbols <= {lane}), symbolic.expr(0))
     start, element = address - along, ELEMENT_BYTES[kern.pointee(pointer) or ""]
-    if lane and ranges.bounds.multiple(start) * element % kern.ALIGNMENT:
-        build = ir.Builder(access, access.location)
-        first, access.operands[1] = (build_index(build, e, ranges.values) for e in (start, along))
-        access.operands[0] = build.value("kern.advance", [pointer, first], pointer.type)
+    is_ragged = lane and ranges.bounds.multiple(start) * element % kern.ALIGNMENT
+    return [start, along] if is_ragged else [address]
 
 
 def _is_index(value: ir.Value) -> bool:

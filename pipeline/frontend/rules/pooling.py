@@ -66,10 +66,14 @@ class Windows:
     def combine(self, kind: str, term: Callable[[Sequence[ExprLike]], Tensor]) -> Tensor:
         """The "sum", "max" or "min" of `term(tap)` over each window."""
         terms = [term(tap) for tap in self.taps()]
-        if self.unrolled:
-            return reduce(partial(self.g.apply, COMBINES[kind]), terms)
-        dims = range(-len(self.axes), 0)
-        return terms[0].reduce(kind, dims).squeeze(dims)
+        if not self.unrolled:
+            dims = range(-len(self.axes), 0)
+            return terms[0].reduce(kind, dims).squeeze(dims)
+        # Each row first, so that windows in neighbouring rows have those results in common.
+        for size in map(int, reversed(self.sizes)):
+            rows = (terms[at : at + size] for at in range(0, len(terms), size))
+            terms = [reduce(partial(self.g.apply, COMBINES[kind]), row) for row in rows]
+        return terms[0]
 
     def sum(self, x: Tensor) -> Tensor:
         return self.combine("sum", lambda tap: self.read(x, tap, 0)).from_zero()
@@ -184,6 +188,7 @@ def _max_pool(pools: Pools, x: Tensor) -> list[Tensor]:
         here = symbolic.dot([k * axis.step for axis, k in zip(windows.axes, tap)], strides)
         offset = ((value > best) | value.ne(value)).where(here, offset)
         best = best.maximum(value)
+    best = windows.combine("max", lambda tap: windows.read(x, tap, lowest))
     return [best, offset + coordinate(g, windows.shape, corner).to(dtype)]
 
 
@@ -222,7 +227,7 @@ def adaptive_max_pool_backward(
 # Averages
 
 
-def _counts(pools: Pools, x: Tensor, pooled: Shape, count_padding: bool = True) -> Tensor:
+def _counts(pools: Pools, x: Tensor, pooled: Shape, count_padding: bool = True) -> Operand:
     """How many elements each window averages."""
     counts = []
     for pool, at, size, count in _dimensions(pools, x, pooled):
@@ -235,8 +240,10 @@ def _counts(pools: Pools, x: Tensor, pooled: Shape, count_padding: bool = True) 
                 length = symbolic.minimum(length, size + margin - axis.start)
             if margin < pool.padding:
                 length += symbolic.minimum(axis.start, 0)
-        counts.append(coordinate(x.g, pooled, length))
-    return reduce(operator.mul, counts).maximum(1)
+        counts.append(x.g.bounds.simplify(symbolic.expr(length)))
+    if (fixed := symbolic.product(counts).constant) is not None:
+        return max(fixed, 1)
+    return reduce(operator.mul, (coordinate(x.g, pooled, count) for count in counts)).maximum(1)
 
 
 def _divided(total: Tensor, divisor: Operand) -> Tensor:

@@ -30,6 +30,7 @@ from pipeline.passes.tile.streams import (
     Walk,
     share,
     touched,
+    unshared,
 )
 from pipeline.targets.prices import REGISTERS
 from pipeline.targets.target import Target
@@ -149,7 +150,8 @@ class Tally:
             alignment = max(views[at].alignment, vector * access.element)
         width = vector * access.element
         held = prod(layout.held[at] for at in one.order) / vector * stream.count
-        issued = held * self._repeats(one)
+        left = unshared([stream], self.dims)
+        issued = held * self._repeats(one) * left
         warp: list[Walk] = []
         # The share of the requests, and of the tiles, that lie inside the tensor.
         requests, filled = issued * prod(layout.warps[at] for at in one.order), 1.0
@@ -192,7 +194,7 @@ class Tally:
         is_cut = any(len(views[at].runs) > 1 for at in one.order)
         self.thread["stores" if access.stores else "loads"] += issued
         self.thread["addresses"] += issued * (is_cut + access.irregular / stream.count)
-        self.thread["guarded accesses"] += issued * bool(access.guards)
+        self.thread["guarded accesses"] += (held if left < 1 else issued) * bool(access.guards)
         self.thread["masks"] += (
             issued / stream.count * sum(self.sizes[at] % self.widths[at] > 0 for at in one.order)
         )
@@ -242,9 +244,10 @@ class Tally:
             self.shared = max(self.shared, lanes * one.stream.access.element)
 
     def _count_arithmetic(self) -> None:
+        left = unshared(self.traffic.streams, self.dims)  # of the loads, and of their arithmetic
         for (axes, kind), count in self.traffic.instructions.items():
             along = self._along(axes)
-            self.thread[kind] += count * self._held(along) * self._trips(along)
+            self.thread[kind] += count * self._held(along) * self._trips(along) * left
         for at, dim in enumerate(self.dims):
             cuts = self.traffic.cuts(dim.axes) if dim.width > 1 else 0
             lanes = self._held([at]) * self.trips[at]

@@ -21,7 +21,8 @@ Cover: TypeAlias = Literal["grid", "held", "loop"]
 class Dim:
     """One axis, or several flattened, outer first, and how it is covered.
 
-    "grid": each program takes one tile. "held": the program holds it all, in `tiles` of them.
+    "grid": each program takes one tile. "held": the program holds it all, in `tiles` of them, or
+    one of its `parts`. Such a part is a strip, whose tiles share the loads that overlap.
     "loop": the program steps through it, taking every `parts`-th tile.
     With `start`, the address of position 0, tiles begin where that is a multiple of `vector`; the
     ragged ends get a small tile of their own. Only the innermost dimension has several tiles.
@@ -47,6 +48,11 @@ class Dim:
     def in_steps(self) -> bool:
         """Whether the body must be repeated to cover it."""
         return self.kind == "loop" or self.tiles > 1 or self.start is not None
+
+    @property
+    def is_split(self) -> bool:
+        """Whether its programs each take one part of a reduction."""
+        return self.kind == "loop" and self.parts > 1
 
     def __str__(self) -> str:
         size = in_words(self.size)
@@ -165,8 +171,9 @@ class Layout:
         self.swept = [dim for dim in schedule.dims if dim.in_steps]
         gridded = [dim for dim in schedule.dims if dim.kind == "grid"]
         self.grid_axes = frozenset(axis for dim in gridded for axis in dim.axes)
-        # Those of them that more than one program shares.
-        self.spread_axes = {axis for dim in gridded if self.program[dim] != 0 for axis in dim.axes}
+        # Those of them, and those of strips, that more than one program shares.
+        shared = (dim for dim in schedule.dims if dim.kind != "loop" and self.program[dim] != 0)
+        self.spread_axes = {axis for dim in shared for axis in dim.axes}
         self.launch = Launch(
             tuple(self.tile), tuple(self.grid), schedule.warps, schedule.stages, schedule.registers
         )
@@ -205,7 +212,8 @@ class Layout:
             flat = lane + length * symbolic.minimum(symbolic.maximum(lane - head + 1, 0), 1)
             binding.margins = [dim.size - length - 1 - lane, -self.program[dim]]
         else:
-            base = self.program[dim] * piece.width if counter is None else symbolic.symbol(counter)
+            first = self.program[dim] * piece.width * dim.tiles
+            base = first if counter is None else symbolic.symbol(counter)
             flat = head + base + piece.offset + lane
             binding.margins = [head + length - 1 - flat]
             # This follows from the first, but lets LLVM drop the registers that are never live.

@@ -11,12 +11,13 @@ from math import ceil, inf, prod
 
 from pipeline.passes.tile.draft import Draft, ceil2, clamp2, in_order
 from pipeline.passes.tile.layout import Cover, Dim, Schedule
-from pipeline.passes.tile.streams import Stream
+from pipeline.passes.tile.streams import Stream, unshared
 
 _MOST_HELD = 64  # lanes of one thread, in all the tiles that it holds
 # These two bound the time to compile.
 _MOST_OPS = 600  # in all the copies of the body
 _MOST_INSTRUCTIONS = 2400  # the ops of the body, times the lanes of a thread
+_LONGEST_STRIP = 19
 _MOST_CUTS = 4  # of the ways to flatten axes, only those among the innermost are starting points
 
 
@@ -51,12 +52,15 @@ class Space:
         loops = [dim for dim in plain if dim.kind == "loop"]
         stepped = [dim for dim in plain if dim.in_steps]
         lanes, tiles = prod(dim.width for dim in plain), prod(dim.tiles for dim in plain)
+        if lanes * tiles > _MOST_HELD * warps * target.warp or tiles > _MOST_HELD:
+            return None
+        ops = tiles * kernel.length * unshared(self.streams, plain)
         if (
             not 1 <= warps <= min(target.max_warps, ceil2(lanes / target.warp))
             or not all(1 <= dim.width <= ceil2(draft.most(list(dim.axes))) for dim in plain)
-            or lanes * tiles > _MOST_HELD * warps * target.warp
-            or (tiles > 1 and tiles * kernel.length > _MOST_OPS)
-            or lanes * tiles * kernel.length > _MOST_INSTRUCTIONS * warps * target.warp
+            or (tiles > 1 and ops > _MOST_OPS)
+            or any(d.kind == "held" and d.parts > 1 and d.width > 1 for d in plain)
+            or lanes * ops > _MOST_INSTRUCTIONS * warps * target.warp
             or (loops and not kernel.split and all(d.width >= draft.most([*d.axes]) for d in loops))
             or len(stepped) > max(1, len(loops))
             or not all(self._may_step(dim, plain) for dim in stepped)
@@ -83,6 +87,8 @@ class Space:
         tiles, is_reduced = ceil(length / max(1, dim.width)), dim.axes[0] in self.draft.reduced
         if tiles == 1 and not is_reduced:
             return replace(plain, kind="grid")
+        if dim.kind == "held" and dim.parts > 1:
+            return replace(plain, tiles=ceil(tiles / dim.parts), parts=dim.parts)
         return replace(plain, tiles=tiles) if dim.kind == "held" else plain
 
     def _may_step(self, dim: Dim, dims: list[Dim]) -> bool:
@@ -125,12 +131,31 @@ class Space:
                 lanes = prod(dim.width for dim in filled)
                 yield self.settled(filled, clamp2(lanes / draft.warp / work, 1, 32), led)
 
-    def _filled(self, dims: list[Dim], leaders: Sequence[Stream]) -> list[Dim]:
+        for dims in self._strips():
+            for each in (1, draft.vector):
+                filled = self._filled(dims, self.leaders, 4 * draft.warp * each)
+                lanes = prod(dim.width for dim in filled)
+                yield self.settled(filled, clamp2(lanes / draft.warp / each, 1, 4), like)
+
+    def _strips(self) -> Iterator[list[Dim]]:
+        """Each thread takes a few neighbours along an axis where their loads overlap."""
+        draft, axes = self.draft, self.draft.parallel
+        stores = [s.access for s in self.streams if s.access.stores]
+        for at, axis in enumerate([] if draft.reduced else axes):
+            size = self.kernel.sizes[axis].constant or 1
+            overlaps = any(s.distinct_along(axis, 2) < 2 * s.count for s in self.streams)
+            if overlaps and all(axis in store.shape for store in stores):
+                others = [draft.dim(group, "grid", 1) for group in (axes[:at], axes[at + 1 :]) if group]
+                for tiles in (n for n in range(2, _LONGEST_STRIP + 1) if size % n == 0):
+                    yield [*others, replace(draft.dim([axis], "held", 1), tiles=tiles, parts=size // tiles)]
+
+    def _filled(self, dims: list[Dim], leaders: Sequence[Stream], lanes: int = 2048) -> list[Dim]:
         """In turn for each leader, doubles the dimension that has its shortest step and room."""
         most = {dim: ceil2(self.draft.most(list(dim.axes))) for dim in dims}
+        most |= {dim: 1 for dim in dims if dim.tiles > 1}
         widths = {dim: most[dim] if dim.kind == "held" else dim.width for dim in dims}
         turn = 0
-        while prod(widths.values()) < 2048 and (free := [d for d in dims if widths[d] < most[d]]):
+        while prod(widths.values()) < lanes and (free := [d for d in dims if widths[d] < most[d]]):
             steps, turn = leaders[turn % len(leaders)].steps, turn + 1
             widths[min(free, key=lambda dim: steps.get(dim.axes[-1]) or inf)] *= 2
         return [replace(dim, width=width) for dim, width in widths.items()]

@@ -15,7 +15,7 @@ from pipeline.analysis.footprint import Access, Footprint
 from pipeline.analysis.uniformity import Axes
 from pipeline.dialects.kern import ALIGNMENT
 from pipeline.dialects.symbols import AXIS
-from pipeline.passes.tile.layout import joined_axes
+from pipeline.passes.tile.layout import Dim, joined_axes
 from pipeline.symbolic import Expr
 
 Walk = tuple[float, float]  # so many elements, so many bytes apart
@@ -57,12 +57,24 @@ class Stream:
     count: int = 0
     bytes: float = 0  # that memory moves for them
     distinct: float = 1  # how many of them touch data that no other access does
+    addresses: list[Expr] = field(default_factory=list)
+    _distinct: dict[tuple[int, int], int] = field(default_factory=dict)
     _views: dict[tuple[int, ...], View] = field(default_factory=dict)
 
     def view(self, axes: tuple[int, ...]) -> View:
         if axes not in self._views:
             self._views[axes] = self._view(axes)
         return self._views[axes]
+
+    def distinct_along(self, axis: int, count: int) -> int:
+        """Its accesses at `count` neighbours along `axis`, once equal loads are merged."""
+        stride = self.access.stride(axis)
+        if self.access.stores or stride is None or stride == 0 or self.count == 1:
+            return count * self.count
+        if (axis, count) not in self._distinct:
+            moved = {address + stride * at for address in self.addresses for at in range(count)}
+            self._distinct[axis, count] = len(moved)
+        return self._distinct[axis, count]
 
     def _guarded(self, axes: tuple[int, ...]) -> int:
         kernel, inner, alike = self.kernel, AXIS(axes[-1]), _ANY
@@ -88,6 +100,15 @@ class Stream:
         return View(
             runs, adjacent, vector, self._guarded(axes), length, aligned * access.element, reach
         )
+
+
+def unshared(streams: Sequence[Stream], dims: Iterable[Dim]) -> float:
+    """The share of the accesses that is left where whole tiles, one lane wide, merge equal loads."""
+    for dim in dims:
+        if dim.tiles > 1 and dim.size == dim.tiles * dim.parts:
+            left = sum(stream.distinct_along(dim.axes[-1], dim.tiles) for stream in streams)
+            return left / dim.tiles / sum(stream.count for stream in streams)
+    return 1
 
 
 class Traffic:
@@ -134,6 +155,7 @@ def _streams(kernel: Footprint) -> list[Stream]:
         walks = [walk for axis in steps for walk in stream.view((axis,)).walks(inf)]
         size = touched(access.element, walks, BURST, BURST)[0] * BURST
         stream.count, stream.bytes = stream.count + 1, stream.bytes + size
+        stream.addresses.append(access.address)
         wanted[key[:2]] += size
     for stream in found.values():
         access = stream.access

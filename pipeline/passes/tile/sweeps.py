@@ -58,7 +58,7 @@ class Planner:
 
     def plan(self) -> Plan:
         layout = self.layout
-        parts = (layout.program[dim] for dim in layout.pieces if dim.parts > 1)
+        parts = (layout.program[dim] for dim in layout.pieces if dim.is_split)
         scope = Scope([], {PART: next(parts, symbolic.expr(0))})
         for dim in layout.schedule.dims:
             if dim not in layout.swept:

@@ -53,7 +53,7 @@ class Witness:
             return self._places[scope]
         live, takes = {}, {}
         lane_of: dict[str, Term] = {}
-        programs = {dim: terms.variable(PART) for dim in self._layout.pieces if dim.parts > 1}
+        programs = {dim: terms.variable(PART) for dim in self._layout.pieces if dim.is_split}
         for binding in scope.bindings:
             dim = binding.piece.dim
             counts = terms.every(_term(margin) >= 0 for margin in binding.margins)
@@ -78,6 +78,8 @@ class Witness:
             lane = terms.choose(flat < head, flat, flat - length)
             takes = ~terms.within(flat, head, head + length)
         elif dim.kind == "held":
+            if dim.parts > 1:
+                program, flat = flat // (dim.width * dim.tiles), flat % (dim.width * dim.tiles)
             lane = flat - head - piece.offset
             takes = terms.within(lane, 0, piece.width)
         else:
