@@ -203,6 +203,14 @@ class Tensor:
             pieces = [*pieces[2:], pieces[0].apply(COMBINES[kind], pieces[1])]
         return (pieces[0].from_zero() if kind == "sum" else pieces[0]).to(self.dtype)
 
+    def follows_scan(self, depth: int = 4) -> bool:
+        """Whether a few pointwise ops lead here from a scan, whose kernel could store this."""
+        ops = {ir.definition(self.value)}
+        for _ in range(depth):
+            pointwise = [op for op in ops if op and op.name == "graph.pointwise"]
+            ops |= {ir.definition(operand) for op in pointwise for operand in op.operands}
+        return any(op and op.name == "graph.scan" for op in ops)
+
     def from_zero(self) -> Tensor:
         """This as a sum that began with 0, as eager's do, and so is never -0.0."""
         return self.widen() + 0 if self.dtype.is_floating_point else self

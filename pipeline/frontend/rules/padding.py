@@ -9,6 +9,7 @@ from pipeline.frontend.building.builder import Builder
 from pipeline.frontend.building.positions import coordinate, replaced
 from pipeline.frontend.building.tensor import Operand, Tensor
 from pipeline.frontend.fx.registry import aten, rule
+from pipeline.frontend.rules.view_scatters import sliced
 from pipeline.symbolic import Expr, ExprLike
 
 
@@ -33,7 +34,16 @@ def constant_pad(g: Builder, x: Tensor, padding: Sequence[ExprLike], value: Oper
         g.require_on_host(left, f"a negative padding crops more than dimension {dim} holds")
     if all(g.bounds.less(width, 1) for width in padding):
         return x.view(g.out.shape, at)
-    return x.pad(g.out.shape, at, value)
+    if not x.follows_scan() or not all(map(g.bounds.nonnegative, map(symbolic.expr, padding))):
+        return x.pad(g.out.shape, at, value)
+    inside = result = g.allocate(g.out)  # so that the scan's kernel writes into its place
+    for dim, before, after in _margins(x, padding):
+        for start, width in ((symbolic.expr(0), before), (before + x.shape[dim], after)):
+            if width != 0:
+                g.write(sliced(inside, dim, start, width), value)
+        inside = sliced(inside, dim, before, x.shape[dim])
+    g.write(inside, x)
+    return result
 
 
 @rule(aten.reflection_pad1d, aten.reflection_pad2d, aten.reflection_pad3d)

@@ -8,8 +8,9 @@ import torch
 from pipeline import symbolic
 from pipeline.dialects.graph import position
 from pipeline.frontend.building.builder import Builder
-from pipeline.frontend.building.positions import replaced
-from pipeline.frontend.building.tensor import Tensor
+from pipeline.frontend.building.memory import Layout
+from pipeline.frontend.building.positions import coordinate, replaced
+from pipeline.frontend.building.tensor import COMBINES, Tensor
 from pipeline.frontend.fx.registry import aten, rule
 
 ENOUGH_PROGRAMS = 128  # about one for each multiprocessor
@@ -18,8 +19,8 @@ FEWEST_CHUNKS = 8  # below this, two more launches cost more than they save
 COLUMNS = 16  # neighbouring rows that one program scans at once, along an outer dimension
 
 
-def running(kind: str, x: Tensor, dim: int) -> Tensor:
-    """The running "sum" or "prod" of `x`, which has an accumulator type."""
+def running(kind: str, x: Tensor, dim: int, out: Layout | None = None) -> Tensor:
+    """The running "sum" or "prod" of `x`, which has an accumulator type. It may come as `out`."""
     g = x.g
     if x.ndim:
         dim = x.dim(dim)
@@ -28,22 +29,27 @@ def running(kind: str, x: Tensor, dim: int) -> Tensor:
         programs = g.bounds.hint(x.numel) // (length * together)
         chunk = CHUNK >> (together - 1).bit_length()
         if programs < ENOUGH_PROGRAMS and length >= FEWEST_CHUNKS * chunk:
-            return _in_chunks(kind, x, dim, chunk)
+            return _in_chunks(kind, x, dim, chunk, out)
     return g.scan(kind, [x], dim)[0]
 
 
-def _in_chunks(kind: str, x: Tensor, dim: int, chunk: int) -> Tensor:
-    """Scans each chunk of a row by itself, and adds what the chunks before it come to."""
+def _in_chunks(kind: str, x: Tensor, dim: int, chunk: int, out: Layout | None) -> Tensor:
+    """Scans each chunk of a row by itself, starting from what the chunks before it come to."""
     g, at, neutral = x.g, position(x.ndim + 1), -0.0 if kind == "sum" else 1
     count = symbolic.ceildiv(x.shape[dim], chunk)
     index = [*at[:dim], at[dim] * chunk + at[dim + 1], *at[dim + 2 :]]
     chunks = x.pad(replaced(x.shape, dim, count, chunk), index, neutral)
     totals = chunks.reduce(kind, dim + 1)
     previous = totals.pad(totals.shape, replaced(at, dim, at[dim] - 1), neutral)
-    (before,) = g.scan(kind, [previous], dim)
-    (within,) = g.scan(kind, [chunks], dim + 1)
-    result = before + within if kind == "sum" else before * within
-    return result.view(x.shape, replaced(at[:-1], dim, at[dim] // chunk, at[dim] % chunk))
+    start = g.apply(COMBINES[kind], running(kind, previous, dim), chunks)
+    is_first = coordinate(g, chunks.shape, at[dim + 1]) < 1
+    (result,) = g.scan(kind, [is_first.where(start, chunks)], dim + 1)
+    if out is None or count * chunk == x.shape[dim]:
+        return result.view(x.shape, replaced(at[:-1], dim, at[dim] // chunk, at[dim] % chunk))
+    # A view that ends inside a chunk could not share the kernel of the scan.
+    placed, is_inside = g.allocate(out), coordinate(g, chunks.shape, index[dim]) < x.shape[dim]
+    g.scatter(placed, result, index, mask=is_inside)
+    return placed
 
 
 @rule(aten.cumsum.default)
@@ -51,12 +57,12 @@ def cumsum(g: Builder, x: Tensor, dim: int, dtype: Any = None) -> Tensor:
     x = x.to(g.out.dtype).accumulator()
     # Eager begins with the first element, and not with 0, where it has one element or CUDA one row.
     is_bare = x.ndim == 0 or (g.out.device.type == "cuda" and x.numel == x.shape[dim])
-    return running("sum", x if is_bare else x.from_zero(), dim)
+    return running("sum", x if is_bare else x.from_zero(), dim, g.out)
 
 
 @rule(aten.cumprod.default)
 def cumprod(g: Builder, x: Tensor, dim: int, dtype: Any = None) -> Tensor:
-    return running("prod", x.to(g.out.dtype).accumulator(), dim)
+    return running("prod", x.to(g.out.dtype).accumulator(), dim, g.out)
 
 
 @rule(aten.logcumsumexp.default, aten._logcumsumexp.default)

@@ -31,11 +31,14 @@ def cat(g: Builder, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
         for x in tensors
         if x.numel != 0
     ]
-    if len(pieces) <= MOST_FUSED_PIECES:
+    # No kernel could both scan and join, so the result of a scan is written into its place.
+    is_apart = len(pieces) <= MOST_FUSED_PIECES and any(x.follows_scan() for x in tensors)
+    count = 1 if is_apart else MOST_FUSED_PIECES
+    if len(pieces) <= count:
         return g.cat(pieces, dim)
     result, start = g.allocate(g.out), symbolic.expr(0)
-    for first in range(0, len(pieces), MOST_FUSED_PIECES):
-        group = g.cat(pieces[first : first + MOST_FUSED_PIECES], dim)
+    for first in range(0, len(pieces), count):
+        group = g.cat(pieces[first : first + count], dim)
         g.write(sliced(result, dim, start, group.shape[dim]), group)
         start += group.shape[dim]
     return result

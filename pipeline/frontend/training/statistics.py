@@ -8,14 +8,15 @@ import operator
 from typing import Any
 
 import torch
-from torch.fx import Graph
+from torch.fx import Graph, Node
 
 from pipeline.frontend.building.builder import Builder
 from pipeline.frontend.building.tensor import Tensor
 from pipeline.frontend.fx import dtypes
-from pipeline.frontend.fx.editing import insert, replace
+from pipeline.frontend.fx.editing import emit, insert, replace
 from pipeline.frontend.fx.nodes import results
 from pipeline.frontend.fx.registry import aten, rule
+from pipeline.frontend.rewrites.training import batch_normalized
 from pipeline.frontend.rules import losses, norms, reductions
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -76,6 +77,15 @@ def _normalized(
     return norms.affine((x - mean) * rstd, weight, bias)
 
 
+def unrounded_group_norm(x: torch.Tensor, *settings: Any) -> tuple[torch.Tensor, ...]:
+    wide = (value.float() if isinstance(value, torch.Tensor) else value for value in settings)
+    result, mean, rstd = aten.native_group_norm(x.float(), *wide)
+    return result.to(x.dtype), mean, rstd
+
+
+rule(unrounded_group_norm)(norms.group_norm)
+
+
 def split_statistics(graph: Graph, device: torch.device) -> None:
     for node in list(graph.nodes):
         if node.target in _SPLITS:
@@ -103,20 +113,41 @@ def _join_cross_entropy(node: Any) -> None:
 
 
 def _split_norm(node: Any) -> None:
-    result, *fakes = node.meta["val"]
-    if any(fake.dtype != dtypes.compute_type(result.dtype) for fake in fakes):
-        return  # these statistics are rounded
-    if node.target is aten.native_group_norm.default:
-        x, weight, bias, *_, groups, _ = node.args
-    else:
-        (x, _, weight, bias, _), groups = node.args, 0
-    if not (picks := results(node)):
-        return
+    x, *settings = node.args
+    if node.target is aten.native_layer_norm.default:
+        _split(node, normalized, x, *settings[1:3], 0)
+    elif node.target is aten.native_group_norm.default:
+        _unround(node)
+        _split(node, normalized, x, *settings[:2], settings[-2])
+    elif settings[-3]:  # a batch norm that takes its statistics from `x`
+        _split(node, batch_normalized, x, *settings[:2])
+
+
+def _split(node: Any, apply: Any, x: Node, *settings: Any) -> None:
+    """Replaces a norm's result with `apply(x, mean, rstd, *settings)`."""
+    result, *fakes = node.meta["val"][:3]
+    picks = [(number, pick) for number, pick in results(node) if number < 3]
+    if not picks or any(fake.dtype != dtypes.compute_type(result.dtype) for fake in fakes):
+        return  # rounded statistics would give another result
     place = min(pick for _, pick in picks)
     terms = [insert(place, operator.getitem, (node, at + 1), fakes[at]) for at in range(2)]
-    new = [insert(place, normalized, (x, *terms, weight, bias, groups), result), *terms]
+    new = [insert(place, apply, (x, *terms, *settings), result), *terms]
     for number, pick in picks:
         replace(pick, new[number])
+
+
+def _unround(node: Any) -> None:
+    """Has a group norm give its statistics in full. Their readers still get them rounded."""
+    result, *rounded = node.meta["val"]
+    if (dtype := dtypes.compute_type(result.dtype)) == rounded[0].dtype:
+        return
+    with result.fake_mode:
+        fakes = (result, *(torch.empty_like(fake, dtype=dtype) for fake in rounded))
+    node.target, node.meta["val"] = unrounded_group_norm, fakes
+    for number, pick in results(node):
+        if number:
+            exact = insert(pick, operator.getitem, (node, number), fakes[number])
+            replace(pick, emit(pick, aten._to_copy.default, exact, dtype=rounded[0].dtype))
 
 
 _SPLITS: dict[Any, Any] = {
@@ -125,4 +156,6 @@ _SPLITS: dict[Any, Any] = {
     aten._log_softmax_backward_data.default: _join_cross_entropy,
     aten.native_layer_norm.default: _split_norm,
     aten.native_group_norm.default: _split_norm,
+    aten._native_batch_norm_legit_functional.default: _split_norm,
+    aten._native_batch_norm_legit.no_stats: _split_norm,
 }

@@ -15,7 +15,7 @@ from pipeline.passes.tile.streams import Stream, unshared
 
 _MOST_HELD = 64  # lanes of one thread, in all the tiles that it holds
 # These two bound the time to compile.
-_MOST_OPS = 600  # in all the copies of the body
+_MOST_OPS = 800  # in all the copies of the body
 _MOST_INSTRUCTIONS = 2400  # the ops of the body, times the lanes of a thread
 _LONGEST_STRIP = 19
 _MOST_CUTS = 4  # of the ways to flatten axes, only those among the innermost are starting points
