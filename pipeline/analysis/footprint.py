@@ -139,12 +139,12 @@ class Footprint:
         return (max(highs) - max(0, min(lows)) + 1) * access.element * self.points(self.picked)
 
     def aligns(self, access: Access, axis: int, start: Expr) -> bool:
-        """Whether the rows of an access along `axis` are aligned wherever those from `start` are."""
+        """Whether an access's rows along `axis` are aligned wherever those from `start` are."""
         own = access.address.substitute({AXIS(axis): symbolic.expr(0)})
         return self.bounds.multiple(own - start) * access.element % kern.ALIGNMENT == 0
 
     def reach(self, access: Access, axis: int) -> float:
-        """The elements that an access stays within, if only indices from data move it along `axis`."""
+        """The elements that an access stays within, if only loaded indices move it along `axis`."""
         if AXIS(axis) in access.address.symbols or not (names := self._indices(access, axis)):
             return inf
         return sum(
@@ -157,7 +157,7 @@ class Footprint:
         return [name for name in opaque if axis in self.varies[self.ranges.values[name]]]
 
     def step(self, access: Access, axis: int) -> float:
-        """The typical distance between the addresses of two neighbours along `axis`, in elements."""
+        """The typical distance in elements between the addresses of neighbours along `axis`."""
         address, size = access.address, self.points([axis])
         if axis in self.picked:
             return self.span(access) / access.element / size

@@ -42,7 +42,9 @@ class LowerIndices(KernelPass):
             tile = kern.launch_of(kernel).tile
             long = {LANE(axis) for axis, width in enumerate(tile) if width > self.target.warp}
             plain = (op for op in ops if op.name == "kern.load" or ir.get(op, "kind") == "unique")
-            _share_addresses([op for op in plain if _is_index(op.operands[1])], Ranges(kernel), long)
+            _share_addresses(
+                [op for op in plain if _is_index(op.operands[1])], Ranges(kernel), long
+            )
         _Lowering(kernel).run()
 
 
@@ -61,10 +63,14 @@ def _share_addresses(accesses: list[ir.Op], ranges: Ranges, lanes: set[str]) -> 
                 build = ir.Builder(op, op.location)
                 *steps, op.operands[1] = (build_index(build, t, ranges.values) for t in terms)
                 for step in steps:
-                    op.operands[0] = build.value("kern.advance", [op.operands[0], step], pointer.type)
+                    op.operands[0] = build.value(
+                        "kern.advance", [op.operands[0], step], pointer.type
+                    )
 
 
-def _start_and_lane(address: Expr, pointer: ir.Value, ranges: Ranges, lanes: set[str]) -> list[Expr]:
+def _start_and_lane(
+    address: Expr, pointer: ir.Value, ranges: Ranges, lanes: set[str]
+) -> list[Expr]:
     """An address in two terms if its row does not begin on 16 bytes, and else whole."""
     lane = max((name for name in lanes if address.stride(name) == 1), default=None)
     along = sum((term for term in address.summands() if term.symbols <= {lane}), symbolic.expr(0))

@@ -71,7 +71,7 @@ class Target:
 
     @property
     def threads_fill_first_dimension(self) -> bool:
-        """Among a tile's dimensions without adjacent elements. From Triton 3.7 on it is the last."""
+        """Of a tile's dimensions without adjacent elements. From Triton 3.7 on it is the last."""
         return _triton_version().startswith("3.6.")
 
     def math_symbol(self, fn: str, type: str) -> str | None:

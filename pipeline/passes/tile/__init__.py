@@ -3,8 +3,8 @@
     %i = kern.axis %n                     %i = kern.index(%program, %lane) "v0*1024 + v1"
     kern.store %p, %i, %true, %x    ->    kern.store %p, %i, (%i < %n), %x
 
-1. `schedules` chooses how each axis is covered, by rules on the kernel's accesses, the facts of its
-   arguments and the target. The option `choice` varies one of those rules.
+1. `schedules` chooses how each axis is covered. It starts from rules, and for a large kernel it
+   searches a `space` of schedules with a `model` of their time. The option `choice` takes another.
 2. `layout` turns the schedule into a grid, a tile and the position of each lane.
 3. `sweeps` makes the `plan`: a tree of tiles and loops that says where each op is built. The option
    `print=plan` writes it to standard error.

@@ -4,7 +4,7 @@
 |---|---|
 | `memory` | The microseconds that the bytes take at full speed, and how scattered they are |
 | `l2` | The sectors and lines that one multiprocessor asks for |
-| `l1` | Its loads, stores and shuffles, the lines that each touches, and its shared memory's traffic |
+| `l1` | Its loads, stores and shuffles, the lines that each touches, and its shared memory |
 | `issue` | Its instructions |
 | `latency` | What one program waits for, times the waves of programs |
 | `dispatch` | The programs that it starts |
@@ -202,7 +202,7 @@ class Tally:
         self.registers["addresses"] += held * (is_cut or access.irregular > 0 or len(one.order) > 1)
 
     def _count_memory(self, one: _Laid) -> None:
-        """The programs that run at one time are neighbours in the grid, the last dimension first."""
+        """Programs that run together are neighbours in the grid, the last dimension first."""
         stream, target, element = one.stream, self.target, one.stream.access.element
         kind, us = "stores" if stream.access.stores else "loads", stream.bytes / target.bytes_per_us
         nearby, together = float(_NEARBY_PROGRAMS * target.multiprocessors), list[Walk]()

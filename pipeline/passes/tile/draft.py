@@ -138,7 +138,7 @@ class Draft:
         return [replace(dim, parts=self.kernel.parts) if dim is longest else dim for dim in loops]
 
     def roomy(self) -> int | None:
-        """The registers of a kernel that only sums one tensor, and so needs many loads in flight."""
+        """The registers of a kernel that only sums one tensor, and needs many loads in flight."""
         kernel = self.kernel
         is_light = len(kernel.accesses) == 2 and not kernel.stateful and not kernel.scans
         return ROOMY if is_light else None
@@ -148,7 +148,7 @@ class Draft:
         kernel = self.kernel
         schedule = _within_shared_memory(schedule, kernel, self.target)
         instances = [self.dim([axis], "grid", 1) for axis in sorted(kernel.picked)]
-        # Data that is read once gives way in L2 to the target of atomics, or to a row that is reread.
+        # Data that is read once gives way in L2 to the target of atomics, or to a reread row.
         rereads = kernel.passes > 1 and any(dim.kind == "loop" for dim in schedule.dims)
         return replace(
             schedule, dims=(*instances, *schedule.dims), streams=kernel.atomic or rereads

@@ -1,7 +1,7 @@
 """Predicts the time of a kernel under a schedule.
 
-A schedule makes `demands` on each resource of the GPU, and `targets/prices.py` has the price of each
-in microseconds. The resources work at once, so the busiest one all but decides the time.
+A schedule makes `demands` on each resource of the GPU, and `targets/prices.py` has the price of
+each in microseconds. The resources work at once, so the busiest one all but decides the time.
 """
 
 from pipeline.passes.tile.demands import Demands, Tally

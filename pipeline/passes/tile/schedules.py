@@ -1,8 +1,8 @@
 """Chooses the schedule of a kernel. Nothing is timed.
 
-Rules give a first schedule, with wide accesses, a few of them in flight in each thread, and programs
-for every multiprocessor. For a large kernel, a search then walks the `space` of schedules from there
-and from other starting points, and the `model` ranks all that it meets.
+Rules give a first schedule, with wide accesses, a few of them in flight in each thread, and
+programs for every multiprocessor. For a large kernel, a search then walks the `space` of schedules
+from there and from other starting points, and the `model` ranks all that it meets.
 """
 
 from collections.abc import Callable, Iterable
@@ -61,7 +61,7 @@ def by_rule(draft: Draft) -> Schedule:
 
 
 def search(space: Space, ruled: Schedule, us: Callable[[Schedule], float]) -> list[Schedule]:
-    """Descends from `ruled` and from the best few starts. Returns all that it met, the best first."""
+    """Descends from `ruled` and the best few starts. Returns all that it met, the best first."""
     met = {ruled: None}
 
     def ranked(schedules: Iterable[Schedule | None]) -> list[Schedule]:

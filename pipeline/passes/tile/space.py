@@ -44,7 +44,7 @@ class Space:
         )
 
     def settled(self, dims: Sequence[Dim], warps: int, like: Schedule) -> Schedule | None:
-        """The schedule with these axes, covers and widths, and with ends wherever `start` is set."""
+        """The schedule with these axes, covers and widths, and with ends where `start` is set."""
         draft, kernel, target = self.draft, self.kernel, self.draft.target
         plain = [
             self._plain(dim) for dim in in_order(list(dims)) if dim.axes[0] not in kernel.picked
@@ -145,9 +145,14 @@ class Space:
             size = self.kernel.sizes[axis].constant or 1
             overlaps = any(s.distinct_along(axis, 2) < 2 * s.count for s in self.streams)
             if overlaps and all(axis in store.shape for store in stores):
-                others = [draft.dim(group, "grid", 1) for group in (axes[:at], axes[at + 1 :]) if group]
+                others = [
+                    draft.dim(group, "grid", 1) for group in (axes[:at], axes[at + 1 :]) if group
+                ]
                 for tiles in (n for n in range(2, _LONGEST_STRIP + 1) if size % n == 0):
-                    yield [*others, replace(draft.dim([axis], "held", 1), tiles=tiles, parts=size // tiles)]
+                    yield [
+                        *others,
+                        replace(draft.dim([axis], "held", 1), tiles=tiles, parts=size // tiles),
+                    ]
 
     def _filled(self, dims: list[Dim], leaders: Sequence[Stream], lanes: int = 2048) -> list[Dim]:
         """In turn for each leader, doubles the dimension that has its shortest step and room."""

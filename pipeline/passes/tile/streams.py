@@ -103,7 +103,7 @@ class Stream:
 
 
 def unshared(streams: Sequence[Stream], dims: Iterable[Dim]) -> float:
-    """The share of the accesses that is left where whole tiles, one lane wide, merge equal loads."""
+    """The share of the accesses that is left once the tiles of a strip merge their equal loads."""
     for dim in dims:
         if dim.tiles > 1 and dim.size == dim.tiles * dim.parts:
             left = sum(stream.distinct_along(dim.axes[-1], dim.tiles) for stream in streams)
