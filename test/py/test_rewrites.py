@@ -13,8 +13,9 @@ import pipeline
 from benchmarks import shrunken
 from benchmarks.agreement import prepared
 from pipeline.frontend import rewrites
-from pipeline.frontend.rewrites import alignment, epilogues
+from pipeline.frontend.rewrites import alignment, channels_last, epilogues
 from pipeline.runtime.products import wide_mm
+from pipeline.targets.target import DEFAULT
 
 aten = torch.ops.aten
 attend = F.scaled_dot_product_attention
@@ -205,6 +206,97 @@ def test_convolutions_run_channels_last(dynamic, device):
     calls = [operands(record, f"aten.convolution{end}.default") for end in ("", "_backward")]
     assert list(map(len, calls)) == [2, 2]
     assert all(buffer.strides[1] == 1 for each in calls for call in each for buffer in call)
+
+
+def integers(*shape, device):
+    """So small that the sums of a convolution are exact in any order."""
+    return torch.randint(-2, 3, shape, device=device).to(torch.bfloat16)
+
+
+def has_aten_bias(record):
+    """Whether PyTorch adds a convolution's bias, or sums its gradient."""
+    steps = [step for graph in record.graphs for step in graph.plan.named("host.call")]
+    sums = any(step.attributes["arguments"].endswith("true]], {}]") for step in steps)
+    return sums or any(len(call) == 3 for call in operands(record, "aten.convolution.default"))
+
+
+@pytest.mark.usefixtures("as_on_gpu")
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_biases_and_their_gradients_are_ours(dynamic, device):
+    def fn(line, image, volume, w1, w2, w3, bias):
+        return (
+            F.conv1d(line, w1, bias, groups=2),
+            F.conv_transpose2d(image, w2, bias, stride=2),
+            F.conv3d(volume, w3.detach(), bias).relu(),
+        )
+
+    shapes = (2, 6, 5), (2, 3, 2, 3), (2, 3, 2, 3, 2), (4, 3, 2), (3, 4, 2, 2), (4, 3, 1, 2, 1), [4]
+    args = [integers(*shape, device=device).requires_grad_(len(shape) < 5) for shape in shapes]
+    assert not has_aten_bias(check(fn, *args, backward=True, dynamic=dynamic))
+
+
+READERS = {
+    "norm": lambda y, x: F.layer_norm(y.permute(0, 2, 3, 1), [8]),
+    "tokens": lambda y, x: y.flatten(2).transpose(1, 2).contiguous(),
+    "cat": lambda y, x: torch.cat([y, x], 1),
+    "shuffle": lambda y, x: F.pixel_shuffle(y, 2),
+    "pad": lambda y, x: F.pad(y, (1, 1)),
+    "residual": lambda y, x: x + y,
+}
+
+
+@pytest.mark.usefixtures("as_on_gpu")
+@pytest.mark.parametrize("reader", READERS)
+def test_a_depthwise_bias_costs_no_kernel(reader, device):
+    def fn(x, w, bias=None):
+        return READERS[reader](F.conv2d(x, w, bias, padding=1, groups=8), x) * 2
+
+    x, w, bias = (integers(*shape, device=device) for shape in ((2, 8, 4, 6), (8, 1, 3, 3), [8]))
+    x = x.contiguous(memory_format=torch.channels_last)
+    record = check(fn, x, w, bias)
+    assert not has_aten_bias(record) and record.launches == check(fn, x, w).launches
+
+
+@pytest.mark.usefixtures("as_on_gpu")
+def test_pytorchs_depthwise_kernel_keeps_its_bias(device):
+    args = (integers(*shape, device=device) for shape in ((2, 4, 9), (4, 1, 3), [4]))
+    record = check(lambda *args: F.conv1d(*args, groups=4), *args)
+    assert has_aten_bias(record) and not record.launches
+
+
+def same(x):
+    return x
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "kernel", "changes"),
+    [
+        (same, same, (64, 64, 3, 3), True),  # cuDNN would make the same copies
+        (same, same, (64, 64, 1, 1), False),
+        (torch.relu, torch.relu, (64, 64, 1, 1), True),  # our kernels make the copies for nothing
+        (same, same, (64, 1, 2, 2), False),
+        (torch.relu, torch.relu, (64, 1, 2, 2), True),
+        (same, same, (64, 1, 7, 7), True),  # PyTorch's depthwise kernel is slower than two copies
+    ],
+)
+def test_the_model_of_layouts(before, after, kernel, changes):
+    def fn(x, w):
+        return after(F.conv2d(before(x), w, groups=64 // kernel[1]))
+
+    graph = traced(fn, (32, 64, 56, 56), kernel)
+    channels_last.use_channels_last(graph, DEFAULT)
+    (node,) = graph.find_nodes(op="call_function", target=aten.convolution.default)
+    assert (node.args[0].meta["val"].stride(1) == 1) == changes
+
+
+def test_a_region_changes_its_layout_as_a_whole():
+    def fn(x, y, wide, narrow, lone):
+        return F.conv2d(F.conv2d(x, wide), narrow), F.conv2d(y, lone)
+
+    graph = traced(fn, *[(32, 64, 56, 56)] * 2, (64, 64, 3, 3), *[(64, 64, 1, 1)] * 2)
+    channels_last.use_channels_last(graph, DEFAULT)
+    nodes = graph.find_nodes(op="call_function", target=aten.convolution.default)
+    assert [node.meta["val"].stride(1) == 1 for node in nodes] == [True, True, False]
 
 
 @pytest.mark.usefixtures("as_on_gpu")

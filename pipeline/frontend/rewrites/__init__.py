@@ -12,12 +12,13 @@ from pipeline.frontend import fx_compile
 from pipeline.frontend.rewrites.alignment import align_products
 from pipeline.frontend.rewrites.attention import simplify_attention
 from pipeline.frontend.rewrites.channels_last import use_channels_last
-from pipeline.frontend.rewrites.convolutions import simplify_convolutions
+from pipeline.frontend.rewrites.convolutions import embed_patches, split_biases
 from pipeline.frontend.rewrites.counters import gather_counters
 from pipeline.frontend.rewrites.duplicates import merge_duplicates
 from pipeline.frontend.rewrites.epilogues import fuse_activations, split_matrix_biases
 from pipeline.frontend.rewrites.folding import fold_constants
 from pipeline.frontend.rewrites.training import recompute_relu_masks, slim_max_pools
+from pipeline.targets.target import describe
 
 
 def before_tracing(gm: GraphModule) -> None:
@@ -31,23 +32,23 @@ def for_training(joint: GraphModule) -> None:
         recompute_relu_masks(joint.graph)
         slim_max_pools(joint.graph)
         gather_counters(joint.graph)
-        _arrange_library_calls(joint)
+        _arrange_library_calls(joint, _target_of(joint))
 
 
 def for_inference(gm: GraphModule) -> None:
     merge_duplicates(gm.graph)  # such as each layer's conversion of one mask
     if _suits_gpu_libraries(gm):
-        _arrange_library_calls(gm)
+        _arrange_library_calls(gm, _target_of(gm))
         fuse_activations(gm.graph)
         gather_counters(gm.graph)
     fold_constants(gm)
 
 
-def for_export(gm: GraphModule) -> None:
+def for_export(gm: GraphModule, target: str) -> None:
     """An exported program is for a GPU wherever it was traced, but must be right on any device."""
     simplify_attention(gm.graph, is_exported=True)
     if _is_on_one_device(gm):
-        _arrange_library_calls(gm)
+        _arrange_library_calls(gm, target)
     fold_constants(gm)
 
 
@@ -63,8 +64,13 @@ def _is_on_one_device(gm: GraphModule) -> bool:
     return devices == {fx_compile.main_device(gm)}
 
 
-def _arrange_library_calls(gm: GraphModule) -> None:
-    simplify_convolutions(gm.graph)
-    use_channels_last(gm.graph)
+def _target_of(gm: GraphModule) -> str:
+    return fx_compile.target_of(fx_compile.main_device(gm))
+
+
+def _arrange_library_calls(gm: GraphModule, target: str) -> None:
+    embed_patches(gm.graph)
+    use_channels_last(gm.graph, describe(target))
+    split_biases(gm.graph)
     split_matrix_biases(gm.graph)
     align_products(gm.graph)

@@ -2,22 +2,30 @@
 
 Only strides change. They spread from a convolution through the ops that our kernels compute in any
 layout. Every other reader, and the graph's output, gets a copy with the strides that were traced.
-Such a copy is part of the kernel that computes or reads the tensor.
+Such a copy is part of the kernel that computes or reads the tensor, if there is one.
+
+Convolutions that such ops connect form a region, which changes as a whole or not at all. It changes
+unless the cost model finds our copies slower than what PyTorch does with the traced strides.
 """
 
+import math
 import operator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true as proved
 
+from pipeline import cost
 from pipeline.frontend.fx import nodes
 from pipeline.frontend.fx.editing import emit, insert, new_fake, replace
 from pipeline.frontend.fx.nodes import HALVES, calls_of, fake_of, is_plain, packet_of
 from pipeline.frontend.fx.registry import aten, prims, rule_for
 from pipeline.frontend.fx.strides import agree, channels_last, layout
+from pipeline.frontend.rewrites.convolutions import is_depthwise
 from pipeline.frontend.rewrites.training import batch_normalized
+from pipeline.targets.target import Target
 
 # The position of each op's image. The operands up to the next one, the weight, are laid out.
 _IMAGE: dict[Any, int] = {aten.convolution.default: 0, aten.convolution_backward.default: 1}
@@ -28,14 +36,17 @@ _ANY_LAYOUT = {
     *(aten.hardtanh_backward, aten.hardswish_backward, aten.leaky_relu_backward),
 }
 _ANY_LAYOUT_FAMILIES = ("batch_norm", "pool2d", "upsample")
+_TAP_INSTRUCTIONS = cost.INDEXED_INSTRUCTIONS + 3  # with its two loads and its multiply-add
 
 
-def use_channels_last(graph: Graph) -> None:
-    convolutions = [node for node in calls_of(graph, *_IMAGE) if _gains(node)]
-    if convolutions:
+def use_channels_last(graph: Graph, target: Target) -> None:
+    candidates = [node for node in calls_of(graph, *_IMAGE) if _has_fast_kernel(node)]
+    if candidates:
         _drop_aliases(graph)
+    ops = {op for region in _regions(candidates) if _pays(region, target) for op in region}
+    convolutions = [node for node in candidates if node in ops]
     chosen = set(convolutions)
-    for node in sorted(_spread(convolutions)):
+    for node in sorted(image for op in ops for image in _images(op)):
         _lay_out(node, chosen)
     copies: dict[Node, Node] = {}
     for node in convolutions:
@@ -58,8 +69,8 @@ def _operands(convolution: Node) -> list[Any]:
     return list(convolution.args[: _IMAGE[convolution.target] + 2])
 
 
-def _gains(convolution: Node) -> bool:
-    """Tensor cores work on channels-last. With one channel or one pixel there is no difference."""
+def _has_fast_kernel(convolution: Node) -> bool:
+    """Whether cuDNN has one for channels-last, which one channel or one pixel cannot ask for."""
     image, weight = map(fake_of, _operands(convolution)[-2:])
     if not is_plain(image) or image.ndim != 4 or not torch.backends.cudnn.enabled:
         return False
@@ -97,18 +108,82 @@ def _producer(node: Any) -> Node:
     return node.args[0] if node.target is operator.getitem else node
 
 
-def _spread(convolutions: list[Node]) -> set[Node]:
-    """The results of the convolutions, and of the ops of any layout that images connect to them."""
-    reached, pending = set(convolutions), list(convolutions)
-    while pending:
-        op = pending.pop()
-        operands = [x for x in op.all_input_nodes if is_plain(fake_of(x)) and fake_of(x).ndim == 4]
-        users = [user for image in _images(op) for user in image.users]
-        for other in (*map(_producer, operands), *users):
-            if other not in reached and _takes_any_layout(other):
-                reached.add(other)
-                pending.append(other)
-    return {image for op in reached for image in _images(op)}
+def _regions(convolutions: list[Node]) -> Iterator[set[Node]]:
+    """Groups the convolutions with the ops of any layout that images connect to them."""
+    left = set(convolutions)
+    for first in convolutions:
+        if first not in left:
+            continue
+        region, pending = {first}, [first]
+        while pending:
+            for other in _neighbours(pending.pop()):
+                if other not in region and (other in left or _takes_any_layout(other)):
+                    region.add(other)
+                    pending.append(other)
+        left -= region
+        yield region
+
+
+def _neighbours(op: Node) -> list[Node]:
+    """The ops that give `op` an image or read one of its own, and convolutions that share one."""
+    operands = [x for x in op.all_input_nodes if is_plain(fake_of(x)) and fake_of(x).ndim == 4]
+    users = [user for image in _images(op) for user in image.users]
+    sharing = [user for x in operands for user in x.users if user.target in _IMAGE]
+    return [*map(_producer, operands), *users, *(sharing if op.target in _IMAGE else ())]
+
+
+def _pays(region: set[Node], target: Target) -> bool:
+    convolutions = {op for op in region if op.target in _IMAGE}
+    tensors = {x for op in convolutions for x in _misplaced(op)}
+    ours = [_copy_us(x, target) for x in tensors if _is_copied_apart(x, convolutions)]
+    theirs = [us for op in convolutions for us in _traced_us(op, target)]
+    return math.fsum(ours) <= math.fsum(theirs)
+
+
+def _misplaced(convolution: Node) -> list[Node]:
+    tensors = *_operands(convolution), *_images(convolution)
+    return [x for x in tensors if not _is_channels_last(fake_of(x))]
+
+
+def _is_copied_apart(x: Node, convolutions: set[Node]) -> bool:
+    """Whether `x` reaches memory in its traced strides, so that no kernel can take on its copy."""
+
+    def is_ours(op: Node) -> bool:
+        return op in convolutions or _is_indifferent(op) or bool(rule_for(op.target))
+
+    source: Any = x
+    while nodes.is_view(source) or source.target is operator.getitem:
+        source = source.args[0]
+    return not (is_ours(source) and all(map(is_ours, nodes.readers(x))))
+
+
+def _traced_us(convolution: Node, target: Target) -> list[float]:
+    """The times that a convolution loses with the traced strides."""
+    image, weight = map(fake_of, _operands(convolution)[-2:])
+    taps = _count(weight.size(2) * weight.size(3))
+    if not _is_channels_last(image):
+        if is_depthwise(convolution):
+            return [_depthwise_us(convolution, taps, target) for _ in _images(convolution)]
+        if taps == 1:
+            return []  # a matrix product, whose operands cuDNN takes either way round
+    return [_copy_us(x, target) for x in _misplaced(convolution)]
+
+
+def _depthwise_us(convolution: Any, taps: int, target: Target) -> float:
+    """What PyTorch's own kernel takes beyond its bytes, since it finds each tap's address anew."""
+    is_forward = convolution.target is aten.convolution.default
+    result = fake_of(convolution if is_forward else convolution.args[0])
+    points, moved = _count(result.numel()), 2 * _count(result.numel()) * result.itemsize
+    slow = cost.Work(moved, points, taps * _TAP_INSTRUCTIONS)
+    return cost.kernel_us(slow, target) - cost.kernel_us(cost.Work(moved), target)
+
+
+def _copy_us(x: Node, target: Target) -> float:
+    return cost.kernel_us(cost.Work(2 * _count(fake_of(x).numel()) * fake_of(x).itemsize), target)
+
+
+def _count(size: Any) -> int:
+    return nodes.example_of(size) or 0
 
 
 def _lay_out(node: Node, convolutions: set[Node]) -> None:

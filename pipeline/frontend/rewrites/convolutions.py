@@ -4,28 +4,68 @@ from typing import Any
 
 import torch
 from torch.fx import Graph
+from torch.fx.experimental.symbolic_shapes import statically_known_true as proved
 
 from pipeline.frontend.fx.editing import emit, insert, new_fake, replace
-from pipeline.frontend.fx.nodes import HALVES, calls_of, fake_of, is_fused, is_plain
+from pipeline.frontend.fx.nodes import HALVES, calls_of, fake_of, is_plain, results
 from pipeline.frontend.fx.registry import aten
+from pipeline.frontend.fx.strides import agree, contiguous, layout
 
 
-def simplify_convolutions(graph: Graph) -> None:
+def embed_patches(graph: Graph) -> None:
     for node in calls_of(graph, aten.convolution.default):
-        if not is_plain(fake_of(node)) or not fake_of(node).is_floating_point():
-            continue
-        if _embeds_patches(*node.args):
+        if is_plain(fake_of(node)) and _embeds_patches(*node.args):
             _as_product(node)
-        elif node.args[2] is not None and node.args[8] == 1 and is_fused(node):
+
+
+def split_biases(graph: Graph) -> None:
+    """Eager adds a bias, and sums its gradient, in passes of their own.
+
+    Ours join a kernel that touches the same tensor. Where there is none, they are one pass too.
+    The layouts must be final, since they decide which kernel PyTorch runs.
+    """
+    for node in calls_of(graph, aten.convolution.default):
+        if _is_float(fake_of(node)) and _adds_bias_apart(node):
             _split_bias(node)
+    for node in calls_of(graph, aten.convolution_backward.default):
+        if _is_float(fake_of(node.args[0])) and node.args[-1][2]:
+            _split_bias_gradient(node)
+
+
+def is_depthwise(convolution: Any) -> bool:
+    """Whether each result of a convolution, or of the one behind a gradient, reads one channel."""
+    is_forward = convolution.target is aten.convolution.default
+    _, weight, _, _, _, _, transposed, _, groups = convolution.args[0 if is_forward else 1 :][:9]
+    return not transposed and groups != 1 and proved(fake_of(weight).size(1) == 1)
+
+
+def _is_float(fake: Any) -> bool:
+    return is_plain(fake) and fake.is_floating_point() and not proved(fake.numel() == 0)
+
+
+def _adds_bias_apart(node: Any) -> bool:
+    """PyTorch's own depthwise kernel, which runs on contiguous tensors, adds it for nothing."""
+    fake, bias = fake_of(node), fake_of(node.args[2])
+    if not is_plain(bias) or bias.dtype != fake.dtype:
+        return False
+    return not (is_depthwise(node) and agree(layout(fake), contiguous(fake.shape)))
 
 
 def _split_bias(node: Any) -> None:
-    """Eager adds the bias in a pass of its own. Ours is part of the kernel that reads the sum."""
     (x, weight, bias, *settings), fake = node.args, fake_of(node)
     result = insert(node, node.target, (x, weight, None, *settings), new_fake(fake, fake.stride()))
     bias = emit(node, aten.view.default, bias, [-1, *[1] * (fake.ndim - 2)])
     replace(node, insert(node, aten.add.Tensor, (result, bias), fake))
+
+
+def _split_bias_gradient(node: Any) -> None:
+    grad, *_, wanted = node.args
+    dims = [0, *range(2, fake_of(grad).ndim)]
+    for number, pick in results(node):
+        if number == 2:
+            replace(pick, insert(node, aten.sum.dim_IntList, (grad, dims), fake_of(pick)))
+    node.update_arg(len(node.args) - 1, [*wanted[:2], False])
+    node.meta["val"] = (*fake_of(node)[:2], None)
 
 
 def _embeds_patches(x: Any, weight: Any, bias: Any, stride: Any, *settings: Any) -> bool:
