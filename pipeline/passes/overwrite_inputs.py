@@ -4,8 +4,9 @@
     %z = host.alloc                         ->    host.launch "gelu_0_1_over_0"(%y)
     host.launch "gelu_0"(%y, %z)
 
-The input must be the function's own, have the result's type, and be loaded only at the address
-that the same point stores to. `tile` then puts a barrier between the two.
+The input must be the function's own, take as much memory as the result, and be loaded only at the
+address that the same point stores to. `tile` then puts a barrier between the two. A result of
+another shape becomes a view of the input.
 """
 
 from dataclasses import dataclass
@@ -49,7 +50,7 @@ class OverwriteInputs(Pass):
             if size < self.least_bytes or not _is_first_used(new, launch):
                 continue
             for source, old in enumerate(buffers):
-                fits = old.type == new.type and buffers.count(old) == buffers.count(new) == 1
+                fits = _can_hold(old, new) and buffers.count(old) == buffers.count(new) == 1
                 if fits and old != new and _dies(old, launch) and _agree(kernel, source, result):
                     return source, result
         return None
@@ -57,6 +58,28 @@ class OverwriteInputs(Pass):
 
 def _users(value: ir.Value) -> list[ir.Op]:
     return [use.owner.operation for use in value.uses]
+
+
+def _owner(value: ir.Value) -> ir.Value:
+    view = ir.made_by(value, "host.view")
+    return view.operands[0] if view else value
+
+
+def _memory(value: ir.Value) -> tuple[object, ...]:
+    """What two buffers have in common if each can take the other's place, whatever their shapes."""
+    layout = host.buffer_of(value)
+    last = sum((size - 1) * stride for size, stride in zip(layout.shape, layout.strides))
+    return layout.device, layout.dtype, symbolic.product(layout.shape), last
+
+
+def _can_hold(old: ir.Value, new: ir.Value) -> bool:
+    """A result that is returned must not become a view, which the caller could tell."""
+    owner, view = _owner(old), ir.made_by(old, "host.view")
+    if view and symbolic.parse(ir.get(view, "offset")) != 0:
+        return False
+    if owner.type != new.type and any(user.name == "func.return" for user in _users(new)):
+        return False
+    return _memory(owner) == _memory(old) == _memory(new)
 
 
 def _is_first_used(value: ir.Value, launch: ir.Op) -> bool:
@@ -70,13 +93,18 @@ def _shares_nothing(call: ir.Op) -> bool:
 
 def _dies(value: ir.Value, launch: ir.Op) -> bool:
     """Whether `value` is this function's own memory, which nothing refers to after `launch`."""
-    call = ir.made_by(value, "host.call")
+    owner = _owner(value)
+    call = ir.made_by(owner, "host.call")
     is_new_result = call and len(call.results) == 1 and _shares_nothing(call)
-    if not (is_new_result or ir.made_by(value, "host.alloc")):
+    if not (is_new_result or ir.made_by(owner, "host.alloc")):
         return False
-    views = [user.result for user in _users(value) if user.name == "host.view"]
-    others = [user for user in _users(value) if user != launch and user.name != "host.view"]
-    others += [user for view in views for user in _users(view)]
+    views = [user.result for user in _users(owner) if user.name == "host.view"]
+    others = [
+        user
+        for alias in (owner, *views)
+        for user in _users(alias)
+        if user.name != "host.view" and (user != launch or alias != value)
+    ]
     return all(
         user.is_before_in_block(launch) and (user.name == "host.launch" or _shares_nothing(user))
         for user in others
@@ -108,8 +136,14 @@ def _rewrite(launch: ir.Op, kernels: dict[str, ir.Op], source: int, result: int)
         if fine := ir.get(kernel, "fine"):
             ir.put(kernel, fine=[at - 1 for at in fine])
     buffers = list(launch.operands)
-    old, new = buffers[source], buffers.pop(result)
+    owner, new = _owner(buffers[source]), buffers.pop(result)
     attributes = {"kernel": name, "scalars": ir.get(launch, "scalars")}
-    ir.Builder(launch, launch.location).op("host.launch", buffers, [], attributes)
+    build = ir.Builder(launch, launch.location)
+    build.op("host.launch", buffers, [], attributes)
+    for user in _users(new):
+        if user.name == "host.view":
+            user.operands[0] = owner
+    if owner.type != new.type:
+        owner = build.value("host.view", [owner], str(new.type), offset="0")
     ir.erase(launch)
-    ir.replace(new.owner.operation, [old])
+    ir.replace(new.owner.operation, [owner])
