@@ -3,7 +3,10 @@
 import torch
 import torchvision
 import transformers as hf
+from torchvision.models.convnext import CNBlockConfig
 from torchvision.models.resnet import Bottleneck
+
+from benchmarks.models import Example
 
 VOCABULARY = 131  # odd, as gpt2's is
 _ENCODER = {
@@ -49,3 +52,35 @@ def resnet50():
     model.layer2 = model.layer3 = model.layer4 = torch.nn.Identity()
     model.fc = torch.nn.Linear(256, 10)
     return model, {"x": torch.randn(2, 3, 24, 24)}
+
+
+def convnext() -> Example:
+    stages = [CNBlockConfig(8, 16, 1), CNBlockConfig(16, None, 1)]
+    model = torchvision.models.ConvNeXt(stages, layer_scale=0.5, num_classes=10)
+    return model, {"x": torch.randn(2, 3, 16, 16)}
+
+
+def deberta() -> Example:
+    relative = {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "position_buckets": 8}
+    config = hf.DebertaV2Config(**_ENCODER, **relative, vocab_size=VOCABULARY)
+    mask = torch.arange(12) < torch.tensor([[12], [7]])
+    return hf.DebertaV2Model(config), tokens(2, 12) | {"attention_mask": mask.long()}
+
+
+def gemma2() -> Example:
+    """A layer with a sliding window, and one without."""
+    sizes = _ENCODER | {"num_hidden_layers": 2, "num_key_value_heads": 1, "head_dim": 16}
+    config = hf.Gemma2Config(
+        **sizes,
+        vocab_size=VOCABULARY,
+        sliding_window=4,
+        attn_implementation="eager",
+        use_cache=False,
+    )
+    return hf.Gemma2ForCausalLM(config), tokens(2, 16)
+
+
+def swin2sr() -> Example:
+    """A layer with shifted windows, and one without."""
+    config = hf.Swin2SRConfig(image_size=8, embed_dim=12, depths=[2], num_heads=[2], window_size=4)
+    return hf.Swin2SRForImageSuperResolution(config), {"pixel_values": torch.randn(2, 3, 8, 8)}

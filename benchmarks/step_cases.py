@@ -196,7 +196,7 @@ def _loss(model: Callable, batch: dict[str, Tensor], autocast: bool = True) -> T
 class Case:
     trial: Callable[[Setting], Any]
     mode: str = "default"
-    is_model: bool = False  # one of the nine, which are also run with a warm cache
+    is_model: bool = False  # a step of `models.py`, which is also run with a warm cache
 
 
 def _models(names: str, training: bool) -> dict[str, Case]:
@@ -208,9 +208,10 @@ def _models(names: str, training: bool) -> dict[str, Case]:
 
 # Those that take the longest start first.
 CASES = {
-    **_models("resnet50 llama gpt2", training=True),
+    **_models("resnet50 llama gpt2 convnext gemma2", training=True),
     "fine_tuning": Case(FineTuning),
     **_models("gpt2 bert llama resnet50 vit bert_one_query", training=False),
+    **_models("swin2sr gemma2 convnext deberta", training=False),
     "generate": Case(Generation, mode="reduce-overhead"),
     "tiny_call": Case(TinyCall),
 }

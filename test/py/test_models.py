@@ -16,9 +16,16 @@ from benchmarks.agreement import disagreement, observe, prepared
 from benchmarks.step_cases import FineTuning, Generation, Setting
 
 STRICT = {"fullgraph": True, "options": {"fallback": "error"}}
+SLOW = {models.convnext, models.deberta, models.gemma2, models.swin2sr}
 CASES = [
-    *(pytest.param(model.__name__, False, id=model.__name__) for model in models.INFERENCE),
-    *(pytest.param(m.__name__, True, id=f"{m.__name__}_training") for m in models.TRAINING),
+    pytest.param(
+        model.__name__,
+        training,
+        id=model.__name__ + "_training" * training,
+        marks=[pytest.mark.slow] * (model in SLOW),
+    )
+    for training, listed in ((False, models.INFERENCE), (True, models.TRAINING))
+    for model in listed
 ]
 
 
