@@ -143,8 +143,8 @@ def _read_remarks(origin: Origin, kernels: dict[str, KernelFacts]) -> dict[str, 
 
     Each remark is removed once it is read, since it would only clutter the listings.
     """
-    # A remark may name "add_0", of whose three launches `batch-launches` has made "add_0_x3".
-    names = {re.sub(r"(?<=\d)_x\d+$", "", name): name for name in kernels}
+    # A remark may name "add_0", which later passes have made "add_0_1_over_0" or "add_0_x3".
+    names = {re.sub(r"(?<=\d)(_\d+_over_\d+)?(_x\d+)?$", "", name): name for name in kernels}
     names |= {name: name for name in kernels}
     with ir.session():
         module = ir.parse(origin.text)

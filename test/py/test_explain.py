@@ -79,6 +79,15 @@ def test_neighbours_and_fallbacks_have_reasons(device):
     assert "nextafter in 16 bits" in text
 
 
+def test_a_neighbour_that_overwrites_its_input_is_named(device):
+    def centred(x, w):
+        y = x @ w
+        return y - y.mean()
+
+    x, w = torch.ones(4096, 1, device=device), torch.ones(1, 2048, device=device)
+    assert re.search(r"\w+_over_\d+: [a-z]", str(pipeline.explain(centred, x, w)))
+
+
 def test_graph_breaks_backward_graphs_and_branches_are_shown(device):
     def fn(x, *, scale):
         y = x.sin() * scale
