@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from helpers import check
 
 
@@ -31,3 +32,25 @@ def test_gradient_of_a_scan(device):
 def test_few_long_rows_are_split(device, shape, dim, dynamic):
     x = torch.randint(-9, 9, shape, device=device)
     assert check(lambda x: x.cumsum(dim), x, dynamic=dynamic).launches > 1
+
+
+def test_a_split_scan_stores_only_its_result(device):
+    x = torch.randint(-1, 2, (9, 33001), device=device).half()[::3]
+    record = check(lambda x: x.cumsum(1), x)
+    moved = sum(kernel.bytes_moved for kernel in record.kernels)
+    assert record.launches > 1 and moved < 3.5 * x.numel() * x.itemsize
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: F.pad(x[:, :-1].cumsum(1), (1, 0)),
+        lambda x: F.pad(x.cumsum(1) * 2, (2, 1, 0, 1), value=3),
+        lambda x: torch.cat([torch.ones_like(x[:, :1]), x.cumprod(1)], 1),
+    ],
+)
+def test_a_scan_is_stored_inside_its_padding(device, fn, dynamic):
+    x = torch.randint(-1, 2, (5, 300), device=device).float()
+    (graph,) = check(fn, x, dynamic=dynamic).graphs
+    assert len(graph.plan.named("host.alloc")) == 1

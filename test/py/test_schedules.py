@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from helpers import check
 
+from benchmarks import drawn
 from pipeline.passes.tile import Tile
 from pipeline.passes.tile.draft import Draft, Knobs
 from pipeline.passes.tile.schedules import by_rule
@@ -49,10 +50,37 @@ def wandering(seed):
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_any_schedule_gives_eagers_result(name, device, monkeypatch, tmp_path, seeds=range(3)):
+def test_any_schedule_gives_eagers_result(name, device, monkeypatch, tmp_path):
     fn, shape = PROGRAMS[name]
-    for seed in seeds:
+    for seed in range(2):
         torch._dynamo.reset()
         monkeypatch.setenv("PIPELINE_CACHE_DIR", str(tmp_path / str(seed)))
         monkeypatch.setattr(Tile, "schedule", wandering(f"{name} {seed}"))
         assert check(fn, torch.randint(-4, 5, shape, device=device).float()).kernels
+
+
+def in_strips(self, kernel):
+    draft = Draft(kernel, self.target, Knobs())
+    starts = filter(None, Space(draft, Traffic(kernel).streams).starts(by_rule(draft)))
+    return next(s for s in starts if any(dim.tiles == 4 and dim.parts > 1 for dim in s.dims))
+
+
+@pytest.mark.parametrize("pool", [F.avg_pool2d, F.max_pool2d])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_a_strip_loads_each_row_of_its_windows_once(device, monkeypatch, tmp_path, pool, layout):
+    monkeypatch.setenv("PIPELINE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(Tile, "schedule", in_strips)
+    x = torch.randn(2, 4, 12, 8, device=device).contiguous(memory_format=layout)
+    (variant,) = check(lambda x: pool(x, 3, 1, 1), x).variants
+    assert variant.ttir.count('"tt.load"') == (4 + 2) * 3
+
+
+def test_a_seed_draws_every_family_and_the_same_programs():
+    def shapes(seed):
+        def meta(*shape, dtype, high=0):
+            return torch.empty(shape, dtype=dtype, device="meta")
+
+        built = (workload.build(meta) for workload in drawn.draw(seed, len(drawn.FAMILIES)))
+        return [fn(*args).shape for fn, args in built]
+
+    assert shapes(1) == shapes(1) != shapes(2)

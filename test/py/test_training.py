@@ -79,6 +79,18 @@ def test_a_normalized_tensor_is_recomputed(device, fn, statistics):
     assert check_saved(fn, x, w)[1] == statistics
 
 
+@pytest.mark.parametrize(
+    "norm, dtype",
+    [
+        (lambda x, w, b: F.group_norm(x, 2, w, b), torch.bfloat16),
+        (lambda x, w, b: F.batch_norm(x, None, None, w, b, training=True), torch.float32),
+    ],
+)
+def test_a_norm_of_images_saves_only_its_statistics(device, norm, dtype):
+    args = (leaf(device, *shape, dtype=dtype) for shape in ((3, 4, 9, 9), (4,), (4,)))
+    assert max(check_saved(lambda *xs: F.silu(norm(*xs)), *args)[1]) <= 6
+
+
 def test_a_repeated_value_is_saved_once(device):
     def fn(x, a, b):
         return (x.cumsum(0).bfloat16() @ a).float() + (x.cumsum(0).bfloat16()[:, :8] @ b).float()

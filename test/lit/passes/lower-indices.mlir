@@ -171,3 +171,19 @@
   %x = "kern.load"(%p, %i, %true) : (!kern.ptr<f32>, index, i1) -> f32
   // CHECK-LABEL: sym_name = "aligned_row_is_not"
 }) {sym_name = "aligned_row_is_not", facts = [{}], grid = "9", tile = [128], warps = 1} : () -> ()
+
+// -----
+
+"kern.func"() ({
+^bb0(%p: !kern.ptr<f32>):
+  %true = arith.constant true
+  %lane = "kern.lane"() {axis = 0} : () -> index
+  // CHECK: "kern.load"(%arg0,
+  // CHECK: %[[SHARED:.*]] = "kern.advance"(%arg0,
+  // CHECK: "kern.load"(%[[SHARED]], %c40
+  %i = "kern.index"(%lane) {expr = "v0*2"} : (index) -> index
+  %x = "kern.load"(%p, %i, %true) : (!kern.ptr<f32>, index, i1) -> f32
+  %j = "kern.index"(%lane) {expr = "v0*2 + 40"} : (index) -> index
+  %y = "kern.load"(%p, %j, %true) : (!kern.ptr<f32>, index, i1) -> f32
+  // CHECK-LABEL: sym_name = "a_constant_distance_is_added_last"
+}) {sym_name = "a_constant_distance_is_added_last", facts = [{}], grid = "1", tile = [128], warps = 1} : () -> ()
