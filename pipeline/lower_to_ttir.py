@@ -7,13 +7,14 @@ it meets a value that varies along more. A uniform value stays a scalar.
     %i = arith.addi %base, %lane     ->    %i = arith.addi (tt.splat %base), %lane
 """
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from pipeline import ir, symbolic
 from pipeline.analysis.uniformity import UNIFORM, Axes, Uniformity
-from pipeline.dialects import kern, tt
+from pipeline.dialects import graph, kern, tt
 from pipeline.dialects.base import is_float
 from pipeline.pass_manager.base import KernelPass
 from pipeline.scalar_code.combiners import combine
@@ -188,14 +189,60 @@ def _libdevice(to: Lowering, op: ir.Op, fn: str) -> Sequence[ir.Value]:
     return to.elementwise("tt.extern_elementwise", op, **callee, pure=True)
 
 
+def _instruction(to: Lowering, name: str, x: ir.Value) -> ir.Value:
+    """One of `tt.ASSEMBLY`, on a lowered value."""
+    form: dict[str, Any] = {"constraints": "=r,r", "packed_element": _i32(1), "pure": True}
+    text = tt.ASSEMBLY[name]
+    return to.build.value("tt.elementwise_inline_asm", [x], x.type, asm_string=text, **form)
+
+
 @_rule("kern.math")
 def _math(to: Lowering, op: ir.Op) -> Sequence[ir.Value]:
-    fn = ir.get(op, "fn")
-    direct = {"fast_div": "arith.divf", "mulhi": "tt.mulhiui"}
-    if fn == "fast_exp":
-        is_single = ir.type_of(op.result) == "f32"
-        return to.elementwise("math.exp", op) if is_single else _libdevice(to, op, "exp")
-    return to.elementwise(direct[fn], op) if fn in direct else _libdevice(to, op, fn)
+    fn, axes = ir.get(op, "fn"), to.varies[op.result]
+    if fn == "mulhi":
+        return to.elementwise("tt.mulhiui", op)
+    is_single = ir.type_of(op.result) == "f32"
+    if fn == "fast_div":
+        return _times_reciprocal(to, op) if is_single else to.elementwise("arith.divf", op)
+    if fn not in graph.FAST or not is_single:
+        return _libdevice(to, op, fn.removeprefix("fast_"))
+    x = to.at(op.operands[0], axes)
+    if fn != "fast_exp":
+        return [_instruction(to, fn.removeprefix("fast_"), x)]
+    # The square root is normal wherever the result is not 0, so the instruction flushes nothing.
+    exponent = to.build.arith("mulf", x, to.constant(math.log2(math.e) / 2, "f32", axes))
+    root = _instruction(to, "exp2", exponent)
+    return [to.build.arith("mulf", root, root)]
+
+
+def _times_reciprocal(to: Lowering, op: ir.Op) -> Sequence[ir.Value]:
+    """The reciprocal has only the divisor's axes, so a row's is taken once."""
+    (dividend, divisor), axes = op.operands, to.varies[op.result]
+    if number := ir.constant_of(divisor):
+        factor = to.constant(1 / number, "f32", axes)
+    else:
+        value, own = to.lowered[divisor]
+        factor = to.spread(_instruction(to, "reciprocal", value), own, axes)
+    return [to.build.arith("mulf", to.at(dividend, axes), factor)]
+
+
+@_rule("arith.extf")
+def _widen(to: Lowering, op: ir.Op) -> Sequence[ir.Value]:
+    """A bf16 is the upper half of an f32, and one instruction puts it there.
+
+    Triton's own conversions take two for every other element of a vector, and round a single
+    element with an instruction that is as slow as the exponential.
+    """
+    (narrow,), axes, build = op.operands, to.varies[op.result], to.build
+    if (ir.type_of(narrow), ir.type_of(op.result)) != ("bf16", "f32"):
+        return _same_op(to, op)
+    rounding = ir.made_by(narrow, "arith.truncf")
+    if rounding and ir.type_of(rounding.operands[0]) == "f32" and to.target.has_bfloat16:
+        return [_instruction(to, "round_to_bf16", to.at(rounding.operands[0], axes))]
+    bits = build.value("tt.bitcast", [to.at(narrow, axes)], to.shaped("i16", axes))
+    bits = build.value("arith.extui", [bits], to.shaped("i32", axes))
+    bits = build.arith("shli", bits, to.constant(16, "i32", axes))
+    return [build.value("tt.bitcast", [bits], to.shaped("f32", axes))]
 
 
 @_rule("arith.remf")
@@ -205,7 +252,12 @@ def _remainder(to: Lowering, op: ir.Op) -> Sequence[ir.Value]:
 
 @_rule("arith.divf")
 def _divide(to: Lowering, op: ir.Op) -> Sequence[ir.Value]:
-    return to.elementwise("tt.precise_divf" if ir.type_of(op.result) == "f32" else op.name, op)
+    if ir.type_of(op.result) != "f32":
+        return to.elementwise(op.name, op)
+    divisor = ir.constant_of(op.operands[1])
+    if divisor and divisor >= 1 and math.frexp(divisor)[0] == 0.5:  # its reciprocal is exact
+        return _times_reciprocal(to, op)
+    return to.elementwise("tt.precise_divf", op)
 
 
 @_rule("arith.negf")

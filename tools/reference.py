@@ -84,8 +84,8 @@ def _vocabulary(module: ModuleType) -> Iterator[str]:
             words = [f"`{word}`" for word in getattr(module, name)]
             if name == "POINTWISE":
                 words = [
-                    *(word for word in words if word[1:-1] not in module.MATH),
-                    "and all of MATH",
+                    *(word for word in words if word[1:-1] not in module.MATH | module.FAST),
+                    "and all of MATH and FAST",
                 ]
             yield f"**{name}**: {', '.join(words)}. {comment}".strip()
 

@@ -25,23 +25,27 @@ _UNARY_MATH = (
 # The pointwise functions that Triton takes from CUDA's libdevice.
 MATH = {
     **dict.fromkeys(_UNARY_MATH.split(), 1),
-    "fast_exp": 1,
     **dict.fromkeys(("pow", "atan2", "hypot", "copysign", "nextafter"), 2),
 }
+# The GPU's approximate instructions for f32. On f64, each is the function without the prefix.
+# `fast_div` is within two units in the last place if the divisor and its reciprocal are normal,
+# and takes either as 0 if it is subnormal. `fast_exp` of x is within 6 + 2|x| units, and
+# `fast_exp2` within two, with 0 for a subnormal result. `fast_tanh` has a relative error of 2^-11.
+FAST = {"fast_div": 2, "fast_exp": 1, "fast_exp2": 1, "fast_tanh": 1}
 
-# Float operands are never float8, and those of `MATH` are f32 or f64.
+# Float operands are never float8, and those of `MATH` and `FAST` are f32 or f64.
 # Integers wrap, and `div` and `rem` truncate and give 0 for a divisor of 0.
-# `min` and `max` propagate NaN. Shifting by the width or more is undefined. `fast_div` is within
-# two units in the last place, and `fast_exp` of x within 2 + |x|.
+# `min` and `max` propagate NaN. Shifting by the width or more is undefined.
 # `mulhi` is the upper half of an unsigned product.
 # `philox(key, low, high, n)`, on i64, is word n of Philox4x32-10 for the counter (low, high).
 POINTWISE = {
     **dict.fromkeys(("cast", "bitcast", "neg", "abs", "not"), 1),
-    **dict.fromkeys(("add", "sub", "mul", "div", "fast_div", "rem", "min", "max"), 2),
+    **dict.fromkeys(("add", "sub", "mul", "div", "rem", "min", "max"), 2),
     **dict.fromkeys(("and", "or", "xor", "shl", "shr", "mulhi", *COMPARISONS), 2),
     "fma": 3,
     "select": 3,
     "philox": 4,
+    **FAST,
     **MATH,
 }
 
@@ -58,7 +62,7 @@ REDUCTIONS = {
 SCANS = {kind: REDUCTIONS[kind] for kind in ("sum", "prod", "max", "min", "argmax", "argmin")}
 SCANS["logaddexp"] = 1
 SCATTERS = ("set", "sum", "prod", "max", "min")
-VOCABULARY = ("MATH", "POINTWISE", "REDUCTIONS", "SCANS", "SCATTERS")  # for the manual
+VOCABULARY = ("MATH", "FAST", "POINTWISE", "REDUCTIONS", "SCANS", "SCATTERS")  # for the manual
 
 
 class Dialect(CheckedDialect, name="graph"):
@@ -203,7 +207,8 @@ class PointwiseOp(Dialect.Operation, name="pointwise", traits=[Pure]):
             _check_same_dtype(*inputs[1:], self.result)
         elif fn != "cast":
             _check_same_dtype(*inputs, self.result)
-            require(fn not in MATH or first in ("f32", "f64"), f"expects f32 or f64 for '{fn}'")
+            if fn in MATH or fn in FAST:
+                require(first in ("f32", "f64"), f"expects f32 or f64 for '{fn}'")
 
 
 class ViewOp(Dialect.Operation, name="view", traits=[Pure]):

@@ -12,6 +12,14 @@ from pipeline.ir import ext, mlir
 
 # Values of Triton's `RMWOp` enumeration.
 ATOMIC_KINDS = {"add": 4, "fadd": 5, "max": 6, "min": 7}
+# The PTX instructions that kernels hold as assembly, each from an f32 to an f32. Triton's own ops
+# put a test and two scalings around the first two, for subnormal numbers.
+ASSEMBLY = {
+    "exp2": "ex2.approx.ftz.f32 $0, $1;",
+    "reciprocal": "rcp.approx.ftz.f32 $0, $1;",
+    "tanh": "tanh.approx.f32 $0, $1;",
+    "round_to_bf16": "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;",  # in the upper half, above zeros
+}
 
 
 def shape_of(value: ir.Value) -> tuple[int, ...]:
@@ -197,6 +205,16 @@ class ExternElementwiseOp(Dialect.Operation, name="extern_elementwise", traits=[
     inputs: Operands
     symbol: String
     output: Result
+
+    check = _check_same_shape
+
+
+class InlineAsmOp(Dialect.Operation, name="elementwise_inline_asm", traits=[Pure]):
+    """Runs the PTX of `asm_string` on each element."""
+
+    inputs: Operands
+    asm_string: String
+    outputs: Results
 
     check = _check_same_shape
 

@@ -21,8 +21,9 @@ _FLOAT_OPS = {
 }
 _INTEGER_OPS = {fn: f"arith.{fn}i" for fn in ("add", "sub", "mul", "and", "or", "xor", "shl")}
 _BOOLEAN_OPS = {"add": "or", "max": "or", "mul": "and", "min": "and", "sub": "xor"}
-# Triton has these on 16-bit floats. A sum or a product rounds the same with or without f32 between.
-_NATIVE_NARROW = ("add", "sub", "mul", "neg", "abs")
+# Triton has these on 16-bit floats. A sum or a product rounds the same with or without f32 between,
+# and the others do not round.
+_NATIVE_NARROW = ("add", "sub", "mul", "neg", "abs", "min", "max", *graph.COMPARISONS)
 
 
 def register_type(dtype: str) -> str:

@@ -70,6 +70,11 @@ class Target:
         return self.capability >= 90
 
     @property
+    def has_bfloat16(self) -> bool:
+        """Whether one instruction rounds to it."""
+        return self.capability >= 80
+
+    @property
     def threads_fill_first_dimension(self) -> bool:
         """Of a tile's dimensions without adjacent elements. From Triton 3.7 on it is the last."""
         return _triton_version().startswith("3.6.")

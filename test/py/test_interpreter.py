@@ -172,8 +172,6 @@ def test_fma_rounds_once():
 def test_libdevice():
     x = f64(0.25, 0.5, 1.5)
     for name, arity in graph.MATH.items():
-        if name == "fast_exp":  # an instruction, and no function of libdevice
-            continue
         double = call(f"__nv_{name}", *[x] * arity)
         same(call(f"__nv_{name}f", *[x.float()] * arity), double)
         if hasattr(torch, name):

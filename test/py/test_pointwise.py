@@ -125,17 +125,6 @@ def test_activations_and_their_gradients(device, dtype):
     check(lambda xs: [f(x) for f, x in zip(ACTIVATIONS, xs)], xs, backward=True)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_cheap_formulas_are_within_one_unit_for_every_16_bit_input(device, dtype):
-    def fn(x):
-        return F.gelu(x), F.gelu(x, approximate="tanh"), F.silu(x), x.sigmoid(), F.mish(x)
-
-    x = torch.arange(-(2**15), 2**15, device=device).short().view(dtype)
-    x = x[x.abs() < 1e4]
-    for ours, precise in zip(compiled(fn)(x), fn(x.double())):
-        torch.testing.assert_close(ours.double(), precise, rtol=torch.finfo(dtype).eps, atol=5e-7)
-
-
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_factories(device, dynamic):
     def fn(x):

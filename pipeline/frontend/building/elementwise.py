@@ -143,8 +143,9 @@ def is_half(g: Builder) -> bool:
 
 
 def quotient(a: Operand, b: Tensor) -> Tensor:
-    return b.g.apply("fast_div" if is_half(b.g) and b.dtype == torch.float32 else "div", a, b)
+    """For a divisor that is 0, infinite, or between 2^-126 and 2^126 in size."""
+    return b.g.apply("fast_div" if is_half(b.g) else "div", a, b)
 
 
-def exp_of_minus(x: Tensor) -> Tensor:
-    return (x * -LOG2_E).apply("exp2") if is_half(x.g) else (-x).apply("exp")
+def exponential(x: Tensor) -> Tensor:
+    return x.apply("fast_exp" if is_half(x.g) else "exp")

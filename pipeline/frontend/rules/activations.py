@@ -3,10 +3,12 @@
 import math
 from typing import Any
 
+import torch
+
 from pipeline.frontend.building.builder import Builder
 from pipeline.frontend.building.elementwise import (
     LOG2_E,
-    exp_of_minus,
+    exponential,
     fma,
     is_half,
     pointwise,
@@ -97,10 +99,29 @@ def shrink_backward(grad: Tensor, x: Tensor, limit: Tensor) -> Tensor:
 
 # Built on the exponential
 
+# The approximate instructions flush subnormal numbers, which a bfloat16 result can show. So a small
+# value is computed 2 to this power too large, and a multiplication scales it back.
+_HEADROOM = 16
+
+
+def _logistic(x: Tensor, rate: Operand) -> Tensor:
+    """`1 / (1 + 2 ** (x * rate))`, for a 16-bit result."""
+    unit = 2.0**-_HEADROOM
+    return quotient(unit, unit + fma(x, rate, -_HEADROOM).apply("fast_exp2"))
+
 
 @pointwise(aten.sigmoid)
 def sigmoid(x: Tensor) -> Tensor:
-    return quotient(1, 1 + exp_of_minus(x))
+    return _logistic(x, -LOG2_E) if is_half(x.g) else 1 / (1 + (-x).apply("exp"))
+
+
+@pointwise(aten.tanh)
+def tanh(x: Tensor) -> Tensor:
+    if x.g.out.dtype != torch.float16:
+        return x.apply("fast_tanh" if is_half(x.g) else "tanh")
+    # The error of `fast_tanh` is a whole unit of float16. Near 0, the difference below cancels.
+    share = quotient(1, 1 + (x * (2 * LOG2_E)).apply("fast_exp2"))
+    return (abs(x) < 2**-7).where(x, fma(share, -2, 1))
 
 
 @pointwise(aten.sigmoid_backward)
@@ -115,7 +136,7 @@ def tanh_backward(grad: Tensor, y: Tensor) -> Tensor:
 
 @pointwise(aten.silu)
 def silu(x: Tensor) -> Tensor:
-    return quotient(x, 1 + exp_of_minus(x))
+    return x * sigmoid(x) if is_half(x.g) else x / (1 + (-x).apply("exp"))
 
 
 @pointwise(aten.silu_backward)
@@ -172,10 +193,10 @@ def softplus_backward(grad: Tensor, x: Tensor, beta: Tensor, limit: Tensor) -> T
 
 
 def _mish_gate(x: Tensor) -> Tensor:
-    """`tanh(log1p(exp(x)))` with one exponential. From 20 on it rounds to 1."""
-    e = exp_of_minus(-x.minimum(20))
+    """`tanh(log1p(exp(x)))` with one exponential. From 20 on it is 1, which the slope needs."""
+    e = exponential(x)
     n = e * (e + 2)
-    return quotient(n, n + 2)
+    return (x > 20).where(1, quotient(n, n + 2))
 
 
 @pointwise(aten.mish)
@@ -192,7 +213,7 @@ def mish_backward(grad: Tensor, x: Tensor) -> Tensor:
 @rule(aten.log_sigmoid_forward)
 def log_sigmoid(g: Builder, x: Tensor) -> list[Tensor]:
     x = x.widen()
-    e = exp_of_minus(abs(x))
+    e = exponential(-abs(x))
     return [x.minimum(0) - e.apply("log1p"), e]
 
 
@@ -204,27 +225,23 @@ def log_sigmoid_backward(g: Builder, grad: Tensor, x: Tensor, buffer: Tensor) ->
 # GELU
 
 _BETA, _KAPPA = math.sqrt(2 / math.pi), 0.044715
-# Abramowitz and Stegun's 7.1.26, which is within 1.5e-7 of erfc.
-_ERFC_RATE = 0.3275911
-_ERFC_TERMS = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
-
-
-def _bell(x: Tensor) -> Tensor:
-    """`exp(-x * x / 2)`."""
-    if is_half(x.g):
-        return (x * x * (-0.5 * LOG2_E)).apply("exp2")
-    return (x * x * -0.5).apply("exp")
+# A minimax fit of `log2(cdf(-a))`, from the highest power of `a` down. Its error is largest where a
+# result's last place is, and is 1% of that in float16. From 5.7 on, where eager's `erf` has reached
+# -1 and its `cdf` is 0, the fit falls away below the exact value.
+_TAIL_TERMS = (
+    *(-1.5075624e-06, 5.5922762e-05, -0.00089257421, 0.0083848976),
+    *(-0.053761649, -0.45861064, -1.1512105, -1.0),
+)
 
 
 def _normal_cdf(x: Tensor) -> Tensor:
     if not is_half(x.g):
         return fma((x * math.sqrt(0.5)).apply("erf"), 0.5, 0.5)
-    # Half the instructions of `erf`, and the backward form needs the same exponential anyway.
-    t = quotient(1, fma(abs(x), _ERFC_RATE * math.sqrt(0.5), 1))
-    series: Operand = _ERFC_TERMS[0] / 2
-    for term in _ERFC_TERMS[1:]:
-        series = fma(series, t, term / 2)
-    tail = t * series * _bell(x)
+    size, (first, second, *others) = abs(x), _TAIL_TERMS
+    exponent = fma(size, first, second)
+    for term in others:
+        exponent = fma(exponent, size, term)
+    tail = exponent.apply("fast_exp2")
     return (x < 0).where(tail, 1 - tail)
 
 
@@ -233,7 +250,7 @@ def _tanh_gate(x: Tensor) -> Tensor:
     if not is_half(x.g):
         return fma((fma(x * x * x, _KAPPA, x) * _BETA).apply("tanh"), 0.5, 0.5)
     rate = -2 * _BETA * LOG2_E
-    return quotient(1, 1 + (x * fma(x * x, rate * _KAPPA, rate)).apply("exp2"))
+    return _logistic(x, fma(x * x, rate * _KAPPA, rate))
 
 
 @pointwise(aten.gelu)
@@ -244,6 +261,6 @@ def gelu(x: Tensor, approximate: str = "none") -> Tensor:
 @pointwise(aten.gelu_backward)
 def gelu_backward(grad: Tensor, x: Tensor, approximate: str = "none") -> Tensor:
     if approximate != "tanh":
-        return grad * fma(x * (_BETA / 2), _bell(x), _normal_cdf(x))
+        return grad * fma(x * (_BETA / 2), exponential(x * x * -0.5), _normal_cdf(x))
     gate, slope = _tanh_gate(x), fma(x * x, 6 * _BETA * _KAPPA, 2 * _BETA)
     return grad * fma(x * gate * (1 - gate), slope, gate)

@@ -7,15 +7,23 @@ import torch
 
 from pipeline.errors import UnsupportedError
 from pipeline.frontend.building.builder import Builder
-from pipeline.frontend.building.elementwise import INF, LOG2_E, known, pointwise, rounded, widened
+from pipeline.frontend.building.elementwise import (
+    INF,
+    LOG2_E,
+    exponential,
+    known,
+    pointwise,
+    rounded,
+    widened,
+)
 from pipeline.frontend.building.tensor import Operand, Tensor
 from pipeline.frontend.fx.registry import aten, rule
 
 # The ops that are one function of `graph.MATH`.
 _SAME_NAME = (
-    *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "hypot"),
+    *("exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "hypot"),
     *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "copysign"),
-    *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "erf", "erfc", "erfinv", "lgamma"),
+    *("sinh", "cosh", "asinh", "acosh", "atanh", "erf", "erfc", "erfinv", "lgamma"),
 )
 _FUNCTIONS = {
     **{getattr(aten, name): name for name in _SAME_NAME},
@@ -38,6 +46,8 @@ def _function(fn: str, x: Tensor, *others: Tensor) -> Tensor:
 
 for _op, _fn in _FUNCTIONS.items():
     pointwise(_op)(partial(_function, _fn))
+
+pointwise(aten.exp)(exponential)
 
 # Rounding
 

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from pipeline import ir
-from pipeline.dialects.tt import element_of, shape_of
+from pipeline.dialects.tt import ASSEMBLY, element_of, shape_of
+from pipeline.errors import UnsupportedError
 from pipeline.runtime.interpreter import libdevice, memory, numbers
 from pipeline.runtime.interpreter.errors import Fault
 from pipeline.runtime.interpreter.libdevice import Function
@@ -164,6 +165,19 @@ _CASTS: dict[str, Callable[[Array, str], Array]] = {
 }
 
 
+def _flushed(x: Array) -> Array:
+    return np.where(np.abs(x) < np.finfo(x.dtype).tiny, np.copysign(0, x), x)
+
+
+# An approximate instruction gives the nearest f32 here.
+_INSTRUCTIONS: dict[str, Function] = {
+    ASSEMBLY["exp2"]: lambda x: _flushed(libdevice.function("exp2")(x)),
+    ASSEMBLY["reciprocal"]: lambda x: _flushed(1 / _flushed(x)),
+    ASSEMBLY["tanh"]: libdevice.function("tanh"),
+    ASSEMBLY["round_to_bf16"]: partial(rounded, type="bf16"),
+}
+
+
 def _select(condition: Array, a: Array, b: Array) -> Array:
     if condition.all():
         return a
@@ -237,4 +251,8 @@ def function(op: ir.Op) -> Function:
             return _bitcast(element_of(op.operands[0]), type)
         case "tt.extern_elementwise":
             return libdevice.resolve(ir.get(op, "symbol"), [*map(element_of, op.operands)], type)
+        case "tt.elementwise_inline_asm":
+            if (text := ir.get(op, "asm_string")) not in _INSTRUCTIONS:
+                raise UnsupportedError(f"the interpreter lacks {text!r}: run this kernel on a GPU")
+            return _INSTRUCTIONS[text]
     raise Fault("is not among the ops that Triton lowers")

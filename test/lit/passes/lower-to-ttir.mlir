@@ -75,8 +75,6 @@
   %exact = arith.divf %x, %x : f32
   // CHECK-NEXT: arith.divf %arg1, %arg1 : f64
   %double = arith.divf %y, %y : f64
-  // CHECK-NEXT: arith.divf %arg0, %arg0 : f32
-  %fast = "kern.math"(%x, %x) {fn = "fast_div"} : (f32, f32) -> f32
   // CHECK-NEXT: arith.addf %arg0, %arg0 : f32
   %flagged = arith.addf %x, %x fastmath<fast> : f32
   // CHECK-NEXT: symbol = "__nv_expf"
@@ -91,6 +89,42 @@
   %bits = arith.bitcast %x : f32 to i32
   // CHECK-LABEL: sym_name = "arithmetic_is_exact"
 }) {sym_name = "arithmetic_is_exact", facts = [{}, {}], grid = "1", tile = [8], warps = 1} : () -> ()
+
+// -----
+
+// A fast division takes the reciprocal before it is broadcast, and an exact one only where that is
+// exact too.
+"kern.func"() ({
+^bb0(%x: f32, %y: f64):
+  %lane = "kern.lane"() {axis = 0} : () -> i32
+  %lanes = arith.sitofp %lane : i32 to f32
+  // CHECK: %[[R:.*]] = "tt.elementwise_inline_asm"(%arg0) {asm_string = "rcp.approx.ftz.f32
+  // CHECK-NEXT: "tt.splat"(%[[R]])
+  // CHECK-NEXT: arith.mulf
+  %fast = "kern.math"(%lanes, %x) {fn = "fast_div"} : (f32, f32) -> f32
+  %four = arith.constant 4.0 : f32
+  %five = arith.constant 5.0 : f32
+  // CHECK: %[[QUARTER:.*]] = arith.constant 2.500000e-01 : f32
+  // CHECK-NEXT: arith.mulf %arg0, %[[QUARTER]]
+  %quarter = arith.divf %x, %four : f32
+  // CHECK-NEXT: "tt.precise_divf"
+  %fifth = arith.divf %x, %five : f32
+  // CHECK-NEXT: symbol = "__nv_tanh"
+  %double = "kern.math"(%y) {fn = "fast_tanh"} : (f64) -> f64
+  // CHECK-LABEL: sym_name = "reciprocals"
+}) {sym_name = "reciprocals", facts = [{}, {}], grid = "1", tile = [8], warps = 1} : () -> ()
+
+// -----
+
+"kern.func"() ({
+^bb0(%x: f32, %half: bf16):
+  // CHECK: arith.shli
+  %widened = arith.extf %half : bf16 to f32
+  %narrow = arith.truncf %x : f32 to bf16
+  // CHECK: "tt.elementwise_inline_asm"(%arg0) {asm_string = "cvt.rn.bf16x2.f32
+  %rounded = arith.extf %narrow : bf16 to f32
+  // CHECK-LABEL: sym_name = "widening_bfloat16"
+}) {sym_name = "widening_bfloat16", facts = [{}, {}], grid = "1", tile = [8], warps = 1} : () -> ()
 
 // -----
 
