@@ -228,21 +228,15 @@ def _times_reciprocal(to: Lowering, op: ir.Op) -> Sequence[ir.Value]:
 
 @_rule("arith.extf")
 def _widen(to: Lowering, op: ir.Op) -> Sequence[ir.Value]:
-    """A bf16 is the upper half of an f32, and one instruction puts it there.
+    """One instruction rounds an f32 to bf16 and leaves it as an f32.
 
-    Triton's own conversions take two for every other element of a vector, and round a single
-    element with an instruction that is as slow as the exponential.
+    Triton would take two, and the first of them is as slow as an exponential.
     """
-    (narrow,), axes, build = op.operands, to.varies[op.result], to.build
-    if (ir.type_of(narrow), ir.type_of(op.result)) != ("bf16", "f32"):
-        return _same_op(to, op)
-    rounding = ir.made_by(narrow, "arith.truncf")
-    if rounding and ir.type_of(rounding.operands[0]) == "f32" and to.target.has_bfloat16:
-        return [_instruction(to, "round_to_bf16", to.at(rounding.operands[0], axes))]
-    bits = build.value("tt.bitcast", [to.at(narrow, axes)], to.shaped("i16", axes))
-    bits = build.value("arith.extui", [bits], to.shaped("i32", axes))
-    bits = build.arith("shli", bits, to.constant(16, "i32", axes))
-    return [build.value("tt.bitcast", [bits], to.shaped("f32", axes))]
+    if to.target.has_bfloat16 and (rounding := ir.made_by(op.operands[0], "arith.truncf")):
+        values = rounding.operands[0], rounding.result, op.result
+        if [ir.type_of(value) for value in values] == ["f32", "bf16", "f32"]:
+            return [_instruction(to, "round_to_bf16", to.at(values[0], to.varies[op.result]))]
+    return _same_op(to, op)
 
 
 @_rule("arith.remf")

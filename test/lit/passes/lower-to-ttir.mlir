@@ -118,7 +118,7 @@
 
 "kern.func"() ({
 ^bb0(%x: f32, %half: bf16):
-  // CHECK: arith.shli
+  // CHECK: arith.extf %arg1
   %widened = arith.extf %half : bf16 to f32
   %narrow = arith.truncf %x : f32 to bf16
   // CHECK: "tt.elementwise_inline_asm"(%arg0) {asm_string = "cvt.rn.bf16x2.f32
