@@ -17,7 +17,8 @@ from pipeline.targets.target import Target
 INSTRUCTIONS = {
     **dict.fromkeys(graph.MATH, 20),
     **dict.fromkeys(("sin", "cos", "tan", "pow", "lgamma", "philox"), 45),
-    **dict.fromkeys(("exp", "fast_exp", "exp2", "div", "rem", "sqrt"), 8),
+    **dict.fromkeys(("exp", "exp2", "div", "rem", "sqrt"), 8),
+    **dict.fromkeys(graph.FAST, 3),
     **dict.fromkeys(("rsqrt", "floor", "ceil", "trunc", "rint"), 2),
 }
 INDEXED_INSTRUCTIONS = 6  # for an element of a pad, a `cat` or a gather: its address and its mask

@@ -9,7 +9,7 @@ import torch
 
 from pipeline.errors import UnsupportedError
 from pipeline.frontend.building.builder import Builder
-from pipeline.frontend.building.elementwise import fma, weighted
+from pipeline.frontend.building.elementwise import fma, quotient, weighted
 from pipeline.frontend.building.tensor import Operand, Shape, Tensor
 from pipeline.frontend.fx.registry import aten, rule
 from pipeline.frontend.rules.reductions import average, shaped
@@ -152,7 +152,8 @@ def group_norm_backward(
     total, along = grad.sum(space), (grad * centered).sum(space) * rstd
 
     def group_mean(sums: Tensor) -> Tensor:
-        return _per_group(average(_grouped(sums * scale, groups), 2), x, groups) / x.count(space)
+        total = _per_group(average(_grouped(sums * scale, groups), 2), x, groups)
+        return quotient(total, g.tensor(x.count(space), x.dtype))
 
     grad_x = fma(centered, -group_mean(along) * rstd, fma(grad, scale, -group_mean(total)))
     return shaped(g, grad_x, along.sum(0), total.sum(0))
@@ -261,7 +262,8 @@ def batch_norm_backward(
     centered, scale = x - mean, weighted(rstd, _optional_per_channel(weight, x))
     total, along = grad.sum(dims), (grad * centered).sum(dims) * rstd
     if training:
-        grad = fma(centered, -along * rstd / x.count(dims), grad - total / x.count(dims))
+        count = x.g.tensor(x.count(dims), total.dtype)
+        grad = fma(centered, quotient(-along * rstd, count), grad - quotient(total, count))
     return shaped(g, grad * scale, along, total)
 
 

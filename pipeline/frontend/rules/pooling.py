@@ -13,6 +13,7 @@ from pipeline import symbolic
 from pipeline.dialects.graph import position
 from pipeline.errors import UnsupportedError
 from pipeline.frontend.building.builder import Builder
+from pipeline.frontend.building.elementwise import quotient
 from pipeline.frontend.building.positions import coordinate, with_trailing
 from pipeline.frontend.building.tensor import COMBINES, Operand, Shape, Tensor
 from pipeline.frontend.fx import dtypes
@@ -247,7 +248,7 @@ def _counts(pools: Pools, x: Tensor, pooled: Shape, count_padding: bool = True) 
 
 
 def _divided(total: Tensor, divisor: Operand) -> Tensor:
-    return total / total.g.tensor(divisor, total.dtype)
+    return quotient(total, total.g.tensor(divisor, total.dtype))
 
 
 def avg_pool(

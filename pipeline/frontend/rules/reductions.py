@@ -169,7 +169,10 @@ def logsumexp(g: Builder, x: Tensor, dim: Dims, keepdim: bool = False) -> Tensor
 def share(x: Tensor, shift: Tensor, total: Tensor) -> Tensor:
     """The softmax of `x`, from its `softmax_terms`."""
     weight = (x.widen() - shift).apply("fast_exp" if is_half(x.g) else "exp")
-    return weight * (1 / total) if is_half(x.g) else weight / total
+    inverse = 1 / total
+    rough = weight * inverse
+    # One step of Newton's method stands for a division of each element.
+    return rough if is_half(x.g) else fma(fma(-rough, total, weight), inverse, rough)
 
 
 @rule(aten._softmax)
