@@ -26,7 +26,7 @@ from pipeline.scalar_code.indexing import build_guard, build_index, conjunction
 from pipeline.symbolic import Expr
 from pipeline.targets.target import DEFAULT, Target
 
-_MAX_OPS = 600  # past this, the copy costs more compile time than masks cost a kernel so long
+MOST_PEELED_OPS = 600  # past this, the copy costs more compile time than masks cost the kernel
 _MAX_SEGMENTS = 4
 _MAX_LIMITS = 16
 _MANY_LANES = 8  # for each thread, which has seven registers for masks
@@ -43,7 +43,7 @@ class Peel(KernelPass):
 
     def run_on_kernel(self, kernel: ir.Op) -> None:
         ops = list(ir.walk(kernel))
-        if len(ops) > _MAX_OPS:
+        if len(ops) > MOST_PEELED_OPS:
             return
         if not any(op.name in _NOT_POINTWISE for op in ops):
             ranges = Ranges(kernel)

@@ -19,6 +19,7 @@ PROGRAMS = {
     "shuffle": (lambda x: F.pixel_shuffle(x + 1, 2), (2, 12, 5, 7)),
     "stack": (lambda x: torch.stack((x, x * 2, -x), 2), (9, 35)),
     "window": (lambda x: F.max_pool2d(x, 3, 2, 1), (2, 3, 13, 11)),
+    "stencil": (lambda x: F.avg_pool2d(x, 3, 1, 1) - x, (2, 3, 13, 11)),
     "ragged rows": (lambda x: x + x[0], (3, 515)),
     "in place": (lambda x: x.mul_(x.sum(1, keepdim=True)), (7, 19, 3)),
     "softmax": (lambda x: x.softmax(1), (5, 601)),
@@ -72,7 +73,8 @@ def test_a_strip_loads_each_row_of_its_windows_once(device, monkeypatch, tmp_pat
     monkeypatch.setattr(Tile, "schedule", in_strips)
     x = torch.randn(2, 4, 12, 8, device=device).contiguous(memory_format=layout)
     (variant,) = check(lambda x: pool(x, 3, 1, 1), x).variants
-    assert variant.ttir.count('"tt.load"') == (4 + 2) * 3
+    copies = 1 + variant.ttir.count("scf.if")
+    assert variant.ttir.count('"tt.load"') == copies * (4 + 2) * 3
 
 
 def test_a_seed_draws_every_family_and_the_same_programs():

@@ -9,6 +9,7 @@ from dataclasses import replace
 from itertools import permutations, product
 from math import ceil, inf, prod
 
+from pipeline.passes.peel import MOST_PEELED_OPS
 from pipeline.passes.tile.draft import Draft, ceil2, clamp2, in_order
 from pipeline.passes.tile.layout import Cover, Dim, Schedule
 from pipeline.passes.tile.streams import Stream, unshared
@@ -144,15 +145,14 @@ class Space:
         for at, axis in enumerate([] if draft.reduced else axes):
             size = self.kernel.sizes[axis].constant or 1
             overlaps = any(s.distinct_along(axis, 2) < 2 * s.count for s in self.streams)
-            if overlaps and all(axis in store.shape for store in stores):
-                others = [
-                    draft.dim(group, "grid", 1) for group in (axes[:at], axes[at + 1 :]) if group
-                ]
-                for tiles in (n for n in range(2, _LONGEST_STRIP + 1) if size % n == 0):
-                    yield [
-                        *others,
-                        replace(draft.dim([axis], "held", 1), tiles=tiles, parts=size // tiles),
-                    ]
+            if not overlaps or not all(axis in store.shape for store in stores):
+                continue
+            others = [draft.dim(group, "grid", 1) for group in (axes[:at], axes[at + 1 :]) if group]
+            for tiles in range(2, min(size, _LONGEST_STRIP) + 1):
+                # Where the last strip is partial, `peel` must give the others a copy of their own.
+                if size % tiles == 0 or tiles * self.kernel.length <= MOST_PEELED_OPS:
+                    strip = draft.dim([axis], "held", 1)
+                    yield [*others, replace(strip, tiles=tiles, parts=ceil(size / tiles))]
 
     def _filled(self, dims: list[Dim], leaders: Sequence[Stream], lanes: int = 2048) -> list[Dim]:
         """In turn for each leader, doubles the dimension that has its shortest step and room."""

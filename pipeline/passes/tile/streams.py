@@ -103,11 +103,15 @@ class Stream:
 
 
 def unshared(streams: Sequence[Stream], dims: Iterable[Dim]) -> float:
-    """The share of the accesses that is left once the tiles of a strip merge their equal loads."""
+    """The share of the accesses that is left once the tiles of a strip merge their equal loads.
+
+    A last strip that is partial merges none, since their masks differ.
+    """
     for dim in dims:
-        if dim.tiles > 1 and dim.size == dim.tiles * dim.parts:
-            left = sum(stream.distinct_along(dim.axes[-1], dim.tiles) for stream in streams)
-            return left / dim.tiles / sum(stream.count for stream in streams)
+        if dim.tiles > 1 and dim.width == 1:
+            distinct = sum(stream.distinct_along(dim.axes[-1], dim.tiles) for stream in streams)
+            left = distinct / dim.tiles / sum(stream.count for stream in streams)
+            return left + (1 - left) / dim.parts * (dim.size != dim.tiles * dim.parts)
     return 1
 
 

@@ -1,7 +1,7 @@
 // RUN: pipeline-opt %s --tile=print=plan -o /dev/null 2>&1 | FileCheck %s
 // RUN: pipeline-opt %s --verify-masks -o /dev/null
 
-// Five rows are summed for each result, so a thread takes several rows and loads each once.
+// Nine rows are summed for each result, so a thread takes several rows and loads each once.
 // CHECK-LABEL: @a_window_runs_in_strips
 // CHECK-NEXT: schedule: 40000 held in {{[0-9]+}} tiles of 1, split into {{[0-9]+}} parts; 999 spread
 "kern.func"() ({
@@ -21,11 +21,23 @@
   %x3 = "kern.load"(%p, %i3, %true) : (!kern.ptr<f16>, index, i1) -> f16
   %i4 = "kern.index"(%row, %column) {expr = "v0*999 + v1 + 3996"} : (index, index) -> index
   %x4 = "kern.load"(%p, %i4, %true) : (!kern.ptr<f16>, index, i1) -> f16
+  %i5 = "kern.index"(%row, %column) {expr = "v0*999 + v1 + 4995"} : (index, index) -> index
+  %x5 = "kern.load"(%p, %i5, %true) : (!kern.ptr<f16>, index, i1) -> f16
+  %i6 = "kern.index"(%row, %column) {expr = "v0*999 + v1 + 5994"} : (index, index) -> index
+  %x6 = "kern.load"(%p, %i6, %true) : (!kern.ptr<f16>, index, i1) -> f16
+  %i7 = "kern.index"(%row, %column) {expr = "v0*999 + v1 + 6993"} : (index, index) -> index
+  %x7 = "kern.load"(%p, %i7, %true) : (!kern.ptr<f16>, index, i1) -> f16
+  %i8 = "kern.index"(%row, %column) {expr = "v0*999 + v1 + 7992"} : (index, index) -> index
+  %x8 = "kern.load"(%p, %i8, %true) : (!kern.ptr<f16>, index, i1) -> f16
   %s1 = arith.addf %x0, %x1 : f16
   %s2 = arith.addf %s1, %x2 : f16
   %s3 = arith.addf %s2, %x3 : f16
   %s4 = arith.addf %s3, %x4 : f16
-  "kern.store"(%q, %i0, %true, %s4) {axes = [0, 1], kind = "unique"} : (!kern.ptr<f16>, index, i1, f16) -> ()
+  %s5 = arith.addf %s4, %x5 : f16
+  %s6 = arith.addf %s5, %x6 : f16
+  %s7 = arith.addf %s6, %x7 : f16
+  %s8 = arith.addf %s7, %x8 : f16
+  "kern.store"(%q, %i0, %true, %s8) {axes = [0, 1], kind = "unique"} : (!kern.ptr<f16>, index, i1, f16) -> ()
 }) {sym_name = "a_window_runs_in_strips", facts = [{multiple = 16}, {multiple = 16}]} : () -> ()
 
 // No schedule could beat the rules' by the model's margin, so theirs stands.
