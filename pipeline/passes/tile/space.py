@@ -144,7 +144,7 @@ class Space:
         stores = [s.access for s in self.streams if s.access.stores]
         for at, axis in enumerate([] if draft.reduced else axes):
             size = self.kernel.sizes[axis].constant or 1
-            overlaps = any(s.distinct_along(axis, 2) < 2 * s.count for s in self.streams)
+            overlaps = any(stream.unshared(axis, 2) < 1 for stream in self.streams)
             if not overlaps or not all(axis in store.shape for store in stores):
                 continue
             others = [draft.dim(group, "grid", 1) for group in (axes[:at], axes[at + 1 :]) if group]

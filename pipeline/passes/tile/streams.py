@@ -57,8 +57,8 @@ class Stream:
     count: int = 0
     bytes: float = 0  # that memory moves for them
     distinct: float = 1  # how many of them touch data that no other access does
-    addresses: list[Expr] = field(default_factory=list)
-    _distinct: dict[tuple[int, int], int] = field(default_factory=dict)
+    addresses: set[Expr] = field(default_factory=set)  # of all loads, or stores, of its pointer
+    _unshared: dict[tuple[int, int], float] = field(default_factory=dict)
     _views: dict[tuple[int, ...], View] = field(default_factory=dict)
 
     def view(self, axes: tuple[int, ...]) -> View:
@@ -66,15 +66,15 @@ class Stream:
             self._views[axes] = self._view(axes)
         return self._views[axes]
 
-    def distinct_along(self, axis: int, count: int) -> int:
-        """Its accesses at `count` neighbours along `axis`, once equal loads are merged."""
-        stride = self.access.stride(axis)
-        if self.access.stores or stride is None or stride == 0 or self.count == 1:
-            return count * self.count
-        if (axis, count) not in self._distinct:
-            moved = {address + stride * at for address in self.addresses for at in range(count)}
-            self._distinct[axis, count] = len(moved)
-        return self._distinct[axis, count]
+    def unshared(self, axis: int, count: int) -> float:
+        """The share of its pointer's loads, at `count` neighbours along `axis`, that differ."""
+        stride, addresses = self.access.stride(axis), self.addresses
+        if self.access.stores or stride is None or stride == 0 or len(addresses) == 1:
+            return 1
+        if (axis, count) not in self._unshared:
+            moved = {address + stride * at for address in addresses for at in range(count)}
+            self._unshared[axis, count] = len(moved) / (count * len(addresses))
+        return self._unshared[axis, count]
 
     def _guarded(self, axes: tuple[int, ...]) -> int:
         kernel, inner, alike = self.kernel, AXIS(axes[-1]), _ANY
@@ -109,8 +109,8 @@ def unshared(streams: Sequence[Stream], dims: Iterable[Dim]) -> float:
     """
     for dim in dims:
         if dim.tiles > 1 and dim.width == 1:
-            distinct = sum(stream.distinct_along(dim.axes[-1], dim.tiles) for stream in streams)
-            left = distinct / dim.tiles / sum(stream.count for stream in streams)
+            distinct = sum(s.count * s.unshared(dim.axes[-1], dim.tiles) for s in streams)
+            left = distinct / sum(stream.count for stream in streams)
             return left + (1 - left) / dim.parts * (dim.size != dim.tiles * dim.parts)
     return 1
 
@@ -145,6 +145,7 @@ def _streams(kernel: Footprint) -> list[Stream]:
     """The largest first. Together, those of one pointer move no more than all that it spans."""
     found: dict[object, Stream] = {}
     wanted: dict[object, float] = defaultdict(float)
+    addresses: dict[object, set[Expr]] = defaultdict(set)
     for access in sorted(kernel.accesses, key=lambda a: (-kernel.bytes(a), a.stores)):
         steps = {axis: kernel.step(access, axis) * access.element for axis in sorted(access.shape)}
         stream = Stream(kernel, access, steps)
@@ -154,12 +155,14 @@ def _streams(kernel: Footprint) -> list[Stream]:
             access.stores,
             *zip(steps, map(round, steps.values()), widths),
             bool(access.guards),
+            stream.view(tuple(steps)).vector if steps else 1,
         )
         stream = found.setdefault(key, stream)
         walks = [walk for axis in steps for walk in stream.view((axis,)).walks(inf)]
         size = touched(access.element, walks, BURST, BURST)[0] * BURST
         stream.count, stream.bytes = stream.count + 1, stream.bytes + size
-        stream.addresses.append(access.address)
+        stream.addresses = addresses[key[:2]]
+        stream.addresses.add(access.address)
         wanted[key[:2]] += size
     for stream in found.values():
         access = stream.access
