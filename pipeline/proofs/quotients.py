@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from zlib import crc32
 
 from pipeline.proofs import terms
-from pipeline.proofs.terms import ONE, ZERO, Term, implies, within
+from pipeline.proofs.terms import ONE, ZERO, Term, equal, implies, within
 
 _PRIME = 2**61 - 1
 _MOST_PAIRS = 8
@@ -41,15 +41,35 @@ class _Prints(dict[Term, int]):
         return in_a + in_b if value.op == "+" else in_a - in_b
 
 
+def _as_quotient(value: Term) -> tuple[Term, int]:
+    """A dividend and a divisor whose floored quotient is `value`, with nested quotients as one."""
+    if value.op == "div" and (outer := value.args[1].constant or 0) > 0:
+        dividend, inner = _as_quotient(value.args[0])
+        return dividend, inner * outer
+    if value.op == "+":
+        for part, rest in (value.args, value.args[::-1]):
+            dividend, divisor = _as_quotient(part)
+            if divisor > 1:
+                return dividend + rest * divisor, divisor
+    return value, 1
+
+
 def defined(formulas: Sequence[Term]) -> list[Term]:
     """Formulas that can hold just when these can, and that divide by positive numbers alone."""
     new: dict[Term, Term] = {}
     unknowns: dict[int, list[Term]] = defaultdict(list)
+    spellings: dict[tuple[int, int], tuple[Term, Term]] = {}
     prints, laws = _Prints(), []
     for old in terms.walk(formulas):
         new[old] = terms.rebuilt(old, [new[arg] for arg in old.args])
         prints[new[old]]  # now, so that it never recurses far
-        if old.op != "div" or (old.args[1].constant or 0) > 0:
+        if old.op != "div":
+            continue
+        if (old.args[1].constant or 0) > 0:
+            a, divisor = _as_quotient(new[old])
+            first, quotient = spellings.setdefault((prints[a], divisor), (a, new[old]))
+            if quotient is not new[old]:
+                laws.append(implies(equal(first, a), equal(quotient, new[old])))
             continue
         (a, b), unknown = new[old].args, terms.variable(f"@quotient{len(new)}")
         new[old] = unknown + prints.multiple(a, b)

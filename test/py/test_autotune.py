@@ -26,7 +26,7 @@ def timer(driver, monkeypatch, tmp_path):  # noqa: F811
         return [seen.ms.get(count, 1.0) for count in threads]
 
     monkeypatch.setenv("PIPELINE_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(autotune, "_time", time)
+    monkeypatch.setattr(autotune, "times_of", time)
     monkeypatch.setattr(cuda, "name_of", lambda _: "a GPU")
     monkeypatch.setattr(cuda, "is_capturing", lambda: seen.capturing)
     return seen

@@ -21,6 +21,7 @@ import pipeline
 from pipeline import InternalError, progress
 from pipeline.cache import main
 from pipeline.frontend import backend
+from pipeline.frontend.capture.decompositions import decompositions
 from pipeline.targets import cache, cubin, triton_private, workers
 from pipeline.targets.binary import Request
 from pipeline.torch_private.tracing import python_kernels
@@ -342,6 +343,7 @@ def test_what_changes_the_code_beneath_a_function_shares_no_entry(device, traces
 
 
 def test_a_users_function_in_pytorchs_tables_and_settings_leaves_no_entry(device, traces):
+    decompositions()  # copied from PyTorch's at the first use, so not while that is changed
     table = torch._decomp.decomposition_table
     for change in (
         patch.dict(table, {torch.ops.aten.rot90.default: doubled}),

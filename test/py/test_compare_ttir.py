@@ -20,8 +20,8 @@ def test_a_changed_kernel_is_shown_and_a_moved_one_is_not(tmp_path):
 
     package = shutil.copytree(ROOT / "pipeline", tmp_path / "other" / "pipeline")
     for path in package.rglob("*.py"):
-        path.write_text("\n" + path.read_text("utf-8").replace("__nv_", "__other_"), "utf-8")
+        path.write_text("\n" + path.read_text("utf-8").replace("ex2.", "other."), "utf-8")
     done = compare(tmp_path / "record", package.parent)
     assert done.returncode == 1, done.stderr
-    assert "bias_gelu_training/static differs" in done.stdout and "__other_" in done.stdout
+    assert "bias_gelu_training/static differs" in done.stdout and "other.approx" in done.stdout
     assert "1 of 2 programs differ" in done.stdout

@@ -352,7 +352,7 @@ def test_a_probe_sees_each_launch_and_times_it_on_copies(driver, monkeypatch):  
     def probe(kernel, owners, launches, arguments):
         times.append(autotune.time_launch(launches, owners, arguments))
 
-    monkeypatch.setattr(autotune, "_time", time)
+    monkeypatch.setattr(autotune, "times_of", time)
     monkeypatch.setattr(CompiledGraph, "entry", lambda graph, _: graph)
     (graph, kernel), times = launching_graph(), []
     graph.probe, kernel.written = probe, (1,)
