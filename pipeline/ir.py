@@ -101,6 +101,11 @@ def attribute(value: Any) -> Any:
     return value
 
 
+def rounded(number: float, type: str) -> float:
+    """The nearest value of a float type."""
+    return mlir.FloatAttr.get(type_(type), float(number)).value
+
+
 def python(attr: Any) -> Any:
     """The inverse of `attribute`, with tuples for arrays."""
     if isinstance(attr, mlir.ArrayAttr):

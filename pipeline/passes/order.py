@@ -8,6 +8,7 @@ from pipeline.pass_manager.inserted import inserted_after, with_inserted
 from pipeline.passes.batch_launches import BatchLaunches
 from pipeline.passes.bufferize import Bufferize
 from pipeline.passes.eliminate_masks import EliminateMasks
+from pipeline.passes.fold_positions import FoldPositions
 from pipeline.passes.fuse import Fuse
 from pipeline.passes.lower_indices import LowerIndices
 from pipeline.passes.overwrite_inputs import OverwriteInputs
@@ -60,7 +61,14 @@ def stage_names() -> list[str]:
 
 
 def _graph_passes(target: Target, remarks: bool) -> list[Pass]:
-    return [Upstream("cse"), Fuse(target, remarks), OverwriteInputs(), BatchLaunches(), Bufferize()]
+    return [
+        FoldPositions(),
+        Upstream("cse"),
+        Fuse(target, remarks),
+        OverwriteInputs(),
+        BatchLaunches(),
+        Bufferize(),
+    ]
 
 
 def _kernel_passes(target: Target, choice: int, remarks: bool) -> list[Pass]:

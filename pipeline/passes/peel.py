@@ -1,8 +1,8 @@
 """Splits the domain of a tiled kernel, so that `eliminate-masks` can decide masks in each part.
 
-A loop whose last tile may be partial becomes a loop over the whole tiles and one over the rest. A
-pointwise kernel gets a copy for its interior, where no program is partial and none meets a pad's
-border, or one for each segment of a `cat`:
+A loop is cut wherever a comparison of indices changes its value: before a partial last tile, and at
+the edges of a user's mask or of a `cat`. A pointwise kernel gets a copy for its interior, where no
+program is partial and none meets a pad's border, or one for each segment of a `cat`:
 
     store ... mask(p*1024 + lane < n)    ->    if p*1024 + 1023 < n { store ... } else { store ... }
 
@@ -29,6 +29,8 @@ from pipeline.targets.target import DEFAULT, Target
 MOST_PEELED_OPS = 600  # past this, the copy costs more compile time than masks cost the kernel
 _MAX_SEGMENTS = 4
 _MAX_LIMITS = 16
+_MAX_CUTS = 4  # of a loop, beside the one before its partial tile: both edges of a band
+_LEAST_STEPS = 3  # of a loop that repays them
 _MANY_LANES = 8  # for each thread, which has seven registers for masks
 _SOURCES = ("arith.constant", "kern.program_id", "kern.lane")
 _NOT_POINTWISE = ("scf.for", "scf.if", *CROSS_LANE)
@@ -36,7 +38,7 @@ _NOT_POINTWISE = ("scf.for", "scf.if", *CROSS_LANE)
 
 @dataclass(frozen=True)
 class Peel(KernelPass):
-    """Separates whole tiles from the partial last one."""
+    """Separates the tiles in which a mask is decided from the others."""
 
     name = "peel"
     target: Target = DEFAULT
@@ -56,11 +58,14 @@ class Peel(KernelPass):
                 _peel_loop(kernel, loop)
 
 
-def _in_worst_lane(kernel: ir.Op, ranges: Ranges, condition: ir.Value) -> Expr | None:
-    """For an unproved limit on lanes, its margin in the lane that is nearest to it."""
+def _in_worst_lane(
+    kernel: ir.Op, ranges: Ranges, condition: ir.Value, truth: bool = True
+) -> Expr | None:
+    """For an unproved comparison, the margin under which it has that `truth` in every lane."""
     margin, op = ranges.margin(condition), ir.definition(condition)
     if margin is None or op is None or ranges.proves(margin, op):
         return None
+    margin = margin if truth else -margin - 1
     widths = {LANE(axis): width for axis, width in enumerate(kern.launch_of(kernel).tile)}
     worst = {}
     for lane in margin.symbols & widths.keys():
@@ -134,24 +139,58 @@ def _peel_programs(
 
 
 def _peel_loop(kernel: ir.Op, loop: ir.Op) -> None:
-    ranges = Ranges(kernel)
+    """First cuts off the partial tile, so that no piece before it needs that mask."""
+    ranges, ops = Ranges(kernel), list(ir.walk(loop))
     low, high, step = (ranges[operand] for operand in list(loop.operands)[:3])
-    counter = ranges[ir.body(loop).arguments[0]]
-    conditions = (op.result for op in ir.walk(loop) if op.name == "arith.cmpi")
-    margins = (_in_worst_lane(kernel, ranges, condition) for condition in conditions)
-    # The limit must be the loop's own, less a constant: the margin is `high - counter - width`.
-    widths = (
-        (high - counter - margin).constant
-        for margin in margins
-        if margin is not None and not ranges.bounds.less(margin, 0)
-    )
-    width = next((width for width in widths if width and width > 1), None)
-    if width is None or not step.constant:
+    if not step.constant:
         return
-    build, end = ir.Builder(loop, loop.location), high - width + 1
-    rest = low + step * symbolic.ceildiv(symbolic.maximum(end - low, 0), step)
-    bounds = [build_index(build, ranges.bounds.simplify(e), ranges.values) for e in (end, rest)]
-    interior = build.clone(loop)
-    interior.operands[1], loop.operands[0] = bounds
-    for at, result in enumerate(interior.results, 3):
-        loop.operands[at] = result
+    counter, bounds = str(ranges[ir.body(loop).arguments[0]]), ranges.bounds
+    conditions = (op.result for op in ops if op.name == "arith.cmpi")
+    cuts = [cut for condition in conditions for cut in _cuts(kernel, ranges, condition, counter)]
+
+    def cut_at(loop: ir.Op, end: Expr, past: Expr) -> ir.Op:
+        """Returns a new loop up to `end`, and starts the old one at the first step from `past`."""
+        build = ir.Builder(loop, loop.location)
+        rest = low + step * symbolic.ceildiv(symbolic.maximum(past - low, 0), step)
+        limits = [build_index(build, bounds.simplify(e), ranges.values) for e in (end, rest)]
+        first = build.clone(loop)
+        first.operands[1], loop.operands[0] = limits
+        for at, result in enumerate(first.results, 3):
+            loop.operands[at] = result
+        return first
+
+    def is_inside(cut: Expr) -> bool:
+        return not bounds.less(cut, low + 1) and not bounds.less(high - 1, cut)
+
+    ends = (cut for cut in cuts if 0 < ((high - cut).constant or 0) < step.constant)
+    if (end := next(filter(is_inside, ends), None)) is not None:
+        loop, high = cut_at(loop, end, end), end
+    cuts = [cut for cut in dict.fromkeys(cuts) if is_inside(cut) and _is_moderate(cut, ranges)]
+    is_short = bounds.less(high - low, _LEAST_STEPS * step)
+    if is_short or len(cuts) > min(_MAX_CUTS, MOST_PEELED_OPS // len(ops) - 2):
+        return
+    past = low
+    for cut in sorted(cuts, key=bounds.interval):  # any order is right
+        past = symbolic.maximum(past, cut)
+        cut_at(loop, symbolic.minimum(cut, high), past)
+
+
+def _cuts(kernel: ir.Op, ranges: Ranges, condition: ir.Value, counter: str) -> list[Expr]:
+    """The counters from which a comparison has changed in its first lane, and in its last."""
+    cuts = []
+    for truth in (True, False):
+        margin = _in_worst_lane(kernel, ranges, condition, truth)
+        slope = None if margin is None else margin.stride(counter)
+        if margin is None or slope is None or not slope.constant:
+            return []
+        rest = margin.substitute({counter: symbolic.expr(0)})
+        given = {name for name in rest.symbols if ir.definition(ranges.values[name]) is None}
+        if not only(rest.symbols - given, PROGRAM):
+            return []
+        cuts.append(rest // -slope + 1 if slope.constant < 0 else symbolic.ceildiv(-rest, slope))
+    return cuts
+
+
+def _is_moderate(cut: Expr, ranges: Ranges) -> bool:
+    """Whether arithmetic on it is far from overflow. A user may compare with any number."""
+    return all(abs(end) < 1 << 62 for end in ranges.bounds.interval(cut))

@@ -97,8 +97,8 @@ class _Comparison(Machine):
         for op in ir.ops(block):
             number = ir.get(op, ORIGIN)
             if op.name in (*EFFECTS, "scf.for"):
-                earlier = self._earlier_piece(op) if op.name == "scf.for" else None
-                if number <= last if earlier is None else earlier != previous:
+                earlier = self._earlier_pieces(op) if op.name == "scf.for" else []
+                if earlier[-1] != previous if earlier else number <= last:
                     raise UnmodelledError(op, "a change in the order of accesses")
                 last = max(last, number)
             if op.name in EFFECTS or len(op.regions):
@@ -209,9 +209,9 @@ class _Comparison(Machine):
     def _pieces(self, loop: ir.Op) -> list[ir.Op]:
         return [op for op in self.copies[ir.get(loop, ORIGIN)] if op.block == loop.block]
 
-    def _earlier_piece(self, loop: ir.Op) -> ir.Op | None:
+    def _earlier_pieces(self, loop: ir.Op) -> list[ir.Op]:
         pieces = self._pieces(loop)
-        return pieces[pieces.index(loop) - 1] if loop != pieces[0] else None
+        return pieces[: pieces.index(loop)]
 
     def _loop_like(
         self, op: ir.Op, original: ir.Op, new: list[Term], old: list[Term]
@@ -223,16 +223,16 @@ class _Comparison(Machine):
             self.require_fit(op, "its next counter", counter + new[2], op.operands[0])
         self.premise = outer
         self._ranges[op] = inside
-        if (earlier := self._earlier_piece(op)) is None:
+        if not (earlier := self._earlier_pieces(op)):
             self._trust[op.block, original] = [
                 TRUE if a is b or self.ledger.holds("mask", outer, equal(a, b)) else equal(a, b)
                 for a, b in zip(new[3:], old[3:])
             ]
-        elif list(op.operands)[3:] != list(earlier.results):
+        elif list(op.operands)[3:] != list(earlier[-1].results):
             raise UnmodelledError(op, "a loop that does not go on from its earlier piece")
-        else:
+        for piece in earlier:
             then = terms.variable("earlier")
-            before = terms.substitute(self._ranges[earlier], {self.counters[op]: then})
+            before = terms.substitute(self._ranges[piece], {self.counters[op]: then})
             goal = implies(before & inside, then < counter)
             self.require("coverage", op, "its pieces run in order", goal)
         trust = self._trust[op.block, original] = self._carry(op, original, inside)

@@ -46,7 +46,7 @@ def constant(build: ir.Builder, number: float, dtype: str) -> ir.Value:
     if dtype in float8.FORMATS:
         return cast(build, build.constant(number, "f32"), "f32", dtype)
     if dtype in ("f16", "bf16"):  # eager rounds a Python float to f32 first
-        number = ir.mlir.FloatAttr.get(ir.type_("f32"), number).value
+        number = ir.rounded(number, "f32")
     return build.constant(number, register_type(dtype))
 
 

@@ -10,6 +10,7 @@ from itertools import product
 import pytest
 import torch
 import torch.nn.functional as F
+from test_positions import banded
 
 import pipeline
 from benchmarks import sweep
@@ -185,6 +186,14 @@ def test_workload(workload):
     proved, findings = prove(texts)
     assert not [finding.message for finding in findings]
     assert all(proved[kind] for kind in ("narrowing", "divisibility", "coverage"))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_loops_with_several_cuts(dynamic):
+    with kernels_unrun() as texts:
+        compiled(banded, dynamic)(untouched(600, 40001))
+    proved, findings = prove(texts)
+    assert proved["coverage"] and not [finding.message for finding in findings]
 
 
 def test_facts_hold_of_the_value_that_they_were_taken_from():

@@ -92,3 +92,14 @@ def test_a_sum_of_negative_zeros_is_positive_zero(device, length):
         return x.sum(1), x.mean(1), x.sum(), x.nansum(1), x.cumsum(1), pooled
 
     check(fn, -torch.zeros(2, length, device=device), exact=True)
+
+
+def test_an_extreme_whose_position_is_unused_is_a_plain_reduction(device):
+    x = torch.randn(3, 70, 5, device=device)
+    x[1, 7, 2] = torch.nan
+
+    def fn(x):
+        return x.max(1).values, (x > 1).min(1, keepdim=True)[0], x[0, 0, 0].max(0)[0]
+
+    record = check(fn, x, exact=True)
+    assert record.kernels and not any("argm" in k.lower.untiled for k in record.kernels)

@@ -6,13 +6,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx import Graph, GraphModule, Node
 
-from pipeline import torch_private
+from pipeline import ir, torch_private
+from pipeline.analysis.positions import Fact, Positions
+from pipeline.dialects.graph import position
 from pipeline.frontend.fx.nodes import fake_of
 from pipeline.frontend.fx.writes import Writes
-from pipeline.frontend.rewrites import affine, evaluation
+from pipeline.frontend.importer import Importer
+from pipeline.frontend.rewrites import evaluation
+from pipeline.symbolic import Expr
 
 # Added to a score, anything up to this leaves it a weight of exactly zero.
 _DROPS = -1e38
@@ -29,8 +32,10 @@ def pattern_of(mask: Node, writes: Writes) -> Pattern | None:
         steps = evaluation.recipe(mask)
         if any(map(writes.writers, steps)):
             return None
-        if isinstance(fact := _analysed(steps), affine.Choice):
-            return _pattern_of_fact(fact)
+        if (fact := _analysed(*_recorded(steps))) and (
+            found := _pattern_of_fact(fact, fake_of(mask))
+        ):
+            return found
         values = evaluation.evaluate(steps)
     except evaluation.NotConstant:
         return None
@@ -46,36 +51,54 @@ def _drops(x: Any, is_boolean: bool) -> Any:
     return x == 0 if is_boolean else x <= _DROPS
 
 
-def _analysed(steps: Sequence[Node]) -> affine.Fact | None:
-    known: dict[int, affine.Known] = {}
+def _recorded(steps: Sequence[Node]) -> tuple[Graph, Node]:
+    """The ATen ops that the steps come to, and the node of their result."""
+    graph, nodes = Graph(), dict[int, Node]()
+
+    def added(node: Node, fake: Any) -> Node:
+        node.meta["val"], nodes[id(fake)] = fake, node
+        return node
+
+    def node_of(fake: Tensor) -> Node:
+        return nodes.get(id(fake)) or added(graph.placeholder(f"unknown{len(nodes)}"), fake)
 
     def on_op(op: Any, args: Any, kwargs: Any) -> Any:
         out = op(*args, **kwargs)
         if isinstance(out, Tensor):
-            facts = torch_private.pytree.tree_map_only(Tensor, lambda x: known.get(id(x), x), args)
-            if fact := affine.fact_of(op, facts, kwargs, out):
-                known[id(out)] = affine.Known(out, fact)
+            operands = torch_private.pytree.tree_map_only(Tensor, node_of, (args, kwargs))
+            added(graph.call_function(op, *operands), out)
         return out
 
     with fake_of(steps[-1]).fake_mode, torch_private.enable_python_dispatcher():
-        result = known.get(id(evaluation.replay(steps, fake_of, on_op)))
-    return result.fact if result else None
+        result = node_of(evaluation.replay(steps, fake_of, on_op))
+    graph.output(())
+    return graph, result
 
 
-def _pattern_of_fact(fact: affine.Choice) -> Pattern | None:
-    is_boolean, yes, no = isinstance(fact.yes, bool), fact.yes, fact.no
+def _analysed(graph: Graph, mask: Node) -> Fact | None:
+    with ir.session():
+        importer = Importer(GraphModule({}, graph), fake_of(mask).device, _no_subgraph)
+        importer.run()
+        value = importer.values[mask].value
+        return Positions(importer.function).facts.get(value)
+
+
+def _no_subgraph(_: GraphModule) -> Any:
+    raise evaluation.NotConstant
+
+
+def _pattern_of_fact(fact: Fact, mask: Tensor) -> Pattern | None:
+    is_boolean = mask.dtype == torch.bool
+    yes, no = (x.constant if isinstance(x, Expr) else x for x in fact[:2])
     if _keeps(yes, is_boolean) and _keeps(no, is_boolean):
         return Pattern.FULL
-    if len(fact.conditions) != 1:
+    if len(fact.margins) != 1 or mask.ndim < 2 or None in (yes, no):
         return None
-    (line,) = fact.conditions
+    (margin,), (*_, row, column) = fact.margins, position(mask.ndim)
     if _keeps(no, is_boolean):
-        line, yes, no = line.scaled(-1, -1), no, yes
-    is_lower = line.slopes[-2:] == (1, -1) and not any(line.slopes[:-2])
-    is_causal = is_lower and statically_known_true(line.start == 0)
-    return (
-        Pattern.CAUSAL if is_causal and _keeps(yes, is_boolean) and _drops(no, is_boolean) else None
-    )
+        margin, yes, no = -margin - 1, no, yes
+    is_causal = margin == row - column and _keeps(yes, is_boolean) and _drops(no, is_boolean)
+    return Pattern.CAUSAL if is_causal else None
 
 
 def _pattern_of_values(mask: Tensor) -> Pattern | None:

@@ -10,6 +10,7 @@ from pipeline.errors import UnsupportedError
 from pipeline.frontend.building.builder import Builder
 from pipeline.frontend.building.elementwise import INF, fma, is_half, known, reciprocal_of
 from pipeline.frontend.building.tensor import Dims, Operand, Tensor
+from pipeline.frontend.fx.nodes import results
 from pipeline.frontend.fx.registry import aten, prims, rule
 from pipeline.frontend.rules.arithmetic import power
 
@@ -19,11 +20,11 @@ def _dims(x: Tensor, dim: Dims) -> list[int]:
     return x.dims(dim if isinstance(dim, int) else dim or None)
 
 
-def shaped(g: Builder, *results: Tensor | None) -> list[Tensor | None]:
+def shaped(g: Builder, *tensors: Tensor | None) -> list[Tensor | None]:
     """Reshapes each of several results to its place in `g.out`, unless that is absent or empty."""
     return [
         result if result is None or out is None or 0 in out.shape else result.reshape(out.shape)
-        for result, out in zip(results, g.out)
+        for result, out in zip(tensors, g.out)
     ]
 
 
@@ -94,6 +95,8 @@ def _position(kind: str, g: Builder, x: Tensor, dim: Dims = None, keepdim: bool 
 
 
 def _extreme_and_position(kind: str, g: Builder, x: Tensor, dim: int, keepdim: bool = False) -> Any:
+    if len(g.node.users) == sum(number == 0 or not pick.users for number, pick in results(g.node)):
+        return shaped(g, x.reduce(kind.removeprefix("arg"), dim, final=not keepdim), None)
     return shaped(g, *x.arg_reduce(kind, dim))
 
 

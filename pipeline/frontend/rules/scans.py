@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from pipeline import symbolic
+from pipeline.analysis.positions import Positions
 from pipeline.dialects.graph import position
 from pipeline.frontend.building.builder import Builder
 from pipeline.frontend.building.memory import Layout
@@ -28,9 +29,18 @@ def running(kind: str, x: Tensor, dim: int, out: Layout | None = None) -> Tensor
         together = min(max(g.bounds.hint(symbolic.product(x.shape[dim + 1 :])), 1), COLUMNS)
         programs = g.bounds.hint(x.numel) // (length * together)
         chunk = CHUNK >> (together - 1).bit_length()
-        if programs < ENOUGH_PROGRAMS and length >= FEWEST_CHUNKS * chunk:
+        is_long = programs < ENOUGH_PROGRAMS and length >= FEWEST_CHUNKS * chunk
+        if is_long and not (kind == "sum" and _is_count(x)):
             return _in_chunks(kind, x, dim, chunk, out)
     return g.scan(kind, [x], dim)[0]
+
+
+def _is_count(x: Tensor) -> bool:
+    """Whether `x` is one integer everywhere, so that `fold-positions` replaces its running sum."""
+    if x.dtype.is_floating_point:
+        return False
+    term = Positions(x.value.owner.parent, x.g.symbols.known).expr(x.value)
+    return term is not None and term.constant is not None
 
 
 def _in_chunks(kind: str, x: Tensor, dim: int, chunk: int, out: Layout | None) -> Tensor:

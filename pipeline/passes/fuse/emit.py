@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from pipeline import ir
+from pipeline import ir, symbolic
 from pipeline.dialects import kern
 from pipeline.dialects.base import is_float
 from pipeline.dialects.symbols import AXIS, PART
@@ -89,6 +89,9 @@ class _Emitter:
         for step, location in zip(kernel.body, kernel.locations):
             self.build.location = location
             self.values.append(self._value(step))
+        for cast in ir.ops(block):  # of positions that were only compared
+            if cast.name == "arith.index_cast" and not ir.is_used(cast.result):
+                ir.erase(cast)
         return op
 
     def index(self, value: Expr) -> ir.Value:
@@ -104,6 +107,8 @@ class _Emitter:
                 return self.numbers[step.argument]
             case steps.Position(value):
                 return build.value("arith.index_cast", [self.index(value)], "i64")
+            case steps.Pointwise("lt" | "le" | "gt" | "ge" as fn) if sides := self._positions(step):
+                return compare(build, f"s{fn}", *map(self.index, sides))
             case steps.Pointwise(fn):
                 source = self.kernel.body[step.args[-1]].dtype
                 return scalars.pointwise(build, fn, args, source, dtype)
@@ -129,6 +134,17 @@ class _Emitter:
                 return args[0][number]
             case _:
                 raise AssertionError(f"{op} has no place in a kernel")
+
+    def _positions(self, step: Instruction) -> list[Expr]:
+        """The operands of a step as indices, if all are positions or constants."""
+        sides = []
+        for operand in (self.kernel.body[at] for at in step.args):
+            match operand.op:
+                case steps.Position(value):
+                    sides.append(value)
+                case steps.Constant(text) if operand.dtype == "i64":
+                    sides.append(symbolic.expr(int(text)))
+        return sides if len(sides) == len(step.args) else []
 
     def _checked(self, op: steps.Indirect, value: ir.Value, mask: list[ir.Value]) -> ir.Value:
         build, limit = self.build, self.index(op.limit)

@@ -137,6 +137,44 @@
 
 // -----
 
+// Each program sums the 1000 columns that end at its row.
+"kern.func"() ({
+^bb0(%p: !kern.ptr<f32>):
+  %zero = arith.constant 0 : index
+  %step = arith.constant 256 : index
+  %n = arith.constant 4096 : index
+  %none = arith.constant 0.0 : f32
+  %lane = "kern.lane"() {axis = 0} : () -> index
+  %row = "kern.program_id"() {dim = 0} : () -> index
+  %edge = "kern.index"(%row) {expr = "v0 - 1000"} : (index) -> index
+  // CHECK: scf.for
+  // CHECK-NOT: arith.cmpi
+  // CHECK: scf.for
+  // CHECK: arith.cmpi sgt
+  // CHECK-NOT: arith.cmpi
+  // CHECK: scf.for
+  // CHECK-NOT: arith.cmpi
+  // CHECK: "kern.load"(%arg0, %{{.*}}, %true{{.*}})
+  // CHECK: scf.for
+  // CHECK: arith.cmpi sle
+  // CHECK-NOT: arith.cmpi
+  // CHECK: scf.for
+  // CHECK-NOT: arith.cmpi
+  %sums = scf.for %start = %zero to %n step %step iter_args(%sum = %none) -> f32 {
+    %i = "kern.index"(%start, %lane) {expr = "v0 + v1"} : (index, index) -> index
+    %after = arith.cmpi sgt, %i, %edge : index
+    %before = arith.cmpi sle, %i, %row : index
+    %kept = arith.andi %after, %before : i1
+    %x = "kern.load"(%p, %i, %kept) : (!kern.ptr<f32>, index, i1) -> f32
+    %next = arith.addf %sum, %x : f32
+    scf.yield %next : f32
+  }
+  %total = "kern.reduce"(%sums) {axes = [0], kind = "sum"} : (f32) -> f32
+  // CHECK-LABEL: sym_name = "band"
+}) {sym_name = "band", facts = [{}], grid = "4096", tile = [256], warps = 1} : () -> ()
+
+// -----
+
 "kern.func"() ({
 ^bb0(%a: !kern.ptr<f32>, %b: !kern.ptr<f32>, %out: !kern.ptr<f32>):
   %true = arith.constant true
