@@ -36,7 +36,9 @@ def sizes(rng, *kinds):
 
 
 def any_sizes(rng):
-    return sizes(rng, *rng.choices([SMALL, MIDDLE, MIDDLE, LARGE], k=rng.randint(1, 3)))
+    kinds = rng.choices([SMALL, MIDDLE, MIDDLE, LARGE], k=rng.randint(1, 3))
+    fits = math.prod(map(min, kinds)) <= rng.elements / 2
+    return sizes(rng, *kinds) if fits else any_sizes(rng)
 
 
 def image(rng):

@@ -28,7 +28,7 @@ from pipeline.scalar_code.indexing import conjunction
 _KEEP_ZERO = {
     *(f"arith.{name}" for name in ("extf", "truncf", "extsi", "extui", "trunci", "sitofp")),
     *(f"arith.{name}{kind}" for name in ("add", "sub", "mul") for kind in "fi"),
-    "math.absf",
+    *("math.absf", "arith.maximumf", "arith.minimumf"),
 }
 _ZERO_DEPTH = 8
 
@@ -102,8 +102,11 @@ def _needed_conditions(
 def _selects_nothing(select: ir.Op) -> bool:
     mask, chosen, otherwise = select.operands
     conditions = set(conjuncts(mask))
-    gives_zero = repr(ir.constant_of(otherwise)) in ("0", "0.0")
-    return not conditions or (gives_zero and _zero_without(chosen, conditions))
+    return not conditions or (_is_zero(otherwise) and _zero_without(chosen, conditions))
+
+
+def _is_zero(value: ir.Value) -> bool:
+    return repr(ir.constant_of(value)) in ("0", "0.0")
 
 
 def _zero_without(value: ir.Value, conditions: set[ir.Value], depth: int = _ZERO_DEPTH) -> bool:
@@ -113,7 +116,9 @@ def _zero_without(value: ir.Value, conditions: set[ir.Value], depth: int = _ZERO
         return False
     if op.name == "kern.load":
         return conditions <= set(conjuncts(op.operands[2]))
-    operands_are_zero = (_zero_without(v, conditions, depth - 1) for v in op.operands)
+    operands_are_zero = (
+        _is_zero(v) or _zero_without(v, conditions, depth - 1) for v in op.operands
+    )
     return op.name in _KEEP_ZERO and all(operands_are_zero)
 
 

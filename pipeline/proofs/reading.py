@@ -40,7 +40,7 @@ _ORDERS = (operator.lt, operator.le, operator.gt, operator.ge)
 # By IEEE 754 and two's complement, these give +0 if all their operands are +0.
 _ZERO_AT_ZERO = {
     *RING,
-    *("arith.addf", "arith.subf", "arith.mulf", "math.absf"),
+    *("arith.addf", "arith.subf", "arith.mulf", "math.absf", "arith.maximumf", "arith.minimumf"),
     *("arith.extf", "arith.truncf", "arith.extsi", "arith.extui", "arith.trunci", "arith.sitofp"),
 }
 

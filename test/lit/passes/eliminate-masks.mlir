@@ -185,7 +185,8 @@
   %lane = "kern.lane"() {axis = 0} : () -> index
   %live = arith.cmpi slt, %lane, %n : index
   %x = "kern.load"(%p, %lane, %live) : (!kern.ptr<f32>, index, i1) -> f32
-  %y = arith.mulf %x, %x : f32
+  %relu = arith.maximumf %x, %fill : f32
+  %y = arith.mulf %relu, %x : f32
   // CHECK: %[[SQUARE:.*]] = arith.mulf
   // CHECK-NOT: arith.select
   // CHECK: "kern.reduce"(%[[SQUARE]])
