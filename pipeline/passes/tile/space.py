@@ -19,6 +19,7 @@ _MOST_HELD = 64  # lanes of one thread, in all the tiles that it holds
 _MOST_OPS = 800  # in all the copies of the body
 _MOST_INSTRUCTIONS = 2400  # the ops of the body, times the lanes of a thread
 _LONGEST_STRIP = 19
+_MOST_IN_STRIP = 96  # loads of one thread. ptxas issues them all at once, each into a register.
 _MOST_CUTS = 4  # of the ways to flatten axes, only those among the innermost are starting points
 
 
@@ -55,12 +56,14 @@ class Space:
         lanes, tiles = prod(dim.width for dim in plain), prod(dim.tiles for dim in plain)
         if lanes * tiles > _MOST_HELD * warps * target.warp or tiles > _MOST_HELD:
             return None
-        ops = tiles * kernel.length * unshared(self.streams, plain)
+        left = unshared(self.streams, plain)
+        ops, accesses = tiles * kernel.length * left, tiles * len(kernel.accesses) * left
         if (
             not 1 <= warps <= min(target.max_warps, ceil2(lanes / target.warp))
             or not all(1 <= dim.width <= ceil2(draft.most(list(dim.axes))) for dim in plain)
             or (tiles > 1 and ops > _MOST_OPS)
             or any(d.kind == "held" and d.parts > 1 and d.width > 1 for d in plain)
+            or (left < 1 and lanes * accesses > _MOST_IN_STRIP * warps * target.warp)
             or lanes * ops > _MOST_INSTRUCTIONS * warps * target.warp
             or (loops and not kernel.split and all(d.width >= draft.most([*d.axes]) for d in loops))
             or len(stepped) > max(1, len(loops))
