@@ -162,21 +162,23 @@ def describe_call(nest: Nest, body: list[Step], parts: int, backwards: bool) -> 
 
     pointers: dict[tuple[ir.Value, str], int] = {}
     numbers: dict[tuple[str, str], int] = {}
+    indices: dict[object, str] = {}
     instructions: list[Instruction] = []
     known: dict[Instruction, int] = {}
     positions: dict[Step | None, int] = {}
     locations = []
     for step in body:
         step.rewrite(sizes.rename, renamed)
-        op, argument = step.op, 0
+        op, argument, mask = step.op, 0, positions.get(step.mask)
+        args = tuple(positions[arg] for arg in step.args)
         if isinstance(op, steps.Load | steps.Store):
             argument = pointers.setdefault((op.place.root, step.dtype), len(pointers))
         elif isinstance(op, steps.Scalar):
             argument = numbers.setdefault((op.name, step.dtype), len(numbers))
-        elif isinstance(op, steps.Indirect):
+        elif isinstance(op, steps.Indirect):  # each merged nest has its own name for an index
+            local[op.name] = indices.setdefault((replace(op, name=""), args, mask), local[op.name])
             op = replace(op, name=local[op.name])
-        args = tuple(positions[arg] for arg in step.args)
-        new = Instruction(op, step.dtype, args, positions.get(step.mask), argument)
+        new = Instruction(op, step.dtype, args, mask, argument)
         if new not in known or isinstance(op, steps.Store):
             known[new] = len(instructions)
             instructions.append(new)
