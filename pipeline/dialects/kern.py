@@ -271,9 +271,9 @@ class IndexOp(Dialect.Operation, name="index", traits=[Pure]):
 
 
 class ClampOp(Dialect.Operation, name="clamp", traits=[Pure]):
-    """Makes an index of an i64 from memory: the nearest in `[0, limit)`, for a positive limit."""
+    """Makes an index of an i32 or i64: the nearest in `[0, limit)`, for a positive limit."""
 
-    value: ext.Operand[mlir.IntegerType[64]]
+    value: ext.Operand[mlir.IntegerType[32] | mlir.IntegerType[64]]
     limit: ext.Operand[mlir.IndexType]
     index: ext.Result[mlir.IndexType]
 

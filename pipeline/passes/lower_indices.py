@@ -162,8 +162,9 @@ class _Lowering:
             return build.constant(ir.get(op, "value"), type)
         if name == "kern.index":
             return _Expansion(self, build, operands).sum(symbolic.parse(ir.get(op, "expr")))
-        limit = _resize(build, self.lowered[operands[1]], "i64")
-        below = build.arith("minsi", operands[0], build.arith("subi", limit, 1))
+        wide = max(ir.type_of(operands[0]), self.type_for(self.ranges[operands[1]]))
+        value, limit = (_resize(build, x, wide) for x in (operands[0], self.lowered[operands[1]]))
+        below = build.arith("minsi", value, build.arith("subi", limit, 1))
         return _resize(build, build.arith("maxsi", below, 0), type)
 
 

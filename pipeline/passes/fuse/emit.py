@@ -155,4 +155,6 @@ class _Emitter:
         if op.policy != "clamp":
             operands = [compare(build, "ult", value, end), conjunction(build, mask)]
             build.op("kern.assert", operands, [], {"message": op.message})
+            if op.limit.constant and op.limit.constant < 2**31:  # any valid index fits in 32 bits
+                value = build.value("arith.trunci", [value], "i32")
         return build.value("kern.clamp", [value, limit], "index")
