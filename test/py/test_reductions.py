@@ -1,6 +1,7 @@
 """Reductions and softmax."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -103,3 +104,12 @@ def test_an_extreme_whose_position_is_unused_is_a_plain_reduction(device):
 
     record = check(fn, x, exact=True)
     assert record.kernels and not any("argm" in k.lower.untiled for k in record.kernels)
+
+
+def test_dead_lanes_divide_no_zero(device):
+    x = torch.randn(9, 37, device=device)
+    x[2, 5] = -0.0
+    record = check(lambda x: x / x.abs().amax(1, keepdim=True), x, exact=True)
+    (variant,) = record.variants
+    selected = set(re.findall(r"(%\w+) = arith.select", variant.ttir))
+    assert selected & set(re.findall(r"precise_divf\"\((%\w+)", variant.ttir))

@@ -158,7 +158,11 @@ class Emitter:
         if name in CROSS_LANE:
             raise ir.error(op, "has no rule for tiling")
         operands = [frame.values[operand] for operand in op.operands]
-        if live := self._live(frame, leaf.masked):
+        if (live := self._live(frame, leaf.masked)) and name == "arith.divf":
+            operands[0] = frame.build.arith(
+                "select", conjunction(frame.build, live), operands[0], 1
+            )
+        elif live:
             at = 1 if name == "kern.assert" else 2
             operands[at] = conjunction(frame.build, [operands[at], *live])
         attributes = dict(op.attributes.items()) | ({"last_use": True} if leaf.last_use else {})

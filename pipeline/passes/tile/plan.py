@@ -37,7 +37,10 @@ class Scope:
 
 @dataclass(frozen=True, eq=False)
 class Copy:
-    """Builds an op for the lanes here. An access is masked in the dead lanes of `masked`."""
+    """Builds an op for the lanes here. An access is masked in the dead lanes of `masked`.
+
+    A division there divides 1 instead, since exact division takes a slow path on a zero.
+    """
 
     op: ir.Op
     masked: Axes = UNIFORM

@@ -65,7 +65,7 @@ def _in_tiles(draft: Draft, dim: Dim) -> Dim:
     ):
         return replace(dim, width=1, tiles=length)  # a thread takes a whole row, with no shuffle
     least = 16 if draft.is_narrow(dim) else draft.line
-    # Exact division takes a slow path on the zeros of dead lanes.
+    # Exact division is too costly to spend on dead lanes.
     tolerance = 0.02 if draft.kernel.divides else IDLE
     if draft.kernel.points(draft.parallel) < 4 * draft.target.multiprocessors:
         tolerance = 1  # few rows are done soonest by many warps, which take a wide tile

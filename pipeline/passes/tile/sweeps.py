@@ -170,6 +170,8 @@ class Planner:
             elif op.name == "kern.load":
                 masked = self.layout.grid_axes | self._axes(op)
                 at.body.append(Copy(op, masked, self._is_last_use(op)))
+            elif op.name == "arith.divf":
+                at.body.append(Copy(op, self.varies[op.operands[0]] - self.layout.grid_axes))
             else:
                 at.body.append(Copy(op))
 
