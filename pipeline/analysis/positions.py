@@ -208,12 +208,13 @@ class Positions:
             return None if None in plain else symbolic.expr(int(function(*plain)))
         if is_float(result.dtype):
             return self._cast(_ARITHMETIC[fn](*args), op) if fn in _ARITHMETIC else None
-        varying = [_varies(x, result) for x in args]
-        if fn not in _INTEGER or (fn == "mul" and all(varying)):
+        if fn not in _INTEGER or (fn == "mul" and all(_varies(x, result) for x in args)):
             return None
         if fn in ("div", "rem"):  # these truncate, and an expression floors
             margins = args[0], args[1] - 1
-            if varying[1] or not all(self._holds(margin, result.shape) for margin in margins):
+            if _varies(args[1], result) or not all(
+                self._holds(margin, result.shape) for margin in margins
+            ):
                 return None
         return self._fitting(_INTEGER[fn](*args), result)
 

@@ -188,5 +188,7 @@ def test_a_pass_that_goes_wrong_is_named(device):
             pipeline.export(torch.neg, (torch.ones(3, device=device),))
         assert not isinstance(error.value, pipeline.InternalError)
         inserted.remove()
-    with pytest.raises(ValueError, match="unknown stage 'fuze'; the stages are import, cse, fuse"):
+    with pytest.raises(
+        ValueError, match="unknown stage 'fuze'; the stages are import, fold-positions, cse"
+    ):
         pipeline.register_pass(after="fuze")

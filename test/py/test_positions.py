@@ -76,6 +76,7 @@ STEPS = [
     *("torch.where(a > n, a, b)", "a.roll(n, 0)", "a.gather(1, b % a.size(1))", "a * 0 + n"),
     *("F.pad(a, (1, -1), value=n)", "torch.cat([a[:, :2] + n, a[:, 2:]], 1)"),
     *("((a >= n).half() * 70000 > 65504).long()", "(~(a < b) | (b > n)).long()"),
+    *("(a > n).float().view(torch.int32).long()", "((a > b) * -2.5).long()", "a & 3", "a << 1"),
 ]
 
 
