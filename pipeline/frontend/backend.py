@@ -106,6 +106,7 @@ def _trace(
     def forward(graph: GraphModule, inputs: Sequence[Any]) -> Entry:
         if autograd.reassigns_an_input():  # its views, and writes to it, lose the old memory
             raise StorageError("cannot trace an assignment to an input's .data; use copy_")
+        overlaps.check_returned_views(gm)
         autograd.correct_metadata()
         note_aliases(graph.graph)
         compiled.written = overlaps.written_by(graph.graph, example_inputs)

@@ -84,6 +84,20 @@ def aliases_of_mutated_inputs(input_count: int) -> list[tuple[int, int, int | No
     ]
 
 
+def differentiable_views_of_written_inputs() -> dict[int, bool]:
+    """Such outputs of the graph now being compiled, and whether each is taken from its input again.
+
+    One of several results of a view, as of `chunk`, is not.
+    """
+    meta, kinds = _metadata(), ("alias_of_input", "non_alias")
+    return {
+        at: out.output_type.name == "alias_of_input"
+        for at, out in enumerate(meta.output_info if meta else ())
+        if out.output_type.name in kinds and out.base_idx is not None and out.requires_grad
+        if meta.input_info[out.base_idx].mutates_data
+    }
+
+
 def _source_of(description: Any) -> Any:
     """Which input of Dynamo's graph an input of AOTAutograd's, or its new value, comes from."""
     for link in ("base", "base_of", "mutated_input"):

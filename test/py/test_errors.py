@@ -196,6 +196,12 @@ def test_padding_cannot_crop_more_than_there_is(device, dynamic):
         compiled(torch.randn(2, device=device))
 
 
+def test_padding_cannot_crop_an_empty_tensor(device):
+    compiled = pipeline.compile(lambda x: F.pad(x, (1, -1)), fullgraph=True)
+    with pytest.raises(RuntimeError, match="crops more than dimension 0 holds"):
+        compiled(torch.ones(0, device=device))
+
+
 OUTSIDE = {
     "select": lambda x, n: x.select(1, n) + 1,
     "select_from_the_end": lambda x, n: x[1:].select(1, -n) + 1,

@@ -153,6 +153,27 @@ def test_an_output_without_a_valid_gradient_fails_only_when_it_is_taken(randn):
         invalid.sum().backward()
 
 
+def test_a_split_of_a_written_weight_shares_its_memory(randn):
+    def fn(w):
+        with torch.no_grad():
+            w.add_(1)
+        return w.chunk(2)[1]
+
+    w = randn(4, grad=True)
+    half = pipeline.compile(fn, fullgraph=True)(w)
+    half.sum().backward()
+    assert half.data_ptr() == w[2:].data_ptr() and w.grad.tolist() == [0, 0, 1, 1]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("needs_gradient", [False, True])
+def test_a_write_gives_a_detached_input_a_gradient(randn, needs_gradient, dynamic):
+    x, w = randn(4, grad=needs_gradient), randn(4, grad=True)
+    fn = pipeline.compile(lambda x, w: x.detach().sub_(w * 2)[1:], fullgraph=True, dynamic=dynamic)
+    fn(x, w).sum().backward()
+    assert w.grad.tolist() == [0, -2, -2, -2] and x.grad is None
+
+
 def test_autograd_sees_a_write_to_a_view_of_a_saved_result(randn):
     y = pipeline.compile(lambda x: x.exp().t(), fullgraph=True)(randn(3, 4, grad=True))
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):

@@ -17,7 +17,7 @@ from torch.fx import Graph, GraphModule
 from pipeline import torch_private
 from pipeline.errors import PipelineError, UnsupportedError
 from pipeline.frontend.capture.functionalization import StorageError
-from pipeline.frontend.fx.nodes import example_of, fake_of, name_of, storages
+from pipeline.frontend.fx.nodes import example_of, fake_of, fakes_in, leaves, name_of, storages
 from pipeline.frontend.fx.writes import Writes
 from pipeline.runtime.tensors import PLAIN_TYPES, Tensor, byte_range
 from pipeline.torch_private import autograd
@@ -47,6 +47,17 @@ def written_by(forward: Graph, examples: Sequence[Any]) -> Written:
     inputs = Writes(forward).written_inputs()
     positions = frozenset(at for at in map(autograd.input_position, inputs) if at is not None)
     return Written(positions, any(map(autograd.merges_inputs, inputs)))
+
+
+def check_returned_views(gm: GraphModule) -> None:
+    """Refuses an output on a written input that would lose its memory or its gradient."""
+    for at, is_taken_again in autograd.differentiable_views_of_written_inputs().items():
+        if not is_taken_again:
+            raise StorageError("cannot return a split of a written input that needs a gradient")
+        base = torch_private.base_of(fake_of(leaves(gm.graph.output_node().args[0])[at]))
+        inputs = fakes_in(gm.graph.find_nodes(op="placeholder"))
+        if not any(torch_private.base_of(x) is base for x in inputs if isinstance(x, Tensor)):
+            raise StorageError("cannot return a detached input to which a write gave a gradient")
 
 
 def anchored_positions(gm: GraphModule) -> list[int]:

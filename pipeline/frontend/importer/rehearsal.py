@@ -18,6 +18,7 @@ from pipeline.errors import UnsupportedError
 from pipeline.frontend.building.builder import Builder
 from pipeline.frontend.building.symbols import is_symbolic
 from pipeline.frontend.fx.nodes import fake_of, is_aten, is_random, leaves, map_leaves
+from pipeline.frontend.fx.registry import aten
 
 # Like the pointwise ops, these only compare sizes, so smaller ones in the same order serve.
 _ANY_SIZES = {
@@ -66,6 +67,16 @@ def rehearse(g: Builder, node: Node) -> None:
     for name, number in named.items():
         if isinstance(number, torch.SymInt) and types[name] in ("number", "Optional[number]"):
             _bound(g, op, named, name)
+    if op is aten.constant_pad_nd.default:
+        _bound_crops(g, named["self"].shape, named["pad"])
+
+
+def _bound_crops(g: Builder, shape: Sequence[Any], padding: Sequence[Any]) -> None:
+    """Eager crops before it pads. No rule runs for an empty result, so this stands here."""
+    for dim, *ends in zip(reversed(range(len(shape))), padding[::2], padding[1::2]):
+        crops = (symbolic.minimum(g.symbols.expr(end), 0) for end in ends)
+        left = sum(crops, g.symbols.expr(shape[dim]))
+        g.require_on_host(left, f"a negative padding crops more than dimension {dim} holds")
 
 
 def refusal(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> str:

@@ -28,10 +28,8 @@ def _moved(x: Tensor, dim: int, size: Expr, index: Expr) -> Tensor:
 @rule(aten.constant_pad_nd)
 def constant_pad(g: Builder, x: Tensor, padding: Sequence[ExprLike], value: Operand = 0) -> Tensor:
     at = position(x.ndim)
-    for dim, before, after in _margins(x, padding):
+    for dim, before, _ in _margins(x, padding):
         at[dim] -= before
-        left = x.shape[dim] + symbolic.minimum(before, 0) + symbolic.minimum(after, 0)
-        g.require_on_host(left, f"a negative padding crops more than dimension {dim} holds")
     if all(g.bounds.less(width, 1) for width in padding):
         return x.view(g.out.shape, at)
     if not x.follows_scan() or not all(map(g.bounds.nonnegative, map(symbolic.expr, padding))):
