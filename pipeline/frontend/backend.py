@@ -68,8 +68,10 @@ def backend(
             run = slot.load(partial(_entry, settings)) or _trace(gm, example_inputs, settings, slot)
         written = slot.compiled.written
     except Exception as failure:
-        if is_strict or not overlaps.is_untraceable(failure, example_inputs):
+        if not overlaps.is_untraceable(failure, example_inputs):
             raise
+        if is_strict:
+            raise StorageError(f'fallback="error", but tracing refuses: {failure}') from failure
         log.info("PyTorch runs a graph, because of this: %s", failure)
         run, written = gm, overlaps.Written(frozenset(range(len(example_inputs))), is_merged=True)
     if not written.positions and not overlaps.anchored_positions(gm):

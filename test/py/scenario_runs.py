@@ -170,6 +170,13 @@ class Compiled(Run):
             return ()
 
 
+class Lenient(Compiled):
+    """With the default settings, under which PyTorch runs a graph that cannot be traced."""
+
+    def compile(self, model, dynamic=None, fallback=None):
+        super().compile(model, dynamic, "allow")
+
+
 class Traced(Run):
     """PyTorch's tracing with no compiler. It traces each call anew, so no guard is at fault."""
 

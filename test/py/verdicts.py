@@ -9,9 +9,10 @@ from unittest import mock
 import random_programs
 import random_scenarios
 import torch
-from scenario_runs import Mismatch, Refusal, Traced
+from scenario_runs import Lenient, Mismatch, Refusal, Traced
 
 import pipeline
+from pipeline.frontend.capture.functionalization import StorageError
 from pipeline.runtime.interpreter import InterpreterError
 
 STRATEGIES = {
@@ -35,6 +36,10 @@ def judge(case, device):
     """
     if not (ours := _error_of(partial(case.check, device))):
         return Verdict("passed")
+    if case.kind != "inference" and isinstance(getattr(ours, "inner_exception", 0), StorageError):
+        refusal, ours = ours, _error_of(partial(case.check, device, Lenient))
+        if not ours:
+            return Verdict("apart", "right, but run by PyTorch", str(refusal))
     name, is_wrong = _name(ours), isinstance(ours, Mismatch)
     detail = str(ours) if is_wrong else "".join(traceback.format_exception(ours))
     if _error_of(lambda: torch.ones(1, device=device).item()):
