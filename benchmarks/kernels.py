@@ -1,5 +1,6 @@
 """Times eager, Inductor, this compiler and the bandwidth floor on fixed or drawn programs."""
 
+import argparse
 import sys
 from collections.abc import Sequence
 
@@ -48,13 +49,17 @@ def markdown(report: Report, workloads: Sequence[str], contenders: Sequence[str]
 def main(argv: Sequence[str] | None = None) -> int:
     known = {workload.name: workload for workload in WORKLOADS}
     parser = harness.parser(__doc__, peers="eager,inductor,pipeline")
-    parser.add_argument("--only", type=harness.names_among(known), nargs="+", metavar="NAMES")
+    parser.add_argument("--only", nargs="+", metavar="NAMES", help="with commas between")
     parser.add_argument("--drawn", type=int, metavar="SEED", help="time drawn programs instead")
     parser.add_argument("--count", type=harness.positive, default=72, help="of drawn programs")
     options = parser.parse_args(argv)
     if options.drawn is not None:
         known = {workload.name: workload for workload in draw(options.drawn, options.count)}
-    names = [name for name in known if not options.only or any(name in g for g in options.only)]
+    try:
+        wanted = harness.names_among(known)(",".join(options.only or known))
+    except argparse.ArgumentTypeError as unknown:
+        parser.error(f"argument --only: {unknown}")
+    names = [name for name in known if name in wanted]
     # The last workloads take longest to compile, so they start first.
     report = harness.run([known[name] for name in reversed(names)], options)
     return harness.conclude(report, markdown(report, names, harness.contenders_of(options)))

@@ -63,7 +63,7 @@ def rehearse(g: Builder, node: Node) -> None:
     if message := refusal(op, args, kwargs):
         raise UnsupportedError(f"eager refuses it: {message}")
     types = torch_private.argument_types(op)
-    named = dict(zip(types, args)) | dict(kwargs)
+    named: dict[str, Any] = dict(zip(types, args)) | dict(kwargs)
     for name, number in named.items():
         if isinstance(number, torch.SymInt) and types[name] in ("number", "Optional[number]"):
             _bound(g, op, named, name)
