@@ -6,7 +6,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 from pipeline import ir, symbolic
 from pipeline.dialects import graph, host
@@ -80,13 +80,12 @@ class Positions:
         _, *indices = gather.operands
         if any(self.expr(index) is None for index in indices):
             return None
-        shape, known = _shape(gather.result), {}
-        for number, limit in enumerate(symbolic.parse_list(ir.get(gather, "limits"))):
-            at = self._broadcast(indices[number], len(shape)).expr
-            if at is None or not self._lies_below(at, limit, shape):
-                return None
-            known[f"i{number}"] = at
-        return [entry.substitute(known) for entry in _map(gather)]
+        shape, limits = _shape(gather.result), symbolic.parse_list(ir.get(gather, "limits"))
+        known = [cast(Expr, self._broadcast(index, len(shape)).yes) for index in indices]
+        if not all(self._holds(margin, shape) for margin in graph.margins(known, limits)):
+            return None
+        values = {f"i{number}": at for number, at in enumerate(known)}
+        return [entry.substitute(values) for entry in _map(gather)]
 
     # Proofs
 
@@ -102,9 +101,6 @@ class Positions:
 
     def _holds(self, margin: Expr, shape: Sequence[Expr]) -> bool:
         return self._bounds.nonnegative(margin.substitute(self._symbols(shape)))
-
-    def _lies_below(self, at: Expr, limit: Expr, shape: Sequence[Expr]) -> bool:
-        return self._holds(at, shape) and self._holds(limit - 1 - at, shape)
 
     def _simplified(self, value: Expr, shape: Sequence[Expr]) -> Expr:
         there = self._symbols(shape)
@@ -156,7 +152,7 @@ class Positions:
         if not all(x in self.facts and not self.facts[x].margins for x in (source, fill)):
             return None
         index, outside = _map(op), self._broadcast(fill, len(_shape(op.result)))
-        margins = [m for at, size in zip(index, _shape(source)) for m in (at, size - 1 - at)]
+        margins = graph.margins(index, _shape(source))
         return Fact(self._at(source, index).yes, outside.yes, tuple(margins))
 
     def _of_cat(self, op: ir.Op) -> Fact | None:

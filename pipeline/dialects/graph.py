@@ -104,6 +104,11 @@ def position(rank: int) -> list[Expr]:
     return [symbolic.symbol(f"d{dim}") for dim in range(rank)]
 
 
+def margins(index: Sequence[Expr], shape: Sequence[Expr]) -> list[Expr]:
+    """None of these is negative exactly where `index` lies inside `shape`."""
+    return [margin for at, size in zip(index, shape) for margin in (at, size - 1 - at)]
+
+
 def _check_broadcast(values: Sequence[ir.Value], shape: tuple[Expr, ...]) -> None:
     for value in values:
         sizes = tensor_of(value).shape

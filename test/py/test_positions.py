@@ -13,8 +13,8 @@ def ttir(record):
     return "\n".join(variant.ttir for variant in record.variants)
 
 
-def grid(x, dtype=torch.int64):
-    rows, columns = (torch.arange(n, device=x.device, dtype=dtype) for n in x.shape)
+def grid(x):
+    rows, columns = (torch.arange(n, device=x.device) for n in x.shape)
     return rows[:, None], columns
 
 

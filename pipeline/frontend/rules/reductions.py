@@ -95,7 +95,8 @@ def _position(kind: str, g: Builder, x: Tensor, dim: Dims = None, keepdim: bool 
 
 
 def _extreme_and_position(kind: str, g: Builder, x: Tensor, dim: int, keepdim: bool = False) -> Any:
-    if len(g.node.users) == sum(number == 0 or not pick.users for number, pick in results(g.node)):
+    without_position = {pick for number, pick in results(g.node) if number == 0 or not pick.users}
+    if without_position.issuperset(g.node.users):
         return shaped(g, x.reduce(kind.removeprefix("arg"), dim, final=not keepdim), None)
     return shaped(g, *x.arg_reduce(kind, dim))
 

@@ -6,6 +6,7 @@ from pathlib import PurePath
 from typing import Any
 
 from pipeline import ir, symbolic
+from pipeline.dialects import graph
 from pipeline.passes.fuse import steps
 from pipeline.passes.fuse.program import Anchored, Def
 from pipeline.passes.fuse.steps import Axes, Index, Step
@@ -103,7 +104,7 @@ class Evaluator:
             return self.add(steps.Position(moved[0]), value, dtype)
         if kind == "pad":
             source, fill = value.operands
-            margins = [m for at, size in zip(moved, source.shape) for m in (at, size - 1 - at)]
+            margins = graph.margins(moved, source.shape)
             outside = self.operand(fill, index, mask)
             return self._choose(value, margins, source, moved, mask, outside) or outside
         return self.operand(value.operands[0], moved, mask)
