@@ -12,7 +12,9 @@ from pipeline.passes.fold_positions import FoldPositions
 from pipeline.passes.fuse import Fuse
 from pipeline.passes.lower_indices import LowerIndices
 from pipeline.passes.overwrite_inputs import OverwriteInputs
+from pipeline.passes.pack_loads import PackLoads
 from pipeline.passes.peel import Peel
+from pipeline.passes.reduce_by_rows import ReduceByRows
 from pipeline.passes.scalar_analysis import ScalarAnalysis
 from pipeline.passes.tile import Tile
 from pipeline.targets.target import DEFAULT, Target, describe
@@ -63,6 +65,7 @@ def stage_names() -> list[str]:
 def _graph_passes(target: Target, remarks: bool) -> list[Pass]:
     return [
         FoldPositions(),
+        ReduceByRows(target),
         Upstream("cse"),
         Fuse(target, remarks),
         OverwriteInputs(),
@@ -73,6 +76,7 @@ def _graph_passes(target: Target, remarks: bool) -> list[Pass]:
 
 def _kernel_passes(target: Target, choice: int, remarks: bool) -> list[Pass]:
     return [
+        PackLoads(),
         Tile(target, choice, remarks),
         *_CLEAN_UP,
         Peel(target),

@@ -65,3 +65,19 @@ def test_elementwise_losses(device, reduction, dynamic):
         torch.rand(6, 9, device=device),
     )
     check(fn, x, target, torch.rand(9, device=device), backward=True, dynamic=dynamic)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_loss_over_two_softmaxes_reads_its_rows_in_one_kernel(device, dynamic):
+    def loss(student, teacher):
+        return F.kl_div(student.log_softmax(1), teacher.softmax(1), reduction="batchmean")
+
+    student, teacher = torch.randn(2, 300, 200, device=device)
+    record = check(loss, student, teacher, dynamic=dynamic)
+    assert [k.bytes_moved >= student.nbytes for k in record.kernels].count(True) == 1
+
+
+@pytest.mark.parametrize("whole", [torch.amax, torch.var, torch.argmax, torch.sum])
+def test_any_reduction_of_all_rows_may_follow_their_own(device, whole):
+    x = torch.randn(150, 200, device=device)
+    check(lambda x: whole(x * x.amax(1, keepdim=True)), x)

@@ -32,7 +32,7 @@ from pipeline.runtime.kernel import Kernel
 from pipeline.symbolic import Bounds, Expr
 
 RAGGED = [
-    sweep._workload(program, width, sizes, 256)
+    sweep.workload(program, width, sizes, 256)
     for program, width, sizes in [
         ("softmax", 7, "dynamic"),
         ("softmax", 50257, "dynamic"),

@@ -162,6 +162,20 @@ def test_a_constant_that_a_library_reads_is_folded(device):
     assert check(lambda x: (x @ (t := table()), t), x).launches == 1
 
 
+@needs_gpu
+@pytest.mark.parametrize("backward", [False, True])
+def test_a_constant_from_the_cpu_is_copied_once(backward):
+    def fn(x):
+        mask = (torch.arange(12.0) / 3).floor().view(4, 3).to(x.device)
+        return (x + mask).relu() * mask, mask
+
+    x = torch.randn(4, 3, device="cuda", requires_grad=backward)
+    assert not check(fn, x, exact=True, backward=backward).calls
+    compiled = pipeline.compile(fn, fullgraph=True)
+    compiled(x)[1].zero_()
+    assert_equal(compiled(x)[1], fn(x)[1], exact=True)
+
+
 # What follows is for a GPU's libraries, and is just as right on the CPU.
 
 

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from helpers import check
 
+import pipeline
 from benchmarks import drawn
 from pipeline.passes.tile import Tile
 from pipeline.passes.tile.draft import Draft, Knobs
@@ -75,6 +76,21 @@ def test_a_strip_loads_each_row_of_its_windows_once(device, monkeypatch, tmp_pat
     (variant,) = check(lambda x: pool(x, 3, 1, 1), x).variants
     copies = 1 + variant.ttir.count("scf.if")
     assert variant.ttir.count('"tt.load"') == copies * (4 + 2) * 3
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float32, torch.int32])
+@pytest.mark.parametrize(("start", "loads"), [(0, 1), (1, 2)])
+def test_interleaved_elements_load_as_one_word_where_it_is_aligned(device, dtype, start, loads):
+    x = (torch.rand(1025, device=device) * 200).to(dtype)[start : start + 1024].view(32, 32)
+    record = check(lambda x: x[:, ::2] - x[:, 1::2], x, exact=True)
+    assert record.variants[-1].ttir.count('"tt.load"') == loads
+
+
+def test_a_word_is_aligned_by_its_address_and_not_by_its_storage():
+    memory = torch.arange(80, dtype=torch.int16)
+    x = torch.from_numpy(memory.numpy()[1:])[7:71]
+    compiled = pipeline.compile(lambda x: x[::2] * 3 + x[1::2], options={"interpret": True})
+    assert torch.equal(compiled(x), x[::2] * 3 + x[1::2])
 
 
 def test_a_seed_draws_every_family_and_the_same_programs():

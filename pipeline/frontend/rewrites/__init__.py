@@ -16,7 +16,7 @@ from pipeline.frontend.rewrites.convolutions import embed_patches, split_biases
 from pipeline.frontend.rewrites.counters import gather_counters
 from pipeline.frontend.rewrites.duplicates import merge_duplicates
 from pipeline.frontend.rewrites.epilogues import fuse_activations, split_matrix_biases
-from pipeline.frontend.rewrites.folding import fold_constants
+from pipeline.frontend.rewrites.folding import fold_constants, fold_uploads
 from pipeline.frontend.rewrites.training import recompute_relu_masks, slim_max_pools
 from pipeline.targets.target import describe
 
@@ -28,6 +28,7 @@ def before_tracing(gm: GraphModule) -> None:
 
 def for_training(joint: GraphModule) -> None:
     """Before the graph is partitioned, so that what is saved suits the backward pass too."""
+    fold_uploads(joint)
     if _suits_gpu_libraries(joint):
         recompute_relu_masks(joint.graph)
         slim_max_pools(joint.graph)
@@ -37,6 +38,7 @@ def for_training(joint: GraphModule) -> None:
 
 def for_inference(gm: GraphModule) -> None:
     merge_duplicates(gm.graph)  # such as each layer's conversion of one mask
+    fold_uploads(gm)
     if _suits_gpu_libraries(gm):
         _arrange_library_calls(gm, _target_of(gm))
         fuse_activations(gm.graph)
@@ -47,6 +49,7 @@ def for_inference(gm: GraphModule) -> None:
 def for_export(gm: GraphModule, target: str) -> None:
     """An exported program is for a GPU wherever it was traced, but must be right on any device."""
     simplify_attention(gm.graph, is_exported=True)
+    fold_uploads(gm)
     if _is_on_one_device(gm):
         _arrange_library_calls(gm, target)
     fold_constants(gm)

@@ -1,34 +1,66 @@
 """Computes small constants once, where each call would spend a launch on them.
 
 A constant that a kernel reads is usually no such case: computed in that kernel, it costs less than
-a load. So this takes what a library call reads, which must be in memory.
+a load. So this takes what a library call reads, which must be in memory, and what a model builds
+on the CPU and then copies to the GPU, which makes each call wait for the host.
 """
 
-import torch
+from collections.abc import Callable
+from contextlib import suppress
+
 from torch.fx import GraphModule, Node
 
 from pipeline import torch_private
 from pipeline.frontend.building.calls import is_library
+from pipeline.frontend.fx.editing import insert, new_fake
 from pipeline.frontend.fx.nodes import fake_of, is_aten, is_plain, is_view, readers
+from pipeline.frontend.fx.registry import aten
 from pipeline.frontend.rewrites import evaluation
+from pipeline.frontend.rewrites.duplicates import merge_duplicates
 
-_MOST_BYTES = 1 << 20  # that one constant keeps allocated
+# The bytes that one constant keeps allocated.
+_MOST_BYTES = 1 << 20
+_MOST_UPLOADED_BYTES = 16 << 20
 
 
 def fold_constants(gm: GraphModule) -> None:
+    _fold_all(gm, _is_worth_folding, lambda _, constant: constant)
+
+
+def fold_uploads(gm: GraphModule) -> None:
+    """Its readers get a copy, which they may write to or return. A kernel needs none in memory."""
+
+    def copy(node: Node, constant: Node) -> Node:
+        return insert(node, aten.clone.default, (constant,), fake_of(node))
+
+    if any(map(_is_upload, gm.graph.find_nodes(op="call_function", target=aten._to_copy.default))):
+        merge_duplicates(gm.graph)  # each layer may build the same mask
+        _fold_all(gm, _is_upload, copy)
+
+
+def _fold_all(
+    gm: GraphModule, is_wanted: Callable[[Node], bool], use: Callable[[Node, Node], Node]
+) -> None:
+    """`use` gives the replacement of a node, from the node and its constant."""
     constants: dict[Node, None] = {}
     for node in gm.graph.nodes:
         is_pure = node.op == "call_function" and evaluation.is_deterministic(node.target)
         if is_pure and all(source in constants for source in evaluation.sources(node)):
             constants[node] = None
-    for node in [node for node in constants if _is_worth_folding(node)][::-1]:
-        try:
-            _fold(gm, node, evaluation.evaluate(evaluation.recipe(node)))
-        except evaluation.NotConstant:
-            continue
+    for node in [node for node in constants if is_wanted(node)][::-1]:
+        with suppress(evaluation.NotConstant):
+            node.replace_all_uses_with(use(node, _constant(gm, node)))
     for node in reversed(constants):
         if not node.users:
             gm.graph.erase_node(node)
+
+
+def _is_upload(node: Node) -> bool:
+    if node.target is not aten._to_copy.default:
+        return False
+    source, fake = fake_of(node.args[0]), fake_of(node)
+    is_copied = is_plain(fake) and source.is_cpu and not fake.is_cpu
+    return is_copied and evaluation.is_static(fake) and fake.nbytes <= _MOST_UPLOADED_BYTES
 
 
 def _is_worth_folding(node: Node) -> bool:
@@ -45,12 +77,13 @@ def _only_reads(node: Node) -> bool:
     return is_aten(op) and is_library(op) and not torch_private.is_mutating(op)
 
 
-def _fold(gm: GraphModule, node: Node, value: torch.Tensor) -> None:
-    if value.stride() != fake_of(node).stride():
-        return
+def _constant(gm: GraphModule, node: Node) -> Node:
+    value, fake = evaluation.evaluate(evaluation.recipe(node)), fake_of(node)
+    if value.stride() != fake.stride():
+        raise evaluation.NotConstant
     name = f"_folded_{node.name}"
     gm.register_buffer(name, value)
     with gm.graph.inserting_before(node):
         constant = gm.graph.get_attr(name)
-    constant.meta["val"] = fake_of(node)
-    node.replace_all_uses_with(constant)
+    constant.meta["val"] = new_fake(fake, fake.stride()) if _is_upload(node) else fake
+    return constant

@@ -93,6 +93,8 @@ def _bound(
         if argument.data_ptr() % alignment:
             raise Fault(f"the address of argument {position} is not a multiple of {alignment}")
         storage = argument.untyped_storage()
+        if excess := offset % size:  # a word of several elements, in a storage that starts in one
+            storage = storage[excess:]
         number = numbered.setdefault((storage.data_ptr(), storage.nbytes()), len(buffers))
         if number == len(buffers):
             buffers.append(Buffer(storage, position))
