@@ -6,6 +6,7 @@ models, with sizes, axes, layout and dtype drawn anew, and inputs of about 100 M
 
 import math
 import random
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -17,6 +18,7 @@ SMALL = [2, 3, 4, 5, 6, 8, 12, 16, 21, 24]
 MIDDLE = [7, 14, 19, 28, 32, 35, 49, 56, 58, 64, 77, 96, 100, 128, 180, 197, 224, 256]
 LARGE = [320, 384, 500, 640, 768, 1000, 1025, 1280, 1500, 2049, 2560, 3584, 5000, 9001]
 FAMILIES = []
+COUNT = 72  # of the programs that the benchmark draws
 
 
 def family(make):
@@ -211,10 +213,12 @@ def distance(rng):
     return lambda t: (how, [t(*shape), t(*shape)])
 
 
-def draw(seed: int, count: int, elements: float = Dice.elements) -> list[Workload]:
+def draw(
+    seed: int, count: int, elements: float = Dice.elements, families: Sequence[Callable] = FAMILIES
+) -> list[Workload]:
     rng, drawn = random.Random(seed), []
     for number in range(count):
-        make = FAMILIES[number % len(FAMILIES)]
+        make = families[number % len(families)]
         name, trains = f"{make.__name__}_{seed}_{number}", make.__name__.endswith("_training")
         drawn.append(Workload(name, partial(_build, make, rng.getrandbits(32), elements), trains))
     return drawn

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from benchmarks import harness
 from benchmarks.contenders import TITLES
-from benchmarks.drawn import draw
+from benchmarks.drawn import COUNT, draw
 from benchmarks.harness import Report, cell, geometric_mean
 from benchmarks.workloads import WORKLOADS
 
@@ -51,7 +51,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = harness.parser(__doc__, peers="eager,inductor,pipeline")
     parser.add_argument("--only", nargs="+", metavar="NAMES", help="with commas between")
     parser.add_argument("--drawn", type=int, metavar="SEED", help="time drawn programs instead")
-    parser.add_argument("--count", type=harness.positive, default=72, help="of drawn programs")
+    parser.add_argument("--count", type=harness.positive, default=COUNT, help="of drawn programs")
     options = parser.parse_args(argv)
     if options.drawn is not None:
         known = {workload.name: workload for workload in draw(options.drawn, options.count)}

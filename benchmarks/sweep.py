@@ -57,7 +57,7 @@ def _build(program: str, rows: int, width: int, t: Callable) -> tuple[Callable, 
     return fn, [t(rows, width), *(t(width) for _ in range(vectors))]
 
 
-def _workload(program: str, width: int, sizes: str, megabytes: int) -> Workload:
+def workload(program: str, width: int, sizes: str, megabytes: int) -> Workload:
     """One whose forward pass moves about `megabytes`."""
     matrices = 1 if program.endswith("_sum") else 2
     rows = max(2, megabytes * 2**20 // (2 * matrices * width))
@@ -164,7 +164,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Every third width first, so that a run that is cut short still spans the range.
         widths = [width for start in range(3) for width in options.widths[start::3]]
         points = product(widths, options.only, options.sizes)
-        report = harness.run([_workload(p, w, s, megabytes) for w, p, s in points], options)
+        report = harness.run([workload(p, w, s, megabytes) for w, p, s in points], options)
     return harness.conclude(report, markdown(report))
 
 

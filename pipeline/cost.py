@@ -1,16 +1,17 @@
-"""The cost model: how long a kernel takes, from what it does and the GPU's description.
+"""The cost model: how long a kernel takes, from the `Demands` that it makes on the GPU.
 
-`fuse` asks it what to recompute, what to merge and what to split, and `tile` what fits in
-registers. A kernel waits for memory or for arithmetic, whichever is slower. Memory is slower with
-too few programs, and what overflows the registers is moved again.
+`targets/prices.py` has the price of each demand in microseconds. The resources work at once, so the
+busiest one all but decides the time. `tile` counts the demands of each schedule that it considers.
+`fuse` has no schedule yet, so it counts those that no schedule avoids, from a kernel's `Work`.
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from pipeline.dialects import graph
 from pipeline.dialects.kern import SIZE_MULTIPLE
 from pipeline.symbolic import INF
+from pipeline.targets.prices import OVERLAP, PRICES
 from pipeline.targets.target import Target
 
 # For one element. Any other function takes one.
@@ -24,9 +25,26 @@ INSTRUCTIONS = {
 INDEXED_INSTRUCTIONS = 6  # for an element of a pad, a `cat` or a gather: its address and its mask
 MOST_STREAMS = 24  # tensors of which a thread's registers hold 8 elements each
 
-_NARROW_SHARE = 0.6  # of what a program streams, where it loads one element at a time
-_REDUCING_SHARE = 0.95  # of the memory's speed, for programs that stop to combine their lanes
-_L2_PRICE = 1 / 3  # of a byte from L2, against one from memory
+_TRIP_BYTES = 5120  # that a program has in flight, in practice
+_NARROW_SHARE = 0.6  # of those, where it loads one element at a time
+
+Demands: TypeAlias = dict[str, dict[str, float]]  # by resource, then by what is counted
+
+
+def busy_us(demands: Demands, prices: Demands = PRICES) -> dict[str, float]:
+    """The time of each resource, were it the only one."""
+    return {
+        resource: sum(own[name] * counts[name] for name in own if name in counts)
+        for resource, own in prices.items()
+        if (counts := demands.get(resource))
+    }
+
+
+def total_us(demands: Demands, prices: Demands = PRICES) -> float:
+    """Without the launch. The time that is `exposed` overlaps with nothing."""
+    times = busy_us(demands, prices)
+    exposed = times.pop("exposed", 0)
+    return exposed + sum(time**OVERLAP for time in times.values()) ** (1 / OVERLAP)
 
 
 @dataclass(frozen=True)
@@ -46,29 +64,36 @@ class Work:
 
 
 def kernel_us(work: Work, target: Target) -> float:
-    return target.launch_us + waiting_us(work.instructions, target) + running_us(work, target)
+    return target.launch_us + waiting_us(work.instructions) + running_us(work, target)
 
 
-def waiting_us(instructions: float, target: Target) -> float:
+def waiting_us(instructions: float) -> float:
     """The time of one point alone, which is all that a tiny kernel takes."""
-    return instructions * target.instruction_us
+    return total_us({"latency": {"chain": instructions}})
 
 
 def running_us(work: Work, target: Target) -> float:
-    alone = target.program_bytes_per_us * (_NARROW_SHARE if work.narrow else 1)
-    together = target.bytes_per_us * (_REDUCING_SHARE if work.reduces else 1)
-    memory = (work.bytes + _moved_again(work, target)) / min(together, alone * work.programs)
-    arithmetic = work.points * work.instructions / target.instructions_per_us
-    return max(memory, arithmetic)
+    """What registers cannot hold moves again: spilled values, and rows that are too long."""
+    moved = work.bytes * (1 + 2 * max(0, 1 - MOST_STREAMS / max(work.streams, 1)))
+    reread = 0.0
+    if work.row > longest_held_row(target, work.row_loads):
+        at_once = min(1, target.multiprocessors * work.row / max(work.points, 1))
+        reread = work.row_bytes * evicted(work.row_bytes * at_once, target)
+    trip = _TRIP_BYTES * (_NARROW_SHARE if work.narrow else 1)
+    warps = work.points / (target.warp * target.multiprocessors)
+    memory = {"loads": moved / target.bytes_per_us, "reread": reread / target.bytes_per_us}
+    demands = {
+        "memory": memory,
+        "issue": {"functions": warps * work.instructions},
+        "latency": {"round trips": moved / work.programs / trip},
+        "exposed": {"barred warps": memory["loads"] * work.reduces},
+    }
+    return total_us(demands)
 
 
-def _moved_again(work: Work, target: Target) -> float:
-    """What registers cannot hold: spilled values, and rows that a second pass reads again."""
-    spilled = 2 * work.bytes * max(0, 1 - MOST_STREAMS / max(work.streams, 1))
-    if work.row <= longest_held_row(target, work.row_loads):
-        return spilled
-    in_flight = work.row_bytes * min(1, target.multiprocessors * work.row / max(work.points, 1))
-    return spilled + work.row_bytes * (_L2_PRICE if in_flight <= target.l2_bytes else 1)
+def evicted(waiting_bytes: float, target: Target) -> float:
+    """The share that L2 loses of rows that wait for a second pass. Each half of it keeps a copy."""
+    return min(1, max(0, waiting_bytes / target.l2_bytes - 0.3) / 0.9)
 
 
 def longest_held_row(target: Target, loads: int, value_bytes: int = 4) -> int:

@@ -22,15 +22,15 @@ from pipeline import ir, symbolic
 from pipeline.analysis.footprint import Footprint
 from pipeline.analysis.ranges import Ranges
 from pipeline.analysis.uniformity import Uniformity
-from pipeline.passes.tile.demands import Demands, Tally
+from pipeline.cost import Demands, total_us
+from pipeline.passes.tile.demands import Tally
 from pipeline.passes.tile.layout import Dim, Schedule
-from pipeline.passes.tile.model import total_us
 from pipeline.passes.tile.streams import Traffic
 from pipeline.targets import prices
 from pipeline.targets.target import describe
 
 FOLDS = 4
-_STEPS = 500
+_STEPS = 200
 
 
 @dataclass
@@ -104,7 +104,7 @@ def fit_prices(kernels: Sequence[Timed]) -> Demands:
 
     optimizer = torch.optim.Adam([logs], 0.05)
     for step in range(_STEPS):
-        optimizer.param_groups[0]["lr"] = 0.05 * (1.02 - step / _STEPS)
+        optimizer.param_groups[0]["lr"] = 0.08 * (1.02 - step / _STEPS)
         busy = (counts * logs.exp()) @ belongs  # the last resource is what is exposed
         predicted = (
             busy[:, :-1].norm(prices.OVERLAP, dim=1) + busy[:, -1] + prices.KERNEL_US
@@ -115,10 +115,10 @@ def fit_prices(kernels: Sequence[Timed]) -> Demands:
         least = torch.zeros(len(kernels)).scatter_reduce(
             0, owner, predicted.detach(), "amin", include_self=False
         )
-        regret = mean(loss_of, ((least[owner] - predicted) / 0.02).exp())
-        loss = mean(spread, weight).mean() + 0.3 * offset.abs().mean() + 0.5 * regret.mean()
+        regret = mean(loss_of, ((least[owner] - predicted) / 0.05).exp())
+        loss = mean(spread, weight).mean() + 0.5 * offset.abs().mean() + 2 * regret.mean()
         optimizer.zero_grad()
-        (loss + 0.003 * (logs - start).square().mean()).backward()
+        (loss + 0.01 * (logs - start).square().mean()).backward()
         optimizer.step()
     fitted: Demands = {resource: {} for resource in prices.PRICES}
     for (resource, name), price in zip(names, logs.exp().tolist()):

@@ -14,7 +14,7 @@ import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
@@ -25,21 +25,22 @@ import torch
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import pipeline
-from benchmarks import contenders, measure
-from benchmarks.drawn import draw
+from benchmarks import contenders, measure, sweep
+from benchmarks.drawn import COUNT, Dice, any_sizes, draw
 from benchmarks.gpu_lock import GpuLock
 from benchmarks.workloads import WORKLOADS, Workload
 from pipeline import ir
 from pipeline.analysis.footprint import Footprint
 from pipeline.analysis.ranges import Ranges
 from pipeline.analysis.uniformity import Uniformity
+from pipeline.cost import total_us
 from pipeline.dialects import kern
+from pipeline.passes.pack_loads import PackLoads
 from pipeline.passes.tile import Tile
 from pipeline.passes.tile.demands import Tally
-from pipeline.passes.tile.draft import Draft, Knobs
+from pipeline.passes.tile.draft import Draft
 from pipeline.passes.tile.layout import Schedule
-from pipeline.passes.tile.model import total_us
-from pipeline.passes.tile.schedules import LEAST_BYTES, by_rule, search
+from pipeline.passes.tile.schedules import LEAST_BYTES, by_rule, search, varied
 from pipeline.passes.tile.space import Space
 from pipeline.passes.tile.streams import Traffic
 from pipeline.runtime import autotune, cuda
@@ -50,6 +51,11 @@ from pipeline.targets.target import describe
 
 ELEMENTS = (48e6, 48e6, 8e6)  # of the programs, round after round
 ROUND = 16  # programs
+_FUNCTIONS = [
+    *(torch.sin, torch.erf, torch.tanh, torch.sigmoid, torch.nn.functional.gelu),
+    *(lambda x: x.abs().log1p(), lambda x: x / (x * x + 1), lambda x: (x * 0.5 + 1) * x - 2),
+]
+_ENDINGS: list[list[Any]] = [[], [lambda x: x.sum(-1)], [lambda x: x.softmax(-1)]]
 _REGISTERS, _SPILLED_BYTES = 4, 3  # in CUfunction_attribute
 
 
@@ -62,13 +68,13 @@ class Given(Tile):
 
 
 def candidates(kernel: Footprint, target: str, count: int, rng: random.Random) -> list[Schedule]:
-    """The rules' choice, the model's, its choices under other prices, and others that it met."""
+    """The rules' choice, the model's, its choices under other prices, and some of each outline."""
     gpu, traffic = describe(target), Traffic(kernel)
-    draft = Draft(kernel, gpu, Knobs())
+    draft = Draft(kernel, gpu)
     space, ruled = Space(draft, traffic.streams), by_rule(draft)
     demands = cache(lambda schedule: Tally(traffic, gpu, schedule).demands())
     chosen, met = {ruled: None}, list[Schedule]()
-    for spread in [0.0, *[0.4, 0.8, 1.2] * (count // 4)]:
+    for spread in [0.0, *[0.4, 0.8, 1.2] * (count // 6)]:
         prices = {
             resource: {name: price * rng.lognormvariate(0, spread) for name, price in own.items()}
             for resource, own in PRICES.items()
@@ -79,6 +85,7 @@ def candidates(kernel: Footprint, target: str, count: int, rng: random.Random) -
     ranked = sorted(
         (s for s in dict.fromkeys(met) if s not in chosen), key=lambda s: total_us(demands(s))
     )
+    chosen |= dict.fromkeys(varied(ranked)[: max(0, count * 3 // 4 - len(chosen))])
     while ranked and len(chosen) < count:
         chosen[ranked.pop(int(len(ranked) * rng.random() ** 3))] = None
     return list(chosen)
@@ -114,6 +121,7 @@ class Timer:
                 module = ir.parse(lowering.untiled)
                 (function,) = ir.ops(module.body)
                 kern.set_facts(function, facts)
+                PackLoads().run(module)
                 footprint = Footprint(function, Ranges(function), Uniformity(function))
                 schedules = candidates(
                     footprint, kernel.target, self.count, random.Random(self.name)
@@ -124,7 +132,8 @@ class Timer:
                     break
                 began, tile = time.process_time(), Given(describe(kernel.target), given=schedule)
                 try:
-                    variant = replace(lowering, passes=[tile, *lowering.passes[1:]])(facts)
+                    passes = [tile if isinstance(p, Tile) else p for p in lowering.passes]
+                    variant = replace(lowering, passes=passes)(facts)
                     shared = variant.binary(kernel.target).shared_bytes
                 except pipeline.PipelineError as failure:
                     print(f"{self.name}: {schedule}: {str(failure)[:300]}", flush=True)
@@ -220,11 +229,29 @@ def time_program(lock_file: Path, count: int, deadline: float, workload: Workloa
     return list(timer.rows.values())
 
 
+def _formula(rng: Dice) -> Callable[..., Any]:
+    """A program that waits for arithmetic, as few drawn ones do."""
+    chain = rng.choices(_FUNCTIONS, k=rng.randint(2, 9)) + rng.choice(_ENDINGS)
+    shape = any_sizes(rng)
+
+    def fn(x: torch.Tensor) -> torch.Tensor:
+        for function in chain:
+            x = function(x)
+        return x
+
+    return lambda t: (fn, [t(*shape)])
+
+
 def programs(seed: int, fixed: Sequence[Workload]) -> list[Workload]:
-    """Rounds of drawn programs, with some of the `fixed` ones after each."""
-    found: list[Workload] = []
+    """Rounds of drawn programs, some of the `fixed` ones, and the sweep's at drawn widths."""
+    found, rng = list[Workload](), random.Random(seed)
     for at, elements in enumerate(ELEMENTS * 8):
         found += [*draw(seed * 100 + at, ROUND, elements), *fixed[at::6] * (at < 6)]
+        found += draw(seed * 100 + at, ROUND // 8, elements, [_formula])
+        for name in rng.sample(list(sweep.PROGRAMS), ROUND // 2):
+            width, sizes = round(2 ** rng.uniform(2, 17.5)), rng.choice(sweep.SIZES)
+            width = -(-width // (multiple := rng.choice([1, 8, 128]))) * multiple
+            found.append(sweep.workload(name, width, sizes, round(elements * 4e-6)))
     return found
 
 
@@ -232,6 +259,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", type=Path)
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--drawn", action="store_true", help="only the benchmark's of that seed")
     parser.add_argument("--workloads", action="store_true", help="add the benchmark's fixed ones")
     parser.add_argument("--candidates", type=int, default=24, help="of each kernel")
     parser.add_argument("--seconds", type=int, default=200, help="then compile no more")
@@ -239,7 +267,8 @@ def main() -> None:
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("there is no GPU")
-    todo = programs(options.seed, WORKLOADS * options.workloads)
+    fixed = WORKLOADS * options.workloads
+    todo = draw(options.seed, COUNT) if options.drawn else programs(options.seed, fixed)
     with (
         tempfile.NamedTemporaryFile() as lock_file,
         options.output.open("w", encoding="utf-8") as output,

@@ -115,6 +115,11 @@ class Footprint:
         """The bytes of the widest value that is computed, loaded or stored."""
         return max([self.widest, *(access.element for access in self.accesses)])
 
+    @property
+    def is_light(self) -> bool:
+        """Whether it does little but reduce or copy one tensor. LLVM unrolls such a loop."""
+        return len(self.accesses) == 2 and not self.stateful and not self.scans
+
     def most(self, size: Expr) -> int:
         """The largest value of a size, or a large one where there is no limit."""
         high = self.bounds.interval(size)[1]

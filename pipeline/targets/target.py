@@ -49,8 +49,6 @@ class Target:
     thread_registers: int = 255
     line_bytes: int = 128  # that memory serves best in one piece
     launch_us: float = 2.0  # the least time that one more kernel takes
-    program_bytes_per_us: int = 27_000  # what one program streams, with the wait on the last one
-    instruction_us: float = 0.003  # that an instruction waits for the one before it
 
     def __str__(self) -> str:
         return self.name
@@ -58,11 +56,6 @@ class Target:
     @property
     def capability(self) -> int:
         return int(self.name.removeprefix("sm_"))
-
-    @property
-    def instructions_per_us(self) -> float:
-        """Of single lanes, in practice: a multiprocessor issues 128 a cycle, at about 1.7 GHz."""
-        return self.multiprocessors * 170_000
 
     @property
     def starts_early(self) -> bool:

@@ -10,7 +10,7 @@ from helpers import check
 import pipeline
 from benchmarks import drawn
 from pipeline.passes.tile import Tile
-from pipeline.passes.tile.draft import Draft, Knobs
+from pipeline.passes.tile.draft import Draft
 from pipeline.passes.tile.schedules import by_rule
 from pipeline.passes.tile.space import Space
 from pipeline.passes.tile.streams import Traffic
@@ -41,7 +41,7 @@ def wandering(seed):
     rng = random.Random(seed)
 
     def schedule(self, kernel):
-        draft = Draft(kernel, self.target, Knobs())
+        draft = Draft(kernel, self.target)
         space, here = Space(draft, Traffic(kernel).streams), by_rule(draft)
         here = rng.choice([here, *filter(None, space.starts(here))])
         for _ in range(rng.randrange(8)):
@@ -62,7 +62,7 @@ def test_any_schedule_gives_eagers_result(name, device, monkeypatch, tmp_path):
 
 
 def in_strips(self, kernel):
-    draft = Draft(kernel, self.target, Knobs())
+    draft = Draft(kernel, self.target)
     starts = filter(None, Space(draft, Traffic(kernel).streams).starts(by_rule(draft)))
     return next(s for s in starts if any(dim.tiles == 4 and dim.parts > 1 for dim in s.dims))
 

@@ -120,7 +120,7 @@ class _Chooser:
         own = points * _USER_BYTES
         repeated = recipe.instructions + len(recipe.inputs) * _LOAD_INSTRUCTIONS
         recomputing = self._running_us(own + read, points, repeated)
-        recomputing += self.uses[value] * cost.waiting_us(repeated, self.target)
+        recomputing += self.uses[value] * cost.waiting_us(repeated)
         work = cost.Work(read + size, _elements(value, self.bounds), recipe.instructions)
         making = 0 if value.home else cost.kernel_us(work, self.target)
         return making + self._running_us(own + size) < recomputing

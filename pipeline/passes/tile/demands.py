@@ -12,10 +12,12 @@
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from math import ceil, log2, prod
-from typing import NamedTuple, TypeAlias
+from statistics import fmean
+from typing import NamedTuple
 
+from pipeline import cost
 from pipeline.analysis.footprint import Crossing
 from pipeline.analysis.uniformity import Axes
 from pipeline.dialects.kern import ALIGNMENT
@@ -35,9 +37,11 @@ from pipeline.passes.tile.streams import (
 from pipeline.targets.prices import REGISTERS
 from pipeline.targets.target import Target
 
-Demands: TypeAlias = dict[str, dict[str, float]]  # by resource, then by what is counted
 _L1_BYTES = 128  # that it delivers in one cycle
 _MOST_ADDRESSES = 48  # past so many, ptxas waits for some loads before it issues more
+_GUESSES = (0.9, 1.15, 1.45)  # times the likely registers
+_ENOUGH_BYTES = 16384  # in flight on a multiprocessor, to hide half of what memory makes it wait
+_LEAST_STAGED = 4  # bytes that an asynchronous copy takes
 _NEARBY_PROGRAMS = 4  # on each multiprocessor, that find each other's data in L2
 
 
@@ -65,12 +69,14 @@ class Tally:
         self.trips = [ceil(n / programs) for n, programs in zip(tiles, self.programs)]
         self.trips = [d.tiles if d.kind == "held" else n for d, n in zip(self.dims, self.trips)]
         self.looped = {at for at, dim in enumerate(self.dims) if dim.kind == "loop"}
-        self.iterations = self._trips(self.looped) * self.kernel.passes if self.looped else 1
+        # The loop of a split reduction runs once, even if each of its rows is passed over again.
+        self.sweeps = self.kernel.passes if self.looped and not self.kernel.split else 1
+        self.iterations = self._trips(self.looped) * self.sweeps
         self.thread: dict[str, float] = defaultdict(float)
         self.program: dict[str, float] = defaultdict(float)
         self.memory: dict[str, float] = defaultdict(float)
         self.registers: dict[str, float] = defaultdict(float)
-        self.shared = 0.0  # bytes
+        self.shared = self.staged = 0.0  # bytes of shared memory
 
         self.laid = [self._lay(stream) for stream in traffic.streams]
         layouts = [self._layout(one) for one in self.laid]
@@ -127,11 +133,23 @@ class Tally:
         is_few = self._lanes(one.order) < self.threads
         return is_few and not one.stream.access.stores and set(one.order) <= set(self.main.order)
 
-    def _is_reread(self, one: _Laid) -> bool:
+    def _known_share(self, one: _Laid) -> float | None:
+        """The share of a guarded access that is left, if its guards are known in each register.
+
+        They are where they name one short axis, and each thread has all of that, as in a `stack`.
+        """
+        for at, dim in enumerate(self.dims):
+            size, own = dim.sizes[-1].constant, one.stream.own_guards.get(dim.axes[-1])
+            if own and size:
+                in_vector = at in self.main.order[:1] and self._layout(one).each % size == 0
+                return own if in_vector or dim.width == dim.parts == 1 < dim.tiles else None
+        return None
+
+    def _is_in_loop(self, one: _Laid) -> bool:
         return not one.stream.access.stores and not self.looped.isdisjoint(one.views)
 
     def _repeats(self, one: _Laid) -> int:
-        return self._trips(one.views) * (self.kernel.passes if self._is_reread(one) else 1)
+        return self._trips(one.views) * (self.sweeps if self._is_in_loop(one) else 1)
 
     def _tile(self, one: _Laid) -> list[Walk]:
         """All that a program touches in one iteration."""
@@ -150,7 +168,8 @@ class Tally:
             alignment = max(views[at].alignment, vector * access.element)
         width = vector * access.element
         held = prod(layout.held[at] for at in one.order) / vector * stream.count
-        left = unshared([stream], self.dims)
+        left, known = unshared([stream], self.dims), self._known_share(one)
+        held *= known or 1
         issued = held * self._repeats(one) * left
         warp: list[Walk] = []
         # The share of the requests, and of the tiles, that lie inside the tensor.
@@ -188,13 +207,17 @@ class Tally:
             self.program["missed lines"] += (
                 tiles * touched(access.element, tile, self.target.line_bytes, alignment)[0]
             )
-            self.registers["loaded"] += (held if self._is_reread(one) else issued) * max(
+            self.registers["loaded"] += (held if self._is_in_loop(one) else issued) * max(
                 1, width / 4
             )
+            if self.schedule.stages > 1 and self._is_in_loop(one) and width >= _LEAST_STAGED:
+                self.staged += (self.schedule.stages - 1) * held * width * self.threads
+                self.thread["staged loads"] += issued
+        is_guarded = bool(access.guards) and not known
         is_cut = any(len(views[at].runs) > 1 for at in one.order)
         self.thread["stores" if access.stores else "loads"] += issued
         self.thread["addresses"] += issued * (is_cut + access.irregular / stream.count)
-        self.thread["guarded accesses"] += (held if left < 1 else issued) * bool(access.guards)
+        self.thread["guarded accesses"] += (held if left < 1 else issued) * is_guarded
         self.thread["masks"] += (
             issued / stream.count * sum(self.sizes[at] % self.widths[at] > 0 for at in one.order)
         )
@@ -220,7 +243,7 @@ class Tally:
         self.memory[f"short {kind}"] += us * min(
             1, target.line_bytes / touched(element, self._tile(one), BURST, element)[1]
         )
-        self.memory["reread"] += us * (self.kernel.passes - 1) * self._is_reread(one)
+        self.memory["reread"] += us * (self.sweeps - 1) * self._is_in_loop(one)
 
     def _count_conversions(self, layouts: list[Threads]) -> None:
         """A value that is accessed in another layout than the main one crosses shared memory."""
@@ -245,6 +268,8 @@ class Tally:
 
     def _count_arithmetic(self) -> None:
         left = unshared(self.traffic.streams, self.dims)  # of the loads, and of their arithmetic
+        if loads := [one for one in self.laid if not one.stream.access.stores]:
+            left *= fmean(self._known_share(one) or 1 for one in loads)
         for (axes, kind), count in self.traffic.instructions.items():
             along = self._along(axes)
             self.thread[kind] += count * self._held(along) * self._trips(along) * left
@@ -258,7 +283,7 @@ class Tally:
         self.thread["iterations"] += self.iterations * bool(self.looped)
         every = range(len(self.dims))
         self.registers["lanes"] = self._held(every) * self._trips(set(every) - self.looped)
-        if self.kernel.passes > 1 and not self.looped:
+        if self.kernel.passes > self.sweeps:
             self.registers["kept"] += self.registers["lanes"] * self.kernel.widest / 4
 
     def _count_crossing(self, crossing: Crossing) -> None:
@@ -298,65 +323,72 @@ class Tally:
         self.thread[kind] += held * trips
         self.thread["barriers"] += 2 * len(warps) * times
         self.thread["shuffle steps"] += steps * times * states
-        self.registers["kept"] += states * (held / fold if is_carried else kept)
+        self.registers["carried" if is_carried else "kept"] += states * (
+            held / fold if is_carried else kept
+        )
 
     def register_demands(self) -> dict[str, float]:
+        """ptxas gives less than its share to much of one kind, by taking turns."""
         counts, loaded = self.registers, self.registers["loaded"]
+        each = defaultdict(float, {name: n / self.iterations for name, n in self.thread.items()})
         return {
             "least": 1,
             "queued": loaded**0.5,
+            "staged": loaded * bool(self.staged),
             "kept": counts["kept"],
-            "lanes": counts["lanes"],
+            "carried": counts["carried"] ** 0.5,
+            "masks": each["masks"],
+            "ends": each["ends"] > 0,
+            "regrouped": each["regrouped"],
+            "transposed": each["transposed"] ** 0.5,
+            "scanned": each["scan shuffles"],
+            "functions": each["functions"] * (not self.kernel.crossings),
             "addresses": min(counts["addresses"], _MOST_ADDRESSES),
             "temporaries": (counts["lanes"] * self.kernel.length) ** 0.5,
         }
 
-    def demands(self) -> Demands:
+    def demands(self) -> cost.Demands:
+        """The mean over a few guesses at the registers, so a schedule near a cliff pays for it."""
         target, warps, thread = self.target, self.schedule.warps, dict(self.thread)
         limit = min(
             self.schedule.registers or target.thread_registers, target.registers // self.threads
         )
-        wanted = sum(REGISTERS[name] * count for name, count in self.register_demands().items())
-        resident = max(
-            1,
-            min(
-                target.registers // (min(limit, ceil(wanted / 8) * 8) * self.threads),
-                target.shared_bytes // (self.shared + 1024),
-                target.max_programs,
-                2 * target.max_warps // warps,
-            ),
-        )
+        likely = sum(REGISTERS[name] * count for name, count in self.register_demands().items())
+        guesses = [likely * factor for factor in _GUESSES]
         each = ceil(prod(self.programs) / target.multiprocessors)  # programs, one after another
-        waves = (ceil(each / resident) + max(1, each / resident)) / 2
-        thread["spills"] = max(0, wanted - limit) * self.iterations
+        residents = [self._resident(min(limit, ceil(wanted / 8) * 8)) for wanted in guesses]
+
+        def mean(of: Callable[[float], float]) -> float:
+            return sum(map(of, residents)) / len(residents)
+
+        waves = mean(lambda resident: (ceil(each / resident) + max(1, each / resident)) / 2)
+        thread["spills"] = fmean(max(0, wanted - limit) for wanted in guesses) * self.iterations
         thread["programs"] = 1
-        is_plain = (
-            len(self.kernel.accesses) == 2 and not self.kernel.stateful and not self.kernel.scans
-        )
-        kind = (
-            "staged trips"
-            if self.schedule.stages > 1
-            else "unrolled trips"
-            if is_plain and self.looped
-            else "round trips"
-        )
-        thread[kind] = self.iterations
+        thread[self._kind_of_trips()] = self.iterations
         thread["dependent trips"] = self.iterations * any(
             s.access.indirect for s in self.traffic.streams
         )
         # A row is read again from L2 only if the programs that run meanwhile leave it there.
-        moved = sum(stream.bytes for stream in self.traffic.streams)
-        crowded = moved * min(1, resident / each) / target.l2_bytes
-        memory = self.memory | {"reread": self.memory["reread"] * min(1, crowded**2)}
+        rows = self.memory["reread"] * target.bytes_per_us / max(1, self.sweeps - 1)
+        evicted = mean(lambda resident: cost.evicted(rows * min(1, resident / each), target))
+        memory = self.memory | {"reread": self.memory["reread"] * evicted}
         work = {name: each * warps * n for name, n in thread.items()} | {
             name: each * n for name, n in self.program.items()
         }
+        thread["chain"] = self.traffic.instructions.total() * self.iterations / self.sweeps
         waiting = {name: waves * n for name, n in (thread | self.program).items()}
         floor = memory["loads"] + memory["stores"]
+        loaded = memory["loads"] * target.bytes_per_us / prod(self.programs)
+        in_flight = loaded / self._trips(self.looped) * self.schedule.stages / _ENOUGH_BYTES
         exposed = {
-            "last wave": floor * min(1, resident / each) * (each > resident),
+            "last wave": floor * mean(lambda resident: resident / each * (each > resident)),
+            "thin wave": floor * mean(lambda resident: -each % resident / each * (each > resident)),
+            "few bytes": floor * mean(lambda n: 1 / (1 + (min(each, n) * in_flight) ** 2)),
+            "spills": floor * max(0, likely / limit - 1),
+            "ragged rows": floor * bool(thread["ends"]) * sum(w > 1 for w in self.widths[:-1]),
+            "barred warps": floor * warps / target.max_warps * bool(thread.get("barriers")),
             "idle": floor * (each * target.multiprocessors / prod(self.programs) - 1),
-            "few warps": floor / (min(each, resident) * warps),
+            "few warps": floor * mean(lambda resident: 1 / (min(each, resident) * warps)),
         }
         return {
             "memory": memory,
@@ -365,3 +397,19 @@ class Tally:
             "dispatch": {"programs": each, "warps": each * warps},
             "exposed": waiting | exposed,
         }
+
+    def _resident(self, registers: int) -> float:
+        """The programs that share a multiprocessor."""
+        target = self.target
+        limits = (
+            target.registers // (registers * self.threads),
+            target.shared_bytes // (self.shared + self.staged + 1024),
+            target.max_programs,
+            2 * target.max_warps // self.schedule.warps,
+        )
+        return max(1, min(limits))
+
+    def _kind_of_trips(self) -> str:
+        if self.staged:
+            return "staged trips"
+        return "unrolled trips" if self.looped and self.kernel.is_light else "round trips"

@@ -1,7 +1,7 @@
 """What every kind of schedule is built from: a kernel's main accesses, and the widths of tiles."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from math import ceil, prod
 
 from pipeline import symbolic
@@ -18,14 +18,6 @@ from pipeline.targets.target import Target
 IDLE = 0.13  # the share of lanes that may be dead before a narrower tile is better
 ROOMY = 64  # registers. Told of no limit, ptxas saves some by waiting for each load in turn.
 _SHORTEST_ALIGNED = 512  # elements in a row that repay a separate tile for its ragged ends
-
-
-@dataclass(frozen=True)
-class Knobs:
-    work: float = 1  # scales the elements of each thread
-    warps: float = 1  # scales the warps of each program
-    other_shape: bool = False  # takes the other side of the schedule's main decision
-    other_ends: bool = False  # treats rows that do not begin on 16 bytes the other way
 
 
 def ceil2(number: float) -> int:
@@ -47,8 +39,8 @@ def lanes_of(dims: list[Dim]) -> int:
 class Draft:
     """`major` holds the accesses that move the most, and `vector` their elements in 16 bytes."""
 
-    def __init__(self, kernel: Footprint, target: Target, knobs: Knobs) -> None:
-        self.kernel, self.target, self.knobs, self.warp = kernel, target, knobs, target.warp
+    def __init__(self, kernel: Footprint, target: Target) -> None:
+        self.kernel, self.target, self.warp = kernel, target, target.warp
         local = frozenset().union(*kernel.combined, kernel.split)
         self.axes = sorted(kernel.sizes.keys() - kernel.picked)
         self.reduced = [axis for axis in self.axes if axis in local]
@@ -139,9 +131,7 @@ class Draft:
 
     def roomy(self) -> int | None:
         """The registers of a kernel that only sums one tensor, and needs many loads in flight."""
-        kernel = self.kernel
-        is_light = len(kernel.accesses) == 2 and not kernel.stateful and not kernel.scans
-        return ROOMY if is_light else None
+        return ROOMY if self.kernel.is_light else None
 
     def completed(self, schedule: Schedule) -> Schedule:
         """Within shared memory, with the axes that pick pointers, and with hints for the cache."""
@@ -160,9 +150,6 @@ class Draft:
         while len(groups) > 1 and poor(groups[-1]):
             groups[-2:] = [groups[-2] + groups[-1]]
         return groups
-
-    def warps(self, warps: float) -> int:
-        return clamp2(warps * self.knobs.warps, 1, self.target.max_warps)
 
     def filled(self, warps: int, dims: list[Dim]) -> int:
         """No more warps than the tile has lanes for."""
@@ -183,7 +170,7 @@ def _start(access: Access, axes: list[int]) -> symbolic.Expr:
 
 def _within_shared_memory(schedule: Schedule, kernel: Footprint, target: Target) -> Schedule:
     """Gives up stages, and then lanes, until the most that Triton may ask for fits."""
-    while _shared_bytes(schedule, kernel) > target.shared_bytes:
+    while shared_bytes(schedule, kernel) > target.shared_bytes:
         free = [dim for dim in schedule.dims if dim.kind != "held" and dim.width > dim.fold]
         if schedule.stages > 1:
             schedule = replace(schedule, stages=schedule.stages - 1)
@@ -195,7 +182,7 @@ def _within_shared_memory(schedule: Schedule, kernel: Footprint, target: Target)
     return schedule
 
 
-def _shared_bytes(schedule: Schedule, kernel: Footprint) -> int:
+def shared_bytes(schedule: Schedule, kernel: Footprint) -> int:
     """A value may change its layout through shared memory, where later stages' loads wait too."""
 
     def lanes(axes: Iterable[int]) -> int:

@@ -23,13 +23,13 @@ def pointwise(draft: Draft) -> Schedule:
             size, outer = draft.size(axes), draft.axes[draft.axes.index(axes[0]) - 1]
             per_row = any(a.axes and inner not in a.axes for a in draft.kernel.accesses)
             cheap = draft.most(axes) <= _LONG_ROW or (size.constant is not None and not per_row)
-            flatten = (cheap and access.stride(outer) == size) != draft.knobs.other_ends
+            flatten = cheap and access.stride(outer) == size
             return flatten or draft.aligned(draft.dim(axes, "grid", 1)).start is None
         return draft.idle(axes, draft.width(axes, least, least)) > 2 * IDLE
 
     *outer, innermost = draft.group_inner(draft.axes, poor)
-    warps, work = draft.warps(4), _work(draft, inner)
-    shares_columns = bool(outer and draft.per_column(inner)) != draft.knobs.other_shape
+    warps, work = 4, _work(draft, inner)
+    shares_columns = outer and draft.per_column(inner)
     width = draft.width(
         innermost, draft.warp * warps * (min(work, vector) if shares_columns else work), least
     )
@@ -54,12 +54,12 @@ def _work(draft: Draft, inner: int) -> int:
     if sum(stride is not None and stride not in (0, 1, -1) for stride in strides) >= 4:
         work = 2  # a window: neighbouring threads should take neighbouring elements
     enough_programs = kernel.points(draft.axes) / (draft.warp * 4 * draft.target.multiprocessors)
-    return clamp2(min(work * draft.knobs.work, enough_programs), 1, 64)
+    return clamp2(min(work, enough_programs), 1, 64)
 
 
 def _transpose(draft: Draft, across: int, inner: int) -> Schedule:
     """A tile that is a cache line long in both directions."""
-    lanes = int(draft.line * 64 * draft.knobs.work)
+    lanes = draft.line * 64
     while (
         lanes > 256 and draft.kernel.points(draft.axes) < lanes * 2 * draft.target.multiprocessors
     ):
@@ -70,4 +70,4 @@ def _transpose(draft: Draft, across: int, inner: int) -> Schedule:
     rest = [axis for axis in draft.axes if axis not in (across, inner)]
     dims = [draft.dim([across], "grid", first), draft.dim([inner], "grid", second)]
     dims += draft.spread(apart(rest), lanes // (first * second))
-    return Schedule(in_order(dims), draft.filled(draft.warps(4), dims))
+    return Schedule(in_order(dims), draft.filled(4, dims))

@@ -39,7 +39,7 @@ def rows(draft: Draft) -> Schedule:
     lanes = lanes_of(dims)
     capacity = cost.longest_held_row(draft.target, len(draft.loads), kernel.widest)
     capacity = capacity if kernel.passes > 1 else 8192 if kernel.scans else 4096
-    holds = (lanes <= capacity) != (draft.knobs.other_shape and 4096 <= lanes <= 32768)
+    holds = lanes <= capacity
     if len(dims) > 1:  # an access may transpose the row, through shared memory
         holds = holds and lanes * kernel.widest_access <= draft.target.shared_bytes
     if not nested and (kernel.split or not holds):
@@ -51,18 +51,13 @@ def rows(draft: Draft) -> Schedule:
 
 def _with_ends(draft: Draft, dim: Dim) -> Dim:
     """Aligning a row misaligns its weights, and more than one of those costs more than it gains."""
-    pays = len(draft.per_column(dim.axes[-1])) <= 1
-    return draft.aligned(dim) if pays != draft.knobs.other_ends else dim
+    return draft.aligned(dim) if len(draft.per_column(dim.axes[-1])) <= 1 else dim
 
 
 def _in_tiles(draft: Draft, dim: Dim) -> Dim:
     """A row as the fewest equal tiles that leave few lanes dead."""
     length = draft.most(list(dim.axes)) // dim.vector * dim.vector
-    if (
-        length <= _MOST_TILES
-        and draft.is_narrow(dim)
-        and (draft.kernel.passes == 1) != draft.knobs.other_shape
-    ):
+    if length <= _MOST_TILES and draft.is_narrow(dim) and draft.kernel.passes == 1:
         return replace(dim, width=1, tiles=length)  # a thread takes a whole row, with no shuffle
     least = 16 if draft.is_narrow(dim) else draft.line
     # Exact division is too costly to spend on dead lanes.
@@ -70,8 +65,6 @@ def _in_tiles(draft: Draft, dim: Dim) -> Dim:
     if draft.kernel.points(draft.parallel) < 4 * draft.target.multiprocessors:
         tolerance = 1  # few rows are done soonest by many warps, which take a wide tile
     widths = [ceil2(length) >> halvings for halvings in range(4)]
-    if draft.knobs.other_shape and length < 4096:
-        widths.reverse()
 
     def dead(width: int) -> float:
         return max(tolerance, 1 - length / (ceil(length / width) * width))
@@ -87,7 +80,7 @@ def _held_rows(draft: Draft, dims: list[Dim]) -> Schedule:
     narrow = draft.is_narrow(dims[-1])
     # Each pass over narrow rows adds shuffles and stores, which few rows a thread hide best.
     is_busy = narrow and kernel.passes > 1
-    work = (min(_HELD_WORK, max(4, lanes // 6)) if is_busy else _HELD_WORK) * draft.knobs.work
+    work: float = min(_HELD_WORK, max(4, lanes // 6)) if is_busy else _HELD_WORK
     enough_threads = (
         lanes * kernel.points(draft.parallel) / (draft.warp * 32 * draft.target.multiprocessors)
     )
@@ -97,11 +90,11 @@ def _held_rows(draft: Draft, dims: list[Dim]) -> Schedule:
     warps = clamp2(
         ceil2(lanes / (draft.warp * work * 1.25)), 1, min(along_row, draft.target.max_warps)
     )
-    warps = draft.warps(warps if along_row >= (2 if narrow else 1) else 4)
+    warps = warps if along_row >= (2 if narrow else 1) else 4
     count = floor2(draft.warp * warps * work * 1.25 / lanes)
     if enough_threads > work:  # tiny programs would start more slowly than they run
         row_bytes = lanes * sum(access.element for access in draft.major)
-        count = max(count, ceil2(_LEAST_BYTES / max(row_bytes, 1) * draft.knobs.work))
+        count = max(count, ceil2(_LEAST_BYTES / max(row_bytes, 1)))
         if warps * count == 1 and lanes < 1024:
             warps, count = 2, 2
     if draft.parallel and draft.contiguous(draft.parallel[-1]) and 64 <= lanes <= 1024:
@@ -127,8 +120,8 @@ def _long_rows(draft: Draft, groups: list[list[int]]) -> Schedule:
     once = 16 if each < 2 else 8 if each < 16 and not kernel.split else 4  # fills the GPU
     # A row is found in L2 again only if few others were read meanwhile.
     rereads = 32 if length * len(draft.loads) > 1 << 15 else 16
-    warps = draft.warps(rereads if kernel.passes > 1 else once)
-    lanes = clamp2(draft.warp * warps * 2 * vector * draft.knobs.work, draft.warp, ceil2(length))
+    warps = rereads if kernel.passes > 1 else once
+    lanes = clamp2(draft.warp * warps * 2 * vector, draft.warp, ceil2(length))
     inner = draft.dim(groups[-1], "loop", draft.width(groups[-1], lanes, min(lanes, 256)))
     outer = draft.spread(groups[:-1], lanes // inner.width, "loop")
     if outer or draft.parallel:
@@ -143,12 +136,12 @@ def columns(draft: Draft) -> Schedule:
     kernel, inner = draft.kernel, draft.parallel[-1]
     held = [draft.dim([axis], "held", ceil2(draft.most([axis]))) for axis in draft.reduced]
     height = lanes_of(held)
-    warps = draft.warps(4 if kernel.split or height < 256 else 8)
+    warps = 4 if kernel.split or height < 256 else 8
     narrow = draft.ragged([inner]) is not None
     light = len(draft.loads) < 2 and not narrow and not kernel.stateful
-    work = int((4 if light else 2) * draft.vector * draft.knobs.work)
+    work = (4 if light else 2) * draft.vector
     lanes = draft.warp * warps * work
-    wanted = max(draft.line * (2 if draft.knobs.other_shape else 1), lanes // height)
+    wanted = max(draft.line, lanes // height)
     programs = kernel.points(draft.parallel) * kernel.parts
     while wanted > 8 and programs < wanted * draft.target.multiprocessors:
         wanted //= 2
@@ -169,14 +162,13 @@ def rows_and_columns(draft: Draft) -> Schedule:
     held = [draft.dim([a], "held", ceil2(draft.most([a]))) for a in draft.reduced if a not in split]
     lanes, narrow = lanes_of(held), draft.is_narrow(held[-1])
     work = (4 if narrow and lanes > 512 else 2) * draft.vector
-    warps, registers = draft.warps(clamp2(lanes / (draft.warp * work), 2, 16)), None
+    warps, registers = clamp2(lanes / (draft.warp * work), 2, 16), None
     if narrow:
         _, at_once, warps = cost.ragged_row_programs(prod(draft.most([*d.axes]) for d in held))
-        warps = draft.warps(warps)
         registers = _registers(draft, at_once, warps)
-    count = floor2(draft.warp * warps * work * draft.knobs.work / lanes)
+    count = floor2(draft.warp * warps * work / lanes)
     loops = draft.shared_out(draft.spread(apart(sorted(split)), count, "loop"))
-    stages = 1 if (warps == 1) != draft.knobs.other_shape else 3  # later stages need barriers too
+    stages = 1 if warps == 1 else 3  # later stages need barriers too
     return Schedule(in_order(loops + held), warps, stages=stages, registers=registers)
 
 

@@ -7,44 +7,48 @@ from there and from other starting points, and the `model` ranks all that it mee
 
 from collections.abc import Callable, Iterable
 from functools import cache, partial
+from math import prod
 
 from pipeline.analysis.footprint import Footprint
 from pipeline.passes.tile import pointwise_schedules, reduction_schedules
-from pipeline.passes.tile.draft import Draft, Knobs
+from pipeline.passes.tile.draft import Draft
 from pipeline.passes.tile.layout import Schedule
 from pipeline.passes.tile.model import least_us, predicted_us
 from pipeline.passes.tile.space import Space
 from pipeline.passes.tile.streams import Traffic
 from pipeline.targets.target import Target
 
-_VARIATIONS = (
-    Knobs(),
-    Knobs(work=2),
-    Knobs(work=0.5),
-    Knobs(warps=2),
-    Knobs(warps=0.5),
-    Knobs(other_shape=True),
-    Knobs(other_ends=True),
-    Knobs(work=0.25),
-)
 LEAST_BYTES = 8 << 20  # below this, a kernel takes little more than its launch
-_MARGIN = 1.08  # the model's usual error, by which it must beat the rules
+_MARGIN = 1.05  # the model's usual error, by which it must beat the first schedule
 _DESCENTS = 2
 _LEAST_GAIN = 0.995  # of a step
 
 
 def choose_schedule(kernel: Footprint, target: Target, choice: int) -> Schedule:
-    """The `choice` counts down the model's ranking. For a small kernel, it varies one rule."""
-    if sum(map(kernel.bytes, kernel.accesses)) < LEAST_BYTES:
-        return by_rule(Draft(kernel, target, _VARIATIONS[min(choice, len(_VARIATIONS) - 1)]))
-    draft, traffic = Draft(kernel, target, Knobs()), Traffic(kernel)
-    ruled, us = by_rule(draft), cache(partial(predicted_us, traffic, target))
+    """The `choice` counts down the model's ranking, in which each outline has a turn first."""
+    draft = Draft(kernel, target)
+    ruled = by_rule(draft)
+    is_large = sum(map(kernel.bytes, kernel.accesses)) >= LEAST_BYTES
+    if not choice and not is_large:
+        return ruled
+    traffic = Traffic(kernel)
+    us = cache(partial(predicted_us, traffic, target))
     if not choice and us(ruled) < _MARGIN * least_us(traffic, target):
         return ruled
-    best, *others = search(Space(draft, traffic.streams), ruled, us)
-    first = [best, ruled] if _MARGIN * us(best) < us(ruled) else [ruled, best]
-    ranking = list(dict.fromkeys([*first, *others]))
+    met = search(Space(draft, traffic.streams), ruled, us)
+    first = met[0] if is_large and _MARGIN * us(met[0]) < us(ruled) else ruled
+    ranking = list(dict.fromkeys([first, ruled, *varied(met), *met]))
     return ranking[min(choice, len(ranking) - 1)]
+
+
+def varied(ranked: Iterable[Schedule]) -> list[Schedule]:
+    """The best schedule of each outline, which says how axes are covered, and a warp's lanes."""
+    best: dict[object, Schedule] = {}
+    for schedule in ranked:
+        dims = ((d.axes, d.kind, d.width > 1, d.tiles > 1, d.start is None) for d in schedule.dims)
+        each = prod(dim.width for dim in schedule.dims) // schedule.warps
+        best.setdefault((*dims, each, schedule.stages, schedule.fastest), schedule)
+    return list(best.values())
 
 
 def by_rule(draft: Draft) -> Schedule:

@@ -10,7 +10,7 @@ from itertools import permutations, product
 from math import ceil, inf, prod
 
 from pipeline.passes.peel import MOST_PEELED_OPS
-from pipeline.passes.tile.draft import Draft, ceil2, clamp2, in_order
+from pipeline.passes.tile.draft import Draft, ceil2, clamp2, in_order, shared_bytes
 from pipeline.passes.tile.layout import Cover, Dim, Schedule
 from pipeline.passes.tile.streams import Stream, unshared
 
@@ -19,6 +19,7 @@ _MOST_HELD = 64  # lanes of one thread, in all the tiles that it holds
 _MOST_OPS = 800  # in all the copies of the body
 _MOST_INSTRUCTIONS = 2400  # the ops of the body, times the lanes of a thread
 _LONGEST_STRIP = 19
+_STAGES = 3  # of a loop that has several
 _MOST_IN_STRIP = 96  # loads of one thread. ptxas issues them all at once, each into a register.
 _MOST_CUTS = 4  # of the ways to flatten axes, only those among the innermost are starting points
 
@@ -80,9 +81,10 @@ class Space:
         stages = like.stages if self.is_nested else 1
         fastest = (like.fastest or self.orders[0]) if self._has_ties(plain) else ()
         prefetch = not loops and lanes * tiles <= 8192
-        return draft.completed(
+        schedule = draft.completed(
             Schedule(tuple(plain), warps, prefetch, stages, False, registers, fastest)
         )
+        return schedule if shared_bytes(schedule, kernel) <= target.shared_bytes else None
 
     def _plain(self, dim: Dim) -> Dim:
         plain = self.draft.dim(list(dim.axes), dim.kind, dim.width)
@@ -107,7 +109,9 @@ class Space:
                 for d in dims
                 if d is not dim and dim.axes[-1] in s.steps
             )
-            return is_row and is_alone and not self.is_nested and not any(across)
+            # It would also give each row of a tile its own layout, and its own copy of the weights.
+            has_rows = reduced and any(d.width > 1 for d in dims if d.kind == "grid")
+            return is_row and not has_rows and is_alone and not self.is_nested and not any(across)
         return dim.kind == "loop" or not (self.is_nested or (dim in reduced and self.kernel.scans))
 
     def starts(self, like: Schedule) -> Iterator[Schedule | None]:
@@ -180,6 +184,8 @@ class Space:
 
         for fastest in self.orders:
             yield self.settled(dims, warps, replace(schedule, fastest=fastest))
+        if self.is_nested and self.kernel.split:
+            yield self.settled(dims, warps, replace(schedule, stages=_STAGES + 1 - schedule.stages))
         for factor in (2, 0.5):
             yield changed({}, int(warps * factor))
             for dim in dims:

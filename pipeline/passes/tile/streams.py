@@ -7,7 +7,9 @@ first, each thread takes up to 16 bytes of it, and the threads then fill dimensi
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from math import gcd, inf, prod
+from statistics import fmean
 from typing import NamedTuple
 
 from pipeline import cost, ir, symbolic
@@ -75,6 +77,17 @@ class Stream:
             moved = {address + stride * at for address in addresses for at in range(count)}
             self._unshared[axis, count] = len(moved) / (count * len(addresses))
         return self._unshared[axis, count]
+
+    @cached_property
+    def own_guards(self) -> dict[int, float]:
+        """If its guards name only one short axis: that axis, and the share of it that they keep."""
+        guards = self.access.guards
+        names = frozenset().union(*(margin.symbols for margin in guards))
+        for axis, size in self.kernel.sizes.items():
+            if names == {AXIS(axis)} and size.constant and size.constant <= ALIGNMENT:
+                places = ({AXIS(axis): at} for at in range(size.constant))
+                return {axis: fmean(all(m.evaluate(at) >= 0 for m in guards) for at in places)}
+        return {}
 
     def _guarded(self, axes: tuple[int, ...]) -> int:
         kernel, inner, alike = self.kernel, AXIS(axes[-1]), _ANY
