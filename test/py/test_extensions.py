@@ -189,6 +189,6 @@ def test_a_pass_that_goes_wrong_is_named(device):
         assert not isinstance(error.value, pipeline.InternalError)
         inserted.remove()
     with pytest.raises(
-        ValueError, match="unknown stage 'fuze'; the stages are import, fold-positions, .*cse, fuse"
+        ValueError, match=r"unknown stage 'fuze'; the stages are import, fold-positions, .* fuse,"
     ):
         pipeline.register_pass(after="fuze")
