@@ -54,3 +54,12 @@ def test_a_scan_is_stored_inside_its_padding(device, fn, dynamic):
     x = torch.randint(-1, 2, (5, 300), device=device).float()
     (graph,) = check(fn, x, dynamic=dynamic).graphs
     assert len(graph.plan.named("host.alloc")) == 1
+
+
+@pytest.mark.parametrize("dim", [1, 2])
+def test_a_scan_of_a_few_elements_is_pointwise(device, dim):
+    def fn(x, y):
+        return x.cumprod(dim), y.cumsum_(dim)
+
+    record = check(fn, *torch.randn(2, 50, 3, 4, device=device))
+    assert not any("tt.scan" in kernel.ttir for kernel in record.kernels)

@@ -17,6 +17,7 @@ from pipeline.frontend.fx.registry import aten, rule
 ENOUGH_PROGRAMS = 128  # about one for each multiprocessor
 CHUNK = 4096  # elements for each program of a split scan
 FEWEST_CHUNKS = 8  # below this, two more launches cost more than they save
+MOST_UNROLLED = 4  # elements of a scan that pointwise ops combine
 COLUMNS = 16  # neighbouring rows that one program scans at once, along an outer dimension
 
 
@@ -25,6 +26,8 @@ def running(kind: str, x: Tensor, dim: int, out: Layout | None = None) -> Tensor
     g = x.g
     if x.ndim:
         dim = x.dim(dim)
+        if x.dtype.is_floating_point and 1 < (x.shape[dim].constant or 0) <= MOST_UNROLLED:
+            return _unrolled(kind, x, dim)
         length = max(g.bounds.hint(x.shape[dim]), 1)
         together = min(max(g.bounds.hint(symbolic.product(x.shape[dim + 1 :])), 1), COLUMNS)
         programs = g.bounds.hint(x.numel) // (length * together)
@@ -33,6 +36,16 @@ def running(kind: str, x: Tensor, dim: int, out: Layout | None = None) -> Tensor
         if is_long and not (kind == "sum" and _is_count(x)):
             return _in_chunks(kind, x, dim, chunk, out)
     return g.scan(kind, [x], dim)[0]
+
+
+def _unrolled(kind: str, x: Tensor, dim: int) -> Tensor:
+    """Each element combines those up to it by itself, so that threads may lie along any axis."""
+    at = coordinate(x.g, x.shape, position(x.ndim)[dim])
+    result = total = x.narrow(dim, 0, 1)
+    for number in range(1, int(x.shape[dim])):
+        total = total.apply(COMBINES[kind], x.narrow(dim, number, 1))
+        result = (at < number).where(result, total)
+    return result
 
 
 def _is_count(x: Tensor) -> bool:

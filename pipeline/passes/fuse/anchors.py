@@ -18,6 +18,7 @@ from pipeline.targets.target import Target
 _STORED_SHARE = 0.5  # of anchors; the others share a kernel with all their users
 _USER_BYTES = 4  # that a user of a broadcast value moves at each of its points
 _LOAD_INSTRUCTIONS = 3
+_SHARING_LANES = 2  # of a thread, that take the same element of a broadcast value
 _OWN_INSTRUCTIONS = {
     **dict.fromkeys(("view", "constant", "scalar"), 0),
     **dict.fromkeys(("pad", "cat", "gather"), cost.INDEXED_INSTRUCTIONS),
@@ -111,7 +112,7 @@ class _Chooser:
         is_shared = self.uses[value] > 1
         return Anchored.SHARED if is_shared and self._pays_when_shared(value, recipe) else None
 
-    def _running_us(self, moved: float, points: int = 0, instructions: int = 0) -> float:
+    def _running_us(self, moved: float, points: int = 0, instructions: float = 0) -> float:
         return cost.running_us(cost.Work(moved, points, instructions), self.target)
 
     def _pays_when_broadcast(self, value: Def, recipe: _Recipe) -> bool:
@@ -119,11 +120,12 @@ class _Chooser:
         points, size, read = self.reach[value], _bytes(value, self.bounds), recipe.bytes
         own = points * _USER_BYTES
         repeated = recipe.instructions + len(recipe.inputs) * _LOAD_INSTRUCTIONS
-        recomputing = self._running_us(own + read, points, repeated)
+        recomputing = self._running_us(own + read, points, repeated / _SHARING_LANES)
         recomputing += self.uses[value] * cost.waiting_us(repeated)
         work = cost.Work(read + size, _elements(value, self.bounds), recipe.instructions)
         making = 0 if value.home else cost.kernel_us(work, self.target)
-        return making + self._running_us(own + size) < recomputing
+        loading = _LOAD_INSTRUCTIONS * max(1, ELEMENT_BYTES[value.dtype] / 4) / _SHARING_LANES
+        return making + self._running_us(own + size, points, loading) < recomputing
 
     def _pays_when_shared(self, value: Def, recipe: _Recipe) -> bool:
         """The first user computes it in either case. Each writes about as much as the value is."""
