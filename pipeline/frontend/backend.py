@@ -141,7 +141,12 @@ def _trace(
     # AOTAutograd merges inputs that share memory, then replays an output's views on the wrong base.
     is_merged = overlaps.share_memory(example_inputs)
     fixes = {"view_replay_for_aliased_outputs": False} if is_merged else {}
-    with autograd.functorch_config.patch(fixes), amended_tracing(), slot.keeping(compiled):
+    with (
+        autograd.functorch_config.patch(fixes),
+        autograd.outputs_in_their_places(),
+        amended_tracing(),
+        slot.keeping(compiled),
+    ):
         wrapped = trace(gm, example_inputs)
     if not unwrapped:
         return autograd.without_overrides(wrapped) if overrides else wrapped

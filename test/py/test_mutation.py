@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_equal, check
+from helpers import assert_equal, check, check_steps
 
 import pipeline
 
@@ -334,3 +334,19 @@ def test_a_dropout_that_drops_nothing_is_its_input(device, p, training):
     check(fn, x, exact=True)
     check(fn, x.clone().requires_grad_(), exact=True, backward=True)
     assert torch.equal(pipeline.export(fn, (x,))(x)[0], fn(x)[0])
+
+
+@pytest.mark.parametrize("first_write", [torch.Tensor.mul_, lambda x, _: x.t_()])
+def test_a_returned_input_replaces_no_other_output(device, first_write):
+    def fn(x, y, z):
+        first_write(x, 2)
+        return z + 1, z * 2, y.add_(1)
+
+    def steps(fn):
+        leaf, y, z = torch.randn(3, 4, 4, device=device)
+        x = leaf.clone().requires_grad_() * 1
+        outputs = fn(x, y := y.clone(), z.clone())
+        assert outputs[2] is y
+        return outputs, x
+
+    check_steps(steps, fn)
