@@ -84,7 +84,7 @@ CASES = {case.__name__: case for case in (layers, chain, reductions, tensors)}
 
 
 def _backend(gm: GraphModule) -> None:
-    rewrites.for_inference(gm)
+    rewrites.for_inference(gm, Options())
     options, cpu = Options(fallback="error"), fx_compile.CPU
     graph, _ = fx_compile.compile_graph(gm, codegen.Contract(), options, cpu)
     for kernel in graph.kernels.values():

@@ -8,22 +8,14 @@ busiest one all but decides the time. `tile` counts the demands of each schedule
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from pipeline.dialects import graph
 from pipeline.dialects.kern import SIZE_MULTIPLE
 from pipeline.symbolic import INF
-from pipeline.targets.prices import OVERLAP, PRICES
+from pipeline.targets.prices import OVERLAP, PRICES, SHARES, Shares
 from pipeline.targets.target import Target
 
-# For one element. Any other function takes one.
-INSTRUCTIONS = {
-    **dict.fromkeys(graph.MATH, 20),
-    **dict.fromkeys(("sin", "cos", "tan", "pow", "lgamma", "philox"), 45),
-    **dict.fromkeys(("exp", "exp2", "div", "rem", "sqrt"), 8),
-    **dict.fromkeys(graph.FAST, 3),
-    **dict.fromkeys(("rsqrt", "floor", "ceil", "trunc", "rint"), 2),
-}
 INDEXED_INSTRUCTIONS = 6  # for an element of a pad, a `cat` or a gather: its address and its mask
 MOST_STREAMS = 24  # tensors of which a thread's registers hold 8 elements each
+LONGEST_HELD_AXIS = 256  # of a product, whose tile has all of it while a loop takes another
 
 _TRIP_BYTES = 5120  # that a program has in flight, in practice
 _NARROW_SHARE = 0.6  # of those, where it loads one element at a time
@@ -128,3 +120,39 @@ def ragged_row_programs(width: int) -> Waves:
 def longest_nested_row(target: Target) -> int:
     """A row that is reduced in two ways is held beside the state of the second reduction."""
     return longest_held_row(target, 2)
+
+
+class Product(NamedTuple):
+    """A batch of matrix products, before any fusion."""
+
+    batch: int
+    rows: int
+    depth: int
+    columns: int
+    element: int  # bytes
+    is_aligned: bool  # its rows begin on 16 bytes
+    on_tensor_cores: bool = True
+
+
+def flops_per_us(target: Target, element: int, on_tensor_cores: bool) -> float:
+    """The nominal speed of products. A multiprocessor's own 128 lanes run at about 1.7 GHz."""
+    if on_tensor_cores:
+        return target.tensor_cores.teraflops * 1e6 * 2 / element
+    return target.multiprocessors * 128 * 2 * 1700
+
+
+def product_us(product: Product, moved: int, target: Target) -> float:
+    """Of a generated kernel that moves so many bytes in all."""
+    is_vector = min(product.rows, product.columns) == 1
+    return _product_us(product, moved, target, SHARES["vector" if is_vector else "generated"])
+
+
+def library_us(product: Product, moved: int, target: Target) -> float:
+    return _product_us(product, moved, target, SHARES["library"])
+
+
+def _product_us(product: Product, moved: int, target: Target, shares: Shares) -> float:
+    rate = flops_per_us(target, product.element, product.on_tensor_cores) * shares.cores
+    rate *= 1 if product.is_aligned or not product.on_tensor_cores else shares.misaligned
+    multiplying = 2 * product.batch * product.rows * product.depth * product.columns / rate
+    return target.launch_us + max(multiplying, moved / target.bytes_per_us / shares.memory)

@@ -414,12 +414,71 @@ def _combine(to: Lowering, op: ir.Op) -> Sequence[ir.Value]:
     return values
 
 
+@_rule("kern.contract")
+def _contract(to: Lowering, op: ir.Op) -> Sequence[ir.Value]:
+    """The operand with the tile's first dimension is on the left."""
+    (left, right, *start), own, axes = op.operands, to.lanes(op), to.varies[op.result]
+    rows, columns = to.varies[left] - own, to.varies[right] - own
+    if columns and rows and min(columns) < min(rows):
+        left, right, rows, columns = right, left, columns, rows
+    element, depth = _element(op.result), math.prod(to.tile[axis] for axis in own)
+    first = to.at(start[0], axes) if start else to.constant(0, element, axes)
+    is_matrices = rows and columns and rows.isdisjoint(columns) and axes == rows | columns
+    if not is_matrices or depth < tt.least_depth(_element(left)):
+        return [_multiplied_and_summed(to, op, first)]
+    operands = [
+        _as_matrix(to, to.at(left, rows | own), rows, own),
+        _as_matrix(to, to.at(right, own | columns), own, columns),
+        _as_matrix(to, first, rows, columns),
+    ]
+    precision = _i32(tt.PRECISIONS[ir.get(op, "precision")])
+    product = to.build.value("tt.dot", operands, operands[2].type, inputPrecision=precision)
+    order = [*sorted(rows), *sorted(columns)]
+    product = _reshaped(to, product, [to.tile[axis] for axis in order])
+    return [_transposed(to, product, list(map(order.index, sorted(axes))))]
+
+
+def _multiplied_and_summed(to: Lowering, op: ir.Op, first: ir.Value) -> ir.Value:
+    """For operands that are no matrices, as a constant is not."""
+    element, factors = _element(op.result), list(op.operands)[:2]
+    axes, kind = to.varies.joined(factors) | to.lanes(op), "f" if is_float(element) else "i"
+    values = [to.at(factor, axes) for factor in factors]
+    if _element(factors[0]) != element:
+        widen = "arith.extf" if is_float(element) else "arith.extsi"
+        values = [to.build.value(widen, [value], to.shaped(element, axes)) for value in values]
+    values = [to.build.arith(f"mul{kind}", *values)]
+    for axis in sorted(to.lanes(op)):
+        values, axes = _across(to, "reduce", "sum", values, axes, axis), axes - {axis}
+    return to.build.arith(f"add{kind}", first, to.spread(values[0], axes, to.varies[op.result]))
+
+
+def _as_matrix(to: Lowering, value: ir.Value, rows: Axes, columns: Axes) -> ir.Value:
+    order = list(map(sorted(rows | columns).index, [*sorted(rows), *sorted(columns)]))
+    shape = [math.prod(to.tile[axis] for axis in axes) for axes in (rows, columns)]
+    return _reshaped(to, _transposed(to, value, order), shape)
+
+
+def _transposed(to: Lowering, value: ir.Value, order: list[int]) -> ir.Value:
+    if order == sorted(order):
+        return value
+    type = _tensor([tt.shape_of(value)[dim] for dim in order], tt.element_of(value))
+    return to.build.value("tt.trans", [value], type, order=ir.mlir.DenseI32ArrayAttr.get(order))
+
+
+def _reshaped(to: Lowering, value: ir.Value, shape: list[int]) -> ir.Value:
+    if list(tt.shape_of(value)) == shape:
+        return value
+    return to.build.value("tt.reshape", [value], _tensor(shape, tt.element_of(value)))
+
+
 @_rule("scf.for")
 def _loop(to: Lowering, op: ir.Op) -> Sequence[ir.Value]:
     operands, carried = list(op.operands), [to.varies[result] for result in op.results]
     values = [to.at(v, axes) for v, axes in zip(operands, [UNIFORM] * 3 + carried)]
     types = [value.type for value in values[2:]]
-    stages = {"tt.num_stages": _i32(to.launch.stages)} if to.launch.stages > 1 else {}
+    # Told nothing, Triton gives three stages to a loop with a product.
+    is_told = to.launch.stages > 1 or any(inner.name == "kern.contract" for inner in ir.walk(op))
+    stages = {"tt.num_stages": _i32(to.launch.stages)} if is_told else {}
     loop = to.build.op("scf.for", values, types[1:], stages, regions=1)
     block = to.build.block(loop, types)
     to.define(ir.body(op).arguments, block.arguments)

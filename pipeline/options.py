@@ -8,6 +8,7 @@ from typing import Any
 from pipeline.torch_private import inductor_option_names
 
 MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+PRODUCTS = ("auto", "generate", "library")
 
 # The mode that Inductor's options "triton.cudagraphs" and "max_autotune" amount to.
 _MODE_OF_FLAGS = {
@@ -25,12 +26,14 @@ class Options:
     interpret: bool = False  # CPU tensors go to the TTIR interpreter even where there is a GPU
     mode: str = "default"
     schedule: int = 0  # each kernel takes the schedule of this number
+    products: str = "auto"  # "generate" and "library" overrule the cost model
 
     def __post_init__(self) -> None:
         rules = {
             "fallback": (self.fallback in ("allow", "error"), "'allow' or 'error'"),
             "interpret": (isinstance(self.interpret, bool), "True or False"),
             "mode": (self.mode in MODES, f"one of {', '.join(MODES)}"),
+            "products": (self.products in PRODUCTS, f"one of {', '.join(PRODUCTS)}"),
             "schedule": (type(self.schedule) is int and self.schedule >= 0, "an integer from 0"),
         }
         for name, (holds, expected) in rules.items():

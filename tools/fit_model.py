@@ -89,7 +89,7 @@ def fit_prices(kernels: Sequence[Timed]) -> Demands:
     """Minimises the error of the logarithm of time, and the regret of a soft choice."""
     names = [(resource, name) for resource, own in prices.PRICES.items() for name in own]
     demands = [tally.demands() for kernel in kernels for tally in kernel.tallies]
-    counts = torch.tensor([[d[r].get(name, 0) for r, name in names] for d in demands])
+    counts = torch.tensor([[d.get(r, {}).get(name, 0) for r, name in names] for d in demands])
     belongs = torch.tensor([[r == own for own in prices.PRICES] for r, _ in names]).float()
     actual = torch.tensor([us for kernel in kernels for us in kernel.us]).log()
     owner = torch.tensor([at for at, kernel in enumerate(kernels) for _ in kernel.us])

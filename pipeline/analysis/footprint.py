@@ -1,13 +1,15 @@
 """What an untiled kernel does to memory and across its axes: all that a schedule depends on."""
 
+from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
 from math import ceil, inf
 from typing import NamedTuple
 
 from pipeline import ir, symbolic
 from pipeline.analysis.ranges import Ranges, conjuncts
 from pipeline.analysis.uniformity import Axes, Uniformity
-from pipeline.dialects import kern
+from pipeline.dialects import graph, kern, tt
 from pipeline.dialects.base import ELEMENT_BYTES
 from pipeline.dialects.lanes import CROSS_LANE
 from pipeline.dialects.symbols import (
@@ -16,6 +18,7 @@ from pipeline.dialects.symbols import (
 )
 from pipeline.symbolic import Expr
 
+_DIVISIONS = {"arith.divf": "div", "arith.divsi": "div", "arith.remf": "rem", "arith.remsi": "rem"}
 _UNKNOWN_SIZE = 1 << 30
 _SAMPLED = 8  # neighbours, over which a step is averaged
 _SCATTERED = 32  # so many indices from memory, those of one warp, spread over their whole range
@@ -51,6 +54,16 @@ class Crossing(NamedTuple):
     is_scan: bool
 
 
+class Product(NamedTuple):
+    own: Axes  # those that it sums over
+    left: Axes  # those of each operand
+    right: Axes
+    element: int  # bytes
+    least_depth: int
+    on_tensor_cores: bool
+    computed: list[Axes]  # those of each operand that is not just loaded
+
+
 class Footprint:
     def __init__(self, kernel: ir.Op, ranges: Ranges, varies: Uniformity) -> None:
         self.bounds, self.ranges, self.varies = ranges.bounds, ranges, varies
@@ -67,6 +80,7 @@ class Footprint:
         self.stateful = False  # a reduction carries more than one value
         self.divides = False  # exactly, for each point
         self.crossings: list[Crossing] = []
+        self.products: list[Product] = []
         self._loaded: set[ir.Value] = set()  # the values that depend on a load
         facts = dict(zip(ir.body(kernel).arguments, kern.facts_of(kernel)))
         depth: dict[ir.Value, int] = {}
@@ -101,6 +115,8 @@ class Footprint:
                 self.scans |= not varies.reduces(op)
                 own, axes = frozenset(ir.get(op, "axes")), varies.joined(operands)
                 self.crossings.append(Crossing(own, axes, len(operands), not varies.reduces(op)))
+            if name == "kern.contract":
+                self.products.append(_product(op, varies))
             if name == "kern.load" or not self._loaded.isdisjoint(operands):
                 self._loaded.update(op.results)
             if level and any(axes <= varies.joined(operands) for axes in self.combined):
@@ -114,6 +130,18 @@ class Footprint:
     def widest_access(self) -> int:
         """The bytes of the widest value that is computed, loaded or stored."""
         return max([self.widest, *(access.element for access in self.accesses)])
+
+    @cached_property
+    def instructions(self) -> Counter[tuple[Axes, str]]:
+        """Those of its arithmetic for one point, by their axes and their kind."""
+        found: Counter[tuple[Axes, str]] = Counter()
+        for op in self.ops:
+            if op.name.startswith(("arith.", "math.", "kern.math")) and len(op.operands):
+                count = graph.INSTRUCTIONS.get(ir.get(op, "fn") or _DIVISIONS.get(op.name, ""), 1)
+                on_indices = any(ir.type_of(value) == "index" for value in op.operands)
+                kind = "comparisons" if on_indices else "functions" if count > 1 else "arithmetic"
+                found[self.varies[op.results[0]], kind] += count
+        return found
 
     @property
     def is_light(self) -> bool:
@@ -178,3 +206,11 @@ class Footprint:
             )
             last[name] += ceil(count * limit / (min(size, _SCATTERED) if is_loaded else size))
         return abs(address.evaluate(last) - address.evaluate(first)) / count
+
+
+def _product(op: ir.Op, varies: Uniformity) -> Product:
+    own, type = frozenset(ir.get(op, "axes")), ir.type_of(op.operands[0])
+    left, right = (varies[operand] | own for operand in op.operands)
+    computed = [varies[x] for x in op.operands if not ir.made_by(x, "kern.load")]
+    on_cores = type != "f32" or ir.get(op, "precision") == "tf32"
+    return Product(own, left, right, ELEMENT_BYTES[type], tt.least_depth(type), on_cores, computed)

@@ -49,6 +49,15 @@ POINTWISE = {
     **MATH,
 }
 
+# About how many of the GPU's instructions a function takes. Any other takes one.
+INSTRUCTIONS = {
+    **dict.fromkeys(MATH, 20),
+    **dict.fromkeys(("sin", "cos", "tan", "pow", "lgamma", "philox"), 45),
+    **dict.fromkeys(("exp", "exp2", "div", "rem", "sqrt"), 8),
+    **dict.fromkeys(FAST, 3),
+    **dict.fromkeys(("rsqrt", "floor", "ceil", "trunc", "rint"), 2),
+}
+
 # Each reduction combines tuples of some length into one, so it can also combine its own results.
 # For `argmax` and `argmin` that is (value, position): the first NaN wins, then the lowest position.
 # For `moments` it is (mean, sum of squared deviations, count). For `softmax` it is (m, s), standing
@@ -61,6 +70,8 @@ REDUCTIONS = {
 # `argmax` and `argmin` scans take the last of equal values, as `cummax` does.
 SCANS = {kind: REDUCTIONS[kind] for kind in ("sum", "prod", "max", "min", "argmax", "argmin")}
 SCANS["logaddexp"] = 1
+# For the operands of a product, the type of its sums.
+CONTRACTED = {"f16": "f32", "bf16": "f32", "f32": "f32", "i8": "i32"}
 SCATTERS = ("set", "sum", "prod", "max", "min")
 VOCABULARY = ("MATH", "FAST", "POINTWISE", "REDUCTIONS", "SCANS", "SCATTERS")  # for the manual
 
@@ -107,6 +118,17 @@ def position(rank: int) -> list[Expr]:
 def margins(index: Sequence[Expr], shape: Sequence[Expr]) -> list[Expr]:
     """None of these is negative exactly where `index` lies inside `shape`."""
     return [margin for at, size in zip(index, shape) for margin in (at, size - 1 - at)]
+
+
+def joint_shape(left: Sequence[Expr], right: Sequence[Expr]) -> tuple[Expr, ...]:
+    """What two shapes of one rank broadcast to."""
+    return tuple(other if size == 1 else size for size, other in zip(left, right))
+
+
+def check_contraction(operand: str, result: str, precision: str) -> None:
+    require(operand in CONTRACTED, f"cannot multiply elements of type {operand}")
+    require(result == CONTRACTED[operand], f"expects a result of type {CONTRACTED[operand]}")
+    require(precision in ("ieee", "tf32"), f"has the unknown precision '{precision}'")
 
 
 def _check_broadcast(values: Sequence[ir.Value], shape: tuple[Expr, ...]) -> None:
@@ -298,6 +320,34 @@ class ReduceOp(Dialect.Operation, name="reduce", traits=[Pure]):
         kept = [1 if dim in dims else size for dim, size in enumerate(shape)]
         fits = all(list(tensor_of(result).shape) == kept for result in self.results)
         require(fits, f"expects results of shape {kept}")
+
+
+class ContractOp(Dialect.Operation, name="contract", traits=[Pure]):
+    """The sum of `left * right` over `dims`, in f32 or i32. Those dimensions stay, with size 1.
+
+    The operands have one rank and one of the types of `CONTRACTED`, and broadcast in the other
+    dimensions. With the `precision` "tf32", f32 operands may lose their last 13 bits.
+    """
+
+    left: Operand
+    right: Operand
+    dims: Array
+    precision: String
+    product: Result
+
+    def check(self) -> None:
+        (left, right), dims = map(tensor_of, self.operands), ir.get(self, "dims")
+        _check_same_dtype(*self.operands)
+        check_contraction(left.dtype, tensor_of(self.result).dtype, ir.get(self, "precision"))
+        require(len(left.shape) == len(right.shape), "expects operands of one rank")
+        shape = joint_shape(left.shape, right.shape)
+        _check_broadcast(list(self.operands), shape)
+        valid = [
+            d for d, size in enumerate(left.shape) if d in dims and size == right.shape[d] != 1
+        ]
+        require(dims and list(dims) == valid, "expects rising dimensions that both operands have")
+        kept = [1 if dim in dims else size for dim, size in enumerate(shape)]
+        require(list(tensor_of(self.result).shape) == kept, f"expects a result of shape {kept}")
 
 
 class ScanOp(Dialect.Operation, name="scan", traits=[Pure]):

@@ -396,6 +396,29 @@ class ReduceOp(Dialect.Operation, name="reduce", traits=[Pure]):
         _check_states(self, graph.REDUCTIONS)
 
 
+class ContractOp(Dialect.Operation, name="contract", traits=[Pure]):
+    """The sum of its first two operands' product over all points of `axes`, live or not.
+
+    A third operand is added to that. Types and `precision` are those of `graph.contract`.
+    """
+
+    inputs: Operands
+    axes: Array
+    precision: String
+    product: Result
+
+    def check(self) -> None:
+        require(len(self.operands) in (2, 3), "expects two or three operands")
+        left, right, *start = map(ir.type_of, self.operands)
+        result = ir.type_of(self.result)
+        require(left == right, "expects factors of one type")
+        graph.check_contraction(left, result, ir.get(self, "precision"))
+        require(start in ([], [result]), "expects a third operand of its result's type")
+        require(not start or is_tiled(_kernel_around(self)), "expects two operands until tiled")
+        require(ir.get(self, "axes"), "expects at least one axis")
+        _check_axes(self)
+
+
 class ScanOp(Dialect.Operation, name="scan", traits=[Pure]):
     """The inclusive running combination along its one axis by `kind`, one of `graph.SCANS`."""
 

@@ -36,7 +36,12 @@ def _with_own(own: AxisSet, operands: Sequence[AxisSet]) -> list[AxisSet]:
     return [own.union(*operands)] * len(operands)
 
 
+def _of_product(own: AxisSet, operands: Sequence[AxisSet]) -> list[AxisSet]:
+    return [((operands[0] | operands[1]) - own).union(*operands[2:])]
+
+
 CROSS_LANE = {
+    "kern.contract": CrossLane(_of_product, DeadLanes.IDENTITY),
     "kern.reduce": CrossLane(_without_own, DeadLanes.IDENTITY),
     "kern.scan": CrossLane(_with_own, DeadLanes.ANYTHING),
 }

@@ -12,6 +12,7 @@ from pipeline.ir import ext, mlir
 
 # Values of Triton's `RMWOp` enumeration.
 ATOMIC_KINDS = {"add": 4, "fadd": 5, "max": 6, "min": 7}
+PRECISIONS = {"tf32": 0, "ieee": 2}  # and of `InputPrecision`
 # The PTX instructions that kernels hold as assembly, each from an f32 to an f32. Triton's own ops
 # put a test and two scalings around the first two, for subnormal numbers.
 ASSEMBLY = {
@@ -20,6 +21,11 @@ ASSEMBLY = {
     "tanh": "tanh.approx.f32 $0, $1;",
     "round_to_bf16": "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;",  # in the upper half, above zeros
 }
+
+
+def least_depth(element: str) -> int:
+    """The fewest lanes that a `tt.dot` sums over."""
+    return 32 if element == "i8" else 16
 
 
 def shape_of(value: ir.Value) -> tuple[int, ...]:
@@ -105,10 +111,41 @@ class GetNumProgramsOp(Dialect.Operation, name="get_num_programs", traits=[Pure]
 
 
 class ReshapeOp(Dialect.Operation, name="reshape", traits=[Pure]):
-    """The same elements in another shape. Only users' kernels have it."""
+    """The same elements in another shape."""
 
     source: Operand
     tensor: Result
+
+
+class TransOp(Dialect.Operation, name="trans", traits=[Pure]):
+    """The same tensor with its dimensions in the `order` of that attribute."""
+
+    source: Operand
+    tensor: Result
+
+    def check(self) -> None:
+        wanted = [shape_of(self.operands[0])[dim] for dim in self.attributes["order"]]
+        require(list(shape_of(self.result)) == wanted, f"expects a result of shape {wanted}")
+
+
+class DotOp(Dialect.Operation, name="dot", traits=[Pure]):
+    """`left @ right + start`. `inputPrecision` is one of `PRECISIONS`.
+
+    Triton compiles too short a product in silence, and it then gives garbage.
+    """
+
+    left: Operand
+    right: Operand
+    start: Operand
+    product: Result
+
+    def check(self) -> None:
+        left, right, start = map(shape_of, self.operands)
+        fits = len(left) == len(right) > 1 and left[-1] == right[-2]
+        require(fits and start == (*left[:-1], right[-1]), "expects the shapes of a matrix product")
+        require(self.operands[2].type == self.result.type, "expects a result like its start")
+        least = least_depth(element_of(self.operands[0]))
+        require(left[-1] >= least, f"expects at least {least} lanes to sum over")
 
 
 class MakeRangeOp(Dialect.Operation, name="make_range", traits=[Pure]):

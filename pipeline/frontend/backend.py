@@ -38,7 +38,7 @@ _NODES_PER_WORKER = 24  # of Dynamo's graph; a smaller one compiles before a wor
 def compile(model: Any = None, **settings: Any) -> Any:
     """`torch.compile` with this compiler. It takes the same arguments, and is also a decorator.
 
-    The `options` are "fallback", "interpret", "mode" and "schedule".
+    The `options` are "fallback", "interpret", "mode", "products" and "schedule".
     """
     if "backend" in settings:
         raise TypeError("pipeline.compile() takes no 'backend': it is one")
@@ -122,7 +122,7 @@ def _trace(
     def inference(graph: GraphModule, inputs: Sequence[Any]) -> Entry:
         if fx_compile.has_kernels_on(device := fx_compile.main_device(graph), settings):
             random.split_seeds(graph, device)
-        rewrites.for_inference(graph)
+        rewrites.for_inference(graph, settings)
         note_inference(graph.graph)
         entry = forward(graph, inputs)
         if is_plain and len(inputs) == input_count and not autograd.needs_runtime_wrapper():

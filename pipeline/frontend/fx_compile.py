@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -75,6 +76,10 @@ def settings_of_now() -> Callable[[], AbstractContextManager[None]]:
     accessors: list[Any] = [
         (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
         (torch.get_default_dtype, torch.set_default_dtype),
+        *(
+            (partial(getattr, owner, "fp32_precision"), partial(setattr, owner, "fp32_precision"))
+            for owner in (torch.backends.cuda.matmul, torch.backends.cudnn.conv)  # type: ignore[attr-defined]
+        ),
     ]
     wanted = [get() for get, _ in accessors]
 

@@ -50,7 +50,7 @@ class Peel(KernelPass):
         if not any(op.name in _NOT_POINTWISE for op in ops):
             ranges = Ranges(kernel)
             _peel_programs(kernel, ops, ranges, _regions(kernel, ops, ranges))
-        elif not any(op.name.startswith("scf.") for op in ops):
+        elif not any(op.name.startswith(("scf.", "kern.contract")) for op in ops):
             ranges = Ranges(kernel)
             _peel_programs(kernel, ops, ranges, _whole_rows(kernel, ops, ranges, self.target))
         for loop in ops:

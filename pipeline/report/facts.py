@@ -35,7 +35,7 @@ class Node(NamedTuple):
     name: str
     place: Place | None
     sources: list[int]  # the earlier nodes whose results it takes
-    reason: str  # for a fallback
+    reason: str  # for a fallback or a product
 
 
 @dataclass
@@ -46,6 +46,7 @@ class KernelFacts:
     is_users: bool = True
     lines: dict[Place, list[str]] = field(default_factory=dict)  # with the ops fused from each
     schedule: str = ""
+    products: list[str] = field(default_factory=list)  # why each is generated
     masks: list[Mask] = field(default_factory=list)
     apart: list[tuple[str, str]] = field(default_factory=list)  # a neighbour, and why
     levels: dict[str, list[Line]] = field(default_factory=dict)
@@ -161,6 +162,9 @@ def _read_remarks(origin: Origin, kernels: dict[str, KernelFacts]) -> dict[str, 
 
 def _read_kernel(function: ir.Op, origin: Origin, facts: KernelFacts) -> None:
     facts.is_users, facts.lines = False, _fused_lines(function)
+    reasons = origin.reasons.items()
+    own = [(Place.parse(at), why) for (target, at), why in reasons if target == "generated"]
+    facts.products = [why for place, why in own if place in facts.lines]
     module = ir.new_module(function)
     facts.levels["untiled"] = mlir_lines(module)
     for step in kernel_passes(origin.target, origin.options.schedule, remarks=True):

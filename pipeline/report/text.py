@@ -107,6 +107,7 @@ def kernel_rows(facts: KernelFacts) -> Iterator[Row]:
         yield _quote("source", place)
     for place in facts.other_places:
         yield _quote("also used at", place)
+    yield from (Row("product", f"generated, because {why}") for why in facts.products)
     if facts.schedule:
         yield Row("schedule", facts.schedule)
     if facts.microseconds is not None:

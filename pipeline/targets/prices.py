@@ -2,8 +2,26 @@
 
 `passes/tile/demands.py` says what each name counts. Other GPUs have the same prices: what memory
 costs follows from the target's bandwidth, and the rest from its number of multiprocessors.
+The prices of `products`, `operand lines` and `operand trips` are estimates, and not fitted.
 """
 
+from typing import NamedTuple
+
+
+class Shares(NamedTuple):
+    """What a product reaches of the nominal speeds."""
+
+    cores: float
+    memory: float
+    misaligned: float  # of its speed on the tensor cores, where rows do not begin on 16 bytes
+
+
+# These are not fitted. They follow timings of cuBLAS, and of kernels that were written by hand.
+SHARES = {
+    "library": Shares(0.72, 0.75, 0.4),
+    "generated": Shares(0.42, 0.75, 0.3),
+    "vector": Shares(0.42, 0.92, 1),
+}
 KERNEL_US = 3.5  # of a kernel that does nothing, as the timings had it
 OVERLAP = 3.0  # the power of the norm that joins the resources' times
 # The registers that ptxas gives a thread, for each unit of each count.
@@ -39,8 +57,10 @@ PRICES = {
         "store sectors": 0.00028,
         "store lines": 0.00155,
         "partial sectors": 0.000483,
+        "operand lines": 0.003,
         "atomic sectors": 0.00126,
     },
+    "tensor cores": {"products": 1.0},
     "l1": {
         "load lines": 0.000223,
         "load sectors": 6.73e-06,
@@ -101,6 +121,7 @@ PRICES = {
         "round trips": 0.178,
         "unrolled trips": 0.21,
         "staged trips": 0.0348,
+        "operand trips": 0.7,
         "dependent trips": 0.178,
         "load lines": 0.000227,
         "missed sectors": 0.000133,

@@ -13,6 +13,7 @@ from pipeline.torch_private import disable_autocast, enable_python_dispatcher
 
 # What a node's replacement inherits: its source line, and how the partitioner must treat it.
 _INHERITED = ("stack_trace", "recompute", "ac_graph_id", "partitioner_tag", "has_backward_hook")
+_INHERITED += ("why",)  # a product is generated, or is not
 
 
 def insert(before: Node, target: Any, args: tuple[Any, ...], fake: Any, /, **kwargs: Any) -> Node:

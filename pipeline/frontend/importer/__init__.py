@@ -12,12 +12,11 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import GraphModule, Node
 
-import pipeline.frontend.rules  # noqa: F401 (registers them)
 from pipeline import failures, ir
 from pipeline.dialects import host
 from pipeline.errors import PipelineError, UnsupportedError
 from pipeline.frontend.building.builder import Builder
-from pipeline.frontend.building.calls import Constants
+from pipeline.frontend.building.calls import Constants, is_library
 from pipeline.frontend.building.in_place import mark_in_place, writable
 from pipeline.frontend.building.memory import Layout, Placed, Storage
 from pipeline.frontend.building.symbols import Symbols, is_symbolic
@@ -31,6 +30,7 @@ from pipeline.frontend.importer.call_importer import ITEM, OFFSET, CallImporter,
 from pipeline.frontend.importer.rehearsal import rehearse
 from pipeline.frontend.importer.unused_indices import assert_unused_indices
 from pipeline.frontend.importer.values import Values, is_strided, shares_memory
+from pipeline.frontend.rules.products import GENERATED  # which registers all the rules
 from pipeline.torch_private import is_mutating
 
 log = logging.getLogger(__name__)
@@ -39,7 +39,8 @@ log = logging.getLogger(__name__)
 class Imported(NamedTuple):
     module: ir.Module
     constants: dict[str, Any]
-    reasons: dict[tuple[str, str], str]  # for each fallback, by its target and its "file:line"
+    # For each fallback and product, by its target or "generated", and by its "file:line".
+    reasons: dict[tuple[str, str], str]
 
 
 def _location(node: Node) -> ir.Location:
@@ -86,6 +87,12 @@ class Importer:
         view_inputs(self.gm.graph)
         for node in self.gm.graph.nodes:
             self.build.location = _location(node)
+            if "why" in node.meta and (
+                is_library(node.target) or node.target in GENERATED.values()
+            ):
+                _, file, line = ir.source_of(self.build.location)
+                target = str(node.target) if is_library(node.target) else "generated"
+                self.calls.reasons[target, f"{file}:{line}" if file else ""] = node.meta["why"]
             try:
                 self.values[node] = getattr(self, f"_{node.op}")(node)
             except PipelineError:

@@ -17,7 +17,9 @@ from pipeline.frontend.rewrites.counters import gather_counters
 from pipeline.frontend.rewrites.duplicates import merge_duplicates
 from pipeline.frontend.rewrites.epilogues import fuse_activations, split_matrix_biases
 from pipeline.frontend.rewrites.folding import fold_constants, fold_uploads
+from pipeline.frontend.rewrites.products import choose_products
 from pipeline.frontend.rewrites.training import recompute_relu_masks, slim_max_pools
+from pipeline.options import Options
 from pipeline.targets.target import describe
 
 
@@ -36,22 +38,30 @@ def for_training(joint: GraphModule) -> None:
         _arrange_library_calls(joint, _target_of(joint))
 
 
-def for_inference(gm: GraphModule) -> None:
+def after_partition(gm: GraphModule, options: Options) -> None:
+    """For the forward graph or the backward one. Only now is it known what each must store."""
+    _choose_products(gm, _target_of(gm), options, _suits_gpu_libraries(gm))
+    gm.recompile()
+
+
+def for_inference(gm: GraphModule, options: Options) -> None:
     merge_duplicates(gm.graph)  # such as each layer's conversion of one mask
     fold_uploads(gm)
     if _suits_gpu_libraries(gm):
-        _arrange_library_calls(gm, _target_of(gm))
+        _arrange_library_calls(gm, _target_of(gm), options)
         fuse_activations(gm.graph)
         gather_counters(gm.graph)
+    else:
+        _choose_products(gm, _target_of(gm), options, False)
     fold_constants(gm)
 
 
-def for_export(gm: GraphModule, target: str) -> None:
+def for_export(gm: GraphModule, target: str, options: Options) -> None:
     """An exported program is for a GPU wherever it was traced, but must be right on any device."""
     simplify_attention(gm.graph, is_exported=True)
     fold_uploads(gm)
     if _is_on_one_device(gm):
-        _arrange_library_calls(gm, target)
+        _arrange_library_calls(gm, target, options)
     fold_constants(gm)
 
 
@@ -71,9 +81,21 @@ def _target_of(gm: GraphModule) -> str:
     return fx_compile.target_of(fx_compile.main_device(gm))
 
 
-def _arrange_library_calls(gm: GraphModule, target: str) -> None:
+def _choose_products(gm: GraphModule, target: str, options: Options, is_for_gpu: bool) -> None:
+    """The interpreter is far slower than any library, so it runs a product only if it is told."""
+    device = fx_compile.main_device(gm)
+    if is_for_gpu or (
+        options.products == "generate" and fx_compile.has_kernels_on(device, options)
+    ):
+        choose_products(gm.graph, device, describe(target), options.products)
+
+
+def _arrange_library_calls(gm: GraphModule, target: str, options: Options | None = None) -> None:
+    """With `options`, it first takes the products that kernels will run out of the library's."""
     embed_patches(gm.graph)
     use_channels_last(gm.graph, describe(target))
+    if options:
+        _choose_products(gm, target, options, True)
     split_biases(gm.graph)
     split_matrix_biases(gm.graph)
     align_products(gm.graph)

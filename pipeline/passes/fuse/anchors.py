@@ -8,8 +8,10 @@ from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from functools import cached_property
+from math import ceil
 
 from pipeline import cost, symbolic
+from pipeline.dialects import graph
 from pipeline.dialects.base import ELEMENT_BYTES
 from pipeline.passes.fuse.program import Anchored, Def, HostOp, Program
 from pipeline.symbolic import INF, Bounds
@@ -23,6 +25,7 @@ _OWN_INSTRUCTIONS = {
     **dict.fromkeys(("view", "constant", "scalar"), 0),
     **dict.fromkeys(("pad", "cat", "gather"), cost.INDEXED_INSTRUCTIONS),
 }
+_PRODUCT_TILE = 128
 _MAX_DEPTH = 64  # bounds the recursion in `evaluator`
 _MAX_COPIES = 16  # of a value in one nest, where the ops that repeat it are themselves repeated
 _LEAVES = ("read", "constant", "scalar", "iota")
@@ -170,6 +173,12 @@ def _passes_on(value: Def) -> bool:
     return value.kind == "view"
 
 
+def _points(value: Def, user: Def, bounds: Bounds) -> int:
+    """A product computes its operand once for each tile along the other operand."""
+    points, elements = _elements(user, bounds), max(1, _elements(value, bounds))
+    return elements * ceil(points / elements / _PRODUCT_TILE) if user.kind == "contract" else points
+
+
 def _count_uses(defs: list[Def], bounds: Bounds) -> tuple[dict[Def, int], dict[Def, int]]:
     """How many ops use each value, and at how many points at most, both through `_passes_on`."""
     uses: dict[Def, int] = {}
@@ -177,7 +186,7 @@ def _count_uses(defs: list[Def], bounds: Bounds) -> tuple[dict[Def, int], dict[D
     for value in reversed(defs):
         uses[value] = sum(uses[user] if _passes_on(user) else 1 for user in value.users)
         repeats = [
-            reach[user] if _passes_on(user) else _elements(user, bounds)
+            reach[user] if _passes_on(user) else _points(value, user, bounds)
             for user in value.users
             if user.kind not in ("pad", "cat")
         ]
@@ -200,7 +209,7 @@ def _recipe(value: Def, recipes: dict[Def, _Recipe], bounds: Bounds) -> _Recipe:
             most = elements * ELEMENT_BYTES[source.dtype]
             inputs[source] = max(inputs.get(source, 0), min(read, most))
     fn = value.attributes.get("fn", "")
-    own = _OWN_INSTRUCTIONS.get(value.kind, cost.INSTRUCTIONS.get(fn, 1))
+    own = _OWN_INSTRUCTIONS.get(value.kind, graph.INSTRUCTIONS.get(fn, 1))
     return _Recipe(
         inputs,
         {op: n for part in parts.values() for op, n in part.ops.items()} | {value: own},

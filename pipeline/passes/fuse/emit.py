@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from pipeline import ir, symbolic
-from pipeline.dialects import kern
+from pipeline.dialects import graph, kern
 from pipeline.dialects.base import is_float
 from pipeline.dialects.symbols import AXIS, PART
 from pipeline.passes.fuse import steps
@@ -47,14 +47,15 @@ class KernelTable:
 def _row_lengths(kernel: Kernel) -> list[int]:
     """The size arguments of the innermost axis, if it is reduced whole: they decide its tiles."""
     inner = len(kernel.sizes) - 1
-    reduced = (op.axes for op, *_ in kernel.body if isinstance(op, steps.Reduce))
+    reduced = (op.axes for op, *_ in kernel.body if type(op) is steps.Reduce)
     whole = any(AXIS(inner) in axes - kernel.split for axes in reduced)
     return SIZE.numbers(kernel.sizes[inner].symbols) if whole else []
 
 
 def _label(kernel: Kernel) -> str:
-    """The PyTorch ops behind the kernel's work, reductions first."""
-    ranks = {steps.Reduce: 0, steps.Scan: 0, steps.Indirect: 1, steps.Guard: 1, steps.Pointwise: 2}
+    """The PyTorch ops behind the kernel's work, products and reductions first."""
+    ranks: dict[type, int] = {steps.Contract: -1, steps.Reduce: 0, steps.Scan: 0}
+    ranks |= {steps.Indirect: 1, steps.Guard: 1, steps.Pointwise: 2}
     ranked = [(op, at) for (op, *_), at in zip(kernel.body, kernel.locations) if type(op) in ranks]
     ranked.sort(key=lambda step: ranks[type(step[0])] + (step[0] == steps.Pointwise("cast")))
     sources = (ir.source_of(location)[0] for _, location in ranked)
@@ -127,6 +128,9 @@ class _Emitter:
                 self.symbols[op.name] = self._checked(op, args[0], mask)
             case steps.Assert(text):
                 build.op("kern.assert", [*args, conjunction(build, mask)], [], {"message": text})
+            case steps.Contract(precision, axes):
+                type, own = graph.CONTRACTED[ir.type_of(args[0])], AXIS.numbers(axes)
+                return [build.value("kern.contract", args, type, axes=own, precision=precision)]
             case steps.Combine(kind, axes):
                 name = "reduce" if isinstance(op, steps.Reduce) else "scan"
                 return across_lanes(build, kind, args, AXIS.numbers(axes), name)

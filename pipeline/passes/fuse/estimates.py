@@ -6,12 +6,14 @@ from math import ceil
 
 from pipeline import cost
 from pipeline.cost import Work
+from pipeline.dialects import graph
 from pipeline.dialects.kern import SIZE_MULTIPLE
 from pipeline.passes.fuse.nest import Access, Nest, Touched
 from pipeline.passes.fuse.program import Def
 from pipeline.passes.fuse.steps import (
     Axes,
     Combine,
+    Contract,
     Fetch,
     Guard,
     Indirect,
@@ -49,7 +51,7 @@ def spread(nest: Nest, reduced: Axes, width: int) -> tuple[int, bool]:
 
 def _instructions(step: Step) -> int:
     if isinstance(step.op, Pointwise):
-        return cost.INSTRUCTIONS.get(step.op.fn, 1)
+        return graph.INSTRUCTIONS.get(step.op.fn, 1)
     return cost.INDEXED_INSTRUCTIONS if isinstance(step.op, Guard | Indirect) else 0
 
 
@@ -83,6 +85,8 @@ class Estimates:
                 moved += sum({(a.address, a.writes): nest.bytes(a) for a in group}.values())
                 streams += nest.elements(group[0].address) * _LARGE > points
         combined = next(nest.ops(Combine), None)
+        if isinstance(combined, Contract):  # its multiplications cost the same in any kernel
+            return Work(moved, points // max(1, nest.points(combined.axes)))
         programs, narrow = INF, False
         if combined and not nest.counts:
             programs, narrow = spread(nest, combined.axes, _LEAST_COLUMN_BYTES)

@@ -55,7 +55,9 @@ def count_flops(kernel: Kernel, sizes: list[int]) -> int:
             names |= indices.get(name, {name})
         names |= op.axes if isinstance(op, steps.Combine) else set()
         if isinstance(op, steps.Pointwise | steps.Combine) and op != steps.Pointwise("cast"):
-            total += prod(sizes[axis] for axis in AXIS.numbers(names))
+            total += prod(sizes[axis] for axis in AXIS.numbers(names)) * (
+                1 + isinstance(op, steps.Contract)
+            )
         if isinstance(op, steps.Indirect):
             indices[op.name] = names
         varies.append(names - op.axes if isinstance(op, steps.Reduce) else names)

@@ -45,6 +45,7 @@ class Nest:
     nodes: list[Node]
     split: Axes = frozenset()
     counts: list[str] = field(default_factory=list)  # symbols, which get one value in the end
+    parts: int = 0  # that value, if a product has fixed it
 
     def steps(self) -> Iterator[Step]:
         return (step for node in self.nodes for step in node.steps)
@@ -107,6 +108,7 @@ class Nest:
         self.nodes = sorted(self.nodes + other.nodes, key=lambda node: node.order)
         self.split |= other.split
         self.counts += other.counts
+        self.parts = max(self.parts, other.parts)
 
     def scanned(self) -> Axes:
         return frozenset().union(*(scan.axes for scan in self.ops(Scan)))

@@ -11,7 +11,7 @@ from pipeline.passes.fuse.dag import Dag, Vertex
 from pipeline.passes.fuse.evaluator import Evaluator, Symbols, broadcast, message
 from pipeline.passes.fuse.nest import Nest, Node
 from pipeline.passes.fuse.program import EFFECTS, Anchored, Def, HostOp, Program
-from pipeline.passes.fuse.splitting import note_inner_dimensions, wants_split
+from pipeline.passes.fuse.splitting import note_inner_dimensions, parts_of_product, wants_split
 from pipeline.passes.fuse.steps import Index
 from pipeline.targets.target import Target
 
@@ -29,7 +29,8 @@ def build_nodes(program: Program, target: Target) -> Dag:
             priority = item.operands[0].order + 0.5 if is_home else item.order
             if not item.results:
                 note_inner_dimensions(nest)
-            split = item.kind == "reduce" and wants_split(nest, target)
+            nest.parts = parts_of_product(item, program.bounds, target)
+            split = nest.parts > 1 or (item.kind == "reduce" and wants_split(nest, target))
             for part in [nest, _split(nest, item, target)] if split else [nest]:
                 order.add_nest(part, priority)
     order.dag.schedule()
@@ -64,7 +65,7 @@ def _nest(op: Def, symbols: Symbols) -> Nest:
     axes, index = _axes(op.shape, symbols)
     body = Evaluator(symbols)
     if op.results:
-        dims = op.attributes["dims"] if op.kind == "reduce" else [op.attributes["dim"]]
+        dims = [op.attributes["dim"]] if op.kind == "scan" else op.attributes["dims"]
         _combine(body, op, op.operands, index, dims)
     elif op.kind == "assert":
         condition = body.operand(op.operands[0], index)
@@ -89,9 +90,14 @@ def _nest(op: Def, symbols: Symbols) -> Nest:
 def _combine(body: Evaluator, op: Def, inputs: list[Def], index: Index, dims: list[int]) -> None:
     states = [body.operand(operand, index) for operand in inputs]
     if axes := body.symbols.axes_in(index[dim] for dim in dims):
-        how = (steps.Reduce if op.kind == "reduce" else steps.Scan)(op.attributes["kind"], axes)
-        combined = body.add(how, op, "", *states)
-        states = [body.add(steps.Result(at), op, s.dtype, combined) for at, s in enumerate(states)]
+        how: steps.Combine
+        if op.kind == "contract" and len(inputs) == 2:
+            how = steps.Contract(op.attributes["precision"], axes)
+        else:  # the parts of a split product are summed
+            kind = op.attributes.get("kind", "sum")
+            how = (steps.Scan if op.kind == "scan" else steps.Reduce)(kind, axes)
+        combined, results = body.add(how, op, "", *states), enumerate(op.results)
+        states = [body.add(steps.Result(at), op, r.dtype, combined) for at, r in results]
     for result, state in zip(op.results, states):
         body.add(steps.Define(result, broadcast(index, result.shape)), op, result.dtype, state)
 
@@ -111,7 +117,7 @@ def _split(nest: Nest, op: Def, target: Target) -> Nest:
         if isinstance(step.op, steps.Define):
             index = (symbolic.symbol(PART), *step.op.index)
             step.op = steps.Define(partials[step.op.anchor], index)
-    del nest.accesses
+    vars(nest).pop("accesses", None)
     axes, index = _axes(shape, nest.symbols)
     body = Evaluator(nest.symbols)
     _combine(body, op, list(partials.values()), index, [0])

@@ -37,7 +37,7 @@ class Place:
 class Anchored(Enum):
     """Why a value is an anchor, which is computed in one place and not by each of its users."""
 
-    COMBINED = "a reduction or a scan gives it"
+    COMBINED = "a reduction, a scan or a product gives it"
     OVERWRITTEN = "what it reads is overwritten before its last use"
     DEEP = "the chain of ops behind it is too long"
     WIDE = "it reads more tensors than registers hold"
@@ -49,7 +49,7 @@ class Anchored(Enum):
 
 @dataclass(eq=False)
 class Def:
-    """A `graph` op. A reduction or a scan has a `Def` of the kind "result" for each result."""
+    """A `graph` op. A reduction, a scan or a product has a `Def` of the kind "result" for each result."""
 
     kind: str
     order: int
@@ -122,8 +122,10 @@ class Program:
             if operand not in self.defs:
                 raise ir.error(op, "expects tensors that graph ops define; read a buffer instead")
         new.operands = [self.defs[operand] for operand in operands]
-        if kind in ("reduce", "scan"):
+        if kind in ("reduce", "scan", "contract"):
             new.shape = new.operands[0].shape
+            if kind == "contract":
+                new.shape = graph.joint_shape(new.shape, new.operands[1].shape)
             for value in results:
                 tensor = graph.tensor_of(value)
                 result = Def("result", order, new.location, tensor.shape, tensor.dtype, [new])

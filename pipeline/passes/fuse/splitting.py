@@ -1,18 +1,25 @@
 """When a reduction with too few rows to fill the GPU is split over programs, and into how many."""
 
 from dataclasses import replace
+from itertools import product
+from math import ceil
 
-from pipeline import cost
+from pipeline import cost, symbolic
 from pipeline.passes.fuse.estimates import is_adjacent, largest_read, spread
 from pipeline.passes.fuse.nest import Nest
+from pipeline.passes.fuse.program import Def
 from pipeline.passes.fuse.steps import (
+    Contract,
     Define,
+    Fetch,
     Reduce,
 )
-from pipeline.symbolic import INF
+from pipeline.symbolic import INF, Bounds
 from pipeline.targets.target import Target
 
 _PROGRAMS = 8  # for each multiprocessor, once split
+_SIDE = 64  # of a small tile of a product
+_LEAST_DEPTH = 256  # of a part of one
 _LEAST_BYTES = 16384  # that a part is worth
 
 
@@ -30,14 +37,47 @@ def wants_split(nest: Nest, target: Target) -> bool:
     if (reduction := next(nest.ops(Reduce), None)) is None:
         return False
     programs, narrow = spread(nest, reduction.axes, target.line_bytes)
+    if any(_is_shallow_product(fetch.anchor, nest.symbols.bounds) for fetch in nest.ops(Fetch)):
+        programs = ceil(nest.points([a for a in nest.axes if a not in reduction.axes]) / _SIDE)
     whole = cost.Work(nest.traffic(), programs=programs, narrow=narrow)
     # The kernel that finishes has few programs, and waits for memory about as long as it launches.
     split_us = cost.kernel_us(replace(whole, programs=INF), target) + 2 * target.launch_us
     return split_us < cost.kernel_us(whole, target)
 
 
+def _is_shallow_product(anchor: Def, bounds: Bounds) -> bool:
+    """A reduction of such a result shares its kernel, in which a program takes a tile of rows."""
+    ops = (op for op in anchor.operands if op.kind == "contract")
+    depths = (symbolic.product(op.shape[dim] for dim in op.attributes["dims"]) for op in ops)
+    return any(bounds.less(depth, cost.LONGEST_HELD_AXIS + 1) for depth in depths)
+
+
+def parts_of_product(op: Def, bounds: Bounds, target: Target) -> int:
+    """A product with too few tiles for the GPU is split along its depth. Anything else has 0."""
+    if op.kind != "contract":
+        return 0
+    sizes = dict.fromkeys(product((False, True), repeat=2), 1)  # by the operands that lack them
+    for dim, (size, *own) in enumerate(zip(op.shape, *(x.shape for x in op.operands))):
+        role = (True, True) if dim in op.attributes["dims"] else (own[0] == 1, own[1] == 1)
+        sizes[role] *= bounds.hint(size)
+    batch, rows, columns, depth = sizes.values()
+    side = _SIDE if min(rows, columns) >= _SIDE else _SIDE // 2
+    programs = max(1, batch * ceil(rows / side) * ceil(columns / side))
+    is_idle = 2 * programs <= target.multiprocessors
+    parts = min(2 * target.multiprocessors // programs, depth // _LEAST_DEPTH)
+    return parts if is_idle and parts > 2 else 0
+
+
 def count_parts(nest: Nest, target: Target) -> int:
     reduced = nest.split
+    if nest.parts:
+        return nest.parts
+    if any(nest.ops(Contract)):  # what is split reduces a product's result
+        summed = frozenset().union(reduced, *(op.axes for op in nest.ops(Contract)))
+        programs = ceil(nest.points([axis for axis in nest.axes if axis not in summed]) / _SIDE)
+        return max(
+            2, min(2 * target.multiprocessors // max(1, programs), nest.points(reduced) // _SIDE)
+        )
     whole_rows = any(reduction.axes != reduced for reduction in nest.ops(Reduce))
     if whole_rows:  # each program holds a row and the columns' sums, so few fit at once
         width = nest.points([axis for axis in nest.axes if axis not in reduced])

@@ -131,6 +131,10 @@ class Reduce(Combine):
     pass
 
 
+class Contract(Reduce):
+    """Sums the product of its two arguments. Its `kind` is the precision."""
+
+
 class Scan(Combine):
     pass
 

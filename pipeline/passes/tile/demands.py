@@ -270,7 +270,7 @@ class Tally:
         left = unshared(self.traffic.streams, self.dims)  # of the loads, and of their arithmetic
         if loads := [one for one in self.laid if not one.stream.access.stores]:
             left *= fmean(self._known_share(one) or 1 for one in loads)
-        for (axes, kind), count in self.traffic.instructions.items():
+        for (axes, kind), count in self.kernel.instructions.items():
             along = self._along(axes)
             self.thread[kind] += count * self._held(along) * self._trips(along) * left
         for at, dim in enumerate(self.dims):
@@ -375,7 +375,7 @@ class Tally:
         work = {name: each * warps * n for name, n in thread.items()} | {
             name: each * n for name, n in self.program.items()
         }
-        thread["chain"] = self.traffic.instructions.total() * self.iterations / self.sweeps
+        thread["chain"] = self.kernel.instructions.total() * self.iterations / self.sweeps
         waiting = {name: waves * n for name, n in (thread | self.program).items()}
         floor = memory["loads"] + memory["stores"]
         loaded = memory["loads"] * target.bytes_per_us / prod(self.programs)

@@ -23,7 +23,7 @@ from pipeline.passes.tile.plan import (
     Sweep,
     Tile,
 )
-from pipeline.passes.tile.reductions import Partial, accumulate, finish
+from pipeline.passes.tile.reductions import Partial, accumulate, contract, finish
 from pipeline.scalar_code.combiners import Arithmetic, State, across_lanes, combine, identity
 from pipeline.scalar_code.indexing import build_guard, build_index, compare, conjunction
 from pipeline.symbolic import Expr
@@ -90,8 +90,15 @@ class Emitter:
                     axes = ir.get(op, "axes")
                     live = conjunction(frame.build, self._live(frame, axes))
                     state = [frame.values[operand] for operand in op.operands]
-                    self._partials[op].append(Partial(state, frame.scope.lanes(axes), live))
+                    new = Partial(state, frame.scope.lanes(axes), live)
+                    if op.name == "kern.contract":
+                        earlier = (partial.state for partial in self._partials.pop(op, ()))
+                        start = frame.carried.get(op) or next(earlier, ())
+                        new = contract(frame.build, op, new, start)
+                    self._partials[op].append(new)
                     self._note(frame, node, live)
+                case Carry(op) if op.name == "kern.contract":
+                    frame.carried[op], self._carried_lanes[op] = self._partials[op].pop().state, []
                 case Carry(op):
                     new, kind = self._fold(frame, op, self._partials[op].pop()), ir.get(op, "kind")
                     frame.carried[op] = accumulate(frame.build, kind, frame.carried[op], new)
@@ -119,7 +126,7 @@ class Emitter:
         """The outermost loop starts each state, and ends with a part of the reduction."""
         build, counter = frame.build, loop.scope.bindings[-1].counter
         start = frame.carried or {
-            op: identity(build, ir.get(op, "kind"), [ir.type_of(v) for v in op.results])
+            op: identity(build, ir.get(op, "kind", "sum"), [ir.type_of(v) for v in op.results])
             for op in loop.carried
         }
         first = [value for state in start.values() for value in state]
@@ -203,6 +210,8 @@ class Emitter:
         return build.value("arith.sitofp", [integer], like.type)
 
     def _finish(self, frame: _Frame, op: ir.Op) -> State:
+        if op.name == "kern.contract":
+            return self._partials.pop(op)[-1].state
         axes, count = set(ir.get(op, "axes")), None
         dims = [dim for dim in self._plan.layout.schedule.dims if axes.intersection(dim.axes)]
         if _counts_lanes(op) and all(dim.parts == 1 for dim in dims):

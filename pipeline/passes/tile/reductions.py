@@ -54,6 +54,13 @@ def accumulate(build: ir.Builder, kind: str, carried: State, new: Partial) -> St
     return combine(build, kind, carried, _masked(build, kind, new.state, new.live))
 
 
+def contract(build: ir.Builder, op: ir.Op, factors: Partial, start: State) -> Partial:
+    """Adds one tile's product to `start`. Both are zeroed, since 0 times garbage may be NaN."""
+    zeroed = [_masked(build, "sum", [value], factors.live)[0] for value in factors.state]
+    attributes = {"axes": factors.axes, "precision": ir.get(op, "precision")}
+    return Partial([build.value(op.name, [*zeroed, *start], op.result.type, **attributes)], ())
+
+
 def finish(
     build: ir.Builder,
     kind: str,

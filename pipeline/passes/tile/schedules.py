@@ -10,7 +10,7 @@ from functools import cache, partial
 from math import prod
 
 from pipeline.analysis.footprint import Footprint
-from pipeline.passes.tile import pointwise_schedules, reduction_schedules
+from pipeline.passes.tile import pointwise_schedules, product_schedules, reduction_schedules
 from pipeline.passes.tile.draft import Draft
 from pipeline.passes.tile.layout import Schedule
 from pipeline.passes.tile.model import least_us, predicted_us
@@ -26,6 +26,8 @@ _LEAST_GAIN = 0.995  # of a step
 
 def choose_schedule(kernel: Footprint, target: Target, choice: int) -> Schedule:
     """The `choice` counts down the model's ranking, in which each outline has a turn first."""
+    if kernel.products:
+        return product_schedules.ranked(kernel, target)[: choice + 1][-1]
     draft = Draft(kernel, target)
     ruled = by_rule(draft)
     is_large = sum(map(kernel.bytes, kernel.accesses)) >= LEAST_BYTES

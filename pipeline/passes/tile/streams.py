@@ -4,7 +4,7 @@ Triton lays each access out by itself. The dimension with the longest run of adj
 first, each thread takes up to 16 bytes of it, and the threads then fill dimension after dimension.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,9 +12,8 @@ from math import gcd, inf, prod
 from statistics import fmean
 from typing import NamedTuple
 
-from pipeline import cost, ir, symbolic
+from pipeline import ir, symbolic
 from pipeline.analysis.footprint import Access, Footprint
-from pipeline.analysis.uniformity import Axes
 from pipeline.dialects.kern import ALIGNMENT
 from pipeline.dialects.symbols import AXIS
 from pipeline.passes.tile.layout import Dim, joined_axes
@@ -23,7 +22,6 @@ from pipeline.symbolic import Expr
 Walk = tuple[float, float]  # so many elements, so many bytes apart
 SECTOR = 32  # bytes that L2 moves at least
 BURST = 64  # and that memory does
-_DIVISIONS = {"arith.divf": "div", "arith.divsi": "div", "arith.remf": "rem", "arith.remsi": "rem"}
 _ANY = 1 << 30  # a power of two that limits nothing
 
 
@@ -133,17 +131,12 @@ class Traffic:
 
     def __init__(self, kernel: Footprint) -> None:
         self.kernel, self.streams = kernel, _streams(kernel)
-        self.instructions: Counter[tuple[Axes, str]] = Counter()  # by their axes and their kind
         self._indices: set[Expr] = set()
         self._cuts: dict[tuple[int, ...], int] = {}
         for op in kernel.ops:
             indices = [value for value in op.operands if ir.type_of(value) == "index"]
             if op.name != "kern.index":
                 self._indices.update(kernel.ranges[index] for index in indices)
-            if op.name.startswith(("arith.", "math.", "kern.math")) and len(op.operands):
-                count = cost.INSTRUCTIONS.get(ir.get(op, "fn") or _DIVISIONS.get(op.name, ""), 1)
-                kind = "comparisons" if indices else "functions" if count > 1 else "arithmetic"
-                self.instructions[kernel.varies[op.results[0]], kind] += count
 
     def cuts(self, axes: tuple[int, ...]) -> int:
         """The divisions that it takes to find every index from a position along flattened axes."""

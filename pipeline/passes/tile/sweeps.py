@@ -51,6 +51,9 @@ class Planner:
         # The others, which are scans, need no mask and give a value in each lane.
         self.reductions = {op for op in crossing if crossing[op].dead_lanes is DeadLanes.IDENTITY}
         self.scans = crossing.keys() - self.reductions
+        # An operand of a product must stay a matrix, so only its own axes may mask its loads.
+        has_product = any(op.name == "kern.contract" for op in crossing)
+        self.masked = frozenset() if has_product else layout.grid_axes
         self.stage: dict[ir.Value, int] = {}  # how many sweeps must end before a value is known
         self.final = True  # no later sweep loads again
         self.held: dict[Piece, _Cursor] = {}
@@ -168,7 +171,7 @@ class Planner:
             if op in self.reductions:
                 at.body += [Collect(op), Finish(op)]
             elif op.name == "kern.load":
-                masked = self.layout.grid_axes | self._axes(op)
+                masked = self.masked | self._axes(op)
                 at.body.append(Copy(op, masked, self._is_last_use(op)))
             elif op.name == "arith.divf":
                 at.body.append(Copy(op, self.varies[op.operands[0]] - self.layout.grid_axes))
@@ -188,7 +191,7 @@ class Planner:
             self._build(at, self._inputs(at, ops))
         for op in asserts:
             self._build(at, self._inputs(at, [op]))
-            at.body.append(Copy(op, self.layout.grid_axes | self._axes(op)))
+            at.body.append(Copy(op, self.masked | self._axes(op)))
         self._build(at, self._inputs(at, stores))
         if any(map(self._in_place, stores)):
             at.body.append(Barrier())

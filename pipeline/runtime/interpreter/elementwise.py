@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from pipeline import ir
-from pipeline.dialects.tt import ASSEMBLY, element_of, shape_of
+from pipeline.dialects.tt import ASSEMBLY, PRECISIONS, element_of, shape_of
 from pipeline.errors import UnsupportedError
 from pipeline.runtime.interpreter import libdevice, memory, numbers
 from pipeline.runtime.interpreter.errors import Fault
@@ -196,6 +196,22 @@ def _bitcast(source: str, result: str) -> Function:
     return lambda x: numbers.from_stored(numbers.to_stored(x, source).view(stored), result)
 
 
+def _dot(op: ir.Op, type: str) -> Function:
+    """Sums exactly, and rounds once. Tensor cores cut an f32 to TF32 without rounding."""
+    shapes, precision = list(map(shape_of, op.operands)), ir.get(op, "inputPrecision")
+    is_cut = element_of(op.operands[0]) == "f32" and precision == PRECISIONS["tf32"]
+
+    def dot(left: Array, right: Array, start: Array) -> Array:
+        factors = []
+        for x, shape in zip((left, right), shapes):
+            x = (bits(np.ascontiguousarray(x)) >> 13 << 13).view(x.dtype) if is_cut else x
+            factors.append(np.broadcast_to(x, (len(x), *shape)).astype(np.float64))
+        total = factors[0] @ factors[1] + start
+        return total.astype(np.int64).astype(np.int32) if type == "i32" else rounded(total, type)
+
+    return dot
+
+
 def constant(op: ir.Op) -> Array:
     """The value of an `arith.constant` or a `tt.make_range`."""
     if op.name == "tt.make_range":
@@ -247,6 +263,11 @@ def function(op: ir.Op) -> Function:
         case "tt.reshape":
             old, new = shape_of(op.operands[0]), shape_of(op.result)
             return lambda x: np.broadcast_to(x, (len(x), *old)).reshape(len(x), *new)
+        case "tt.trans":
+            order = [0, *(dim + 1 for dim in op.attributes["order"])]
+            return lambda x: x.transpose(order)
+        case "tt.dot":
+            return _dot(op, type)
         case "tt.bitcast":
             return _bitcast(element_of(op.operands[0]), type)
         case "tt.extern_elementwise":

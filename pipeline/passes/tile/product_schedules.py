@@ -1,0 +1,159 @@
+"""Schedules of kernels with products, ranked by the cost model.
+
+Kept axes that the same operands have are flattened into one dimension. The tile is ordered as rows,
+depth, columns, and its first dimension becomes the rows of the tensor cores. Those need many rows,
+so a product of few has its weights first. Of two groups of combined axes, one is held in a tile.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import product
+from math import ceil, prod
+
+from pipeline import cost
+from pipeline.analysis.footprint import Footprint
+from pipeline.analysis.uniformity import Axes
+from pipeline.dialects.symbols import AXIS
+from pipeline.passes.tile.draft import Draft, ceil2
+from pipeline.passes.tile.layout import Dim, Schedule, joined_axes
+from pipeline.targets.target import Target
+
+_LEAST = 16  # lanes in each dimension of a product
+_WIDTHS = (16, 32, 64, 128, 256)
+_OWN_REGISTERS = 40  # of a thread, beside its part of the results
+_HALF_SPEED_LANES = 32  # so narrow a tile waits for its operands as long as it multiplies
+_SMALL_INSTRUCTIONS = 0.6  # of the tensor cores' speed, where a tile is too small for their best
+
+
+def ranked(kernel: Footprint, target: Target) -> list[Schedule]:
+    """The fastest first. One that does not fit the GPU comes only if no other does."""
+    priced = [_Priced(kernel, target, schedule) for schedule in _schedules(Draft(kernel, target))]
+    priced.sort(key=lambda one: (one.excess, one.us))
+    return [one.schedule for one in priced if one.excess == priced[0].excess]
+
+
+def _schedules(draft: Draft) -> Iterator[Schedule]:
+    kernel, kept = draft.kernel, _kept_dimensions(draft)
+    groups = list(dict.fromkeys(crossing.own for crossing in kernel.crossings))
+    looped = max(groups, key=lambda own: (own == kernel.split, draft.most(sorted(own))))
+    instances = [draft.dim([axis], "grid", 1) for axis in sorted(kernel.picked)]
+    seen = set()
+    for *dims, depth in product(*kept, _WIDTHS):
+        combined = [d for own in groups for d in _combined(draft, own, depth * (own == looped))]
+        dims.sort(key=lambda dim: (dim.width > 1, dim.width < draft.target.tensor_cores.rows))
+        first = sum(dim.width == 1 for dim in dims) + 1
+        ordered = (*instances, *dims[:first], *combined, *dims[first:])
+        if ordered not in seen:
+            seen.add(ordered)
+            has_loop = any(dim.kind == "loop" for dim in combined)
+            for warps, stages in product((4, 8), (2, 3, 4) if has_loop else (1,)):
+                yield Schedule(ordered, warps, stages=stages)
+
+
+def _kept_dimensions(draft: Draft) -> list[list[Dim]]:
+    """The ways to cover each."""
+    kernel, roles = draft.kernel, defaultdict[object, list[int]](list)
+    stores = [access.shape for access in kernel.accesses if access.stores]
+    for axis in draft.parallel:
+        in_operands = tuple((axis in p.left, axis in p.right) for p in kernel.products)
+        roles[in_operands, all(axis in shape for shape in stores)].append(axis)
+    found = []
+    for axes in roles.values():
+        whole = max(_LEAST, ceil2(draft.most(axes)))
+        if any(axes[0] in p.left & p.right for p in kernel.products):  # a batch
+            found.append([draft.dim(axes, "grid", 1)])
+        elif all(axes[0] in shape for shape in stores):
+            found.append([draft.dim(axes, "grid", width) for width in _WIDTHS if width <= whole])
+        else:  # a second program would repeat a store
+            found.append([draft.dim(axes, "grid", whole)])
+    return found
+
+
+def _combined(draft: Draft, axes: Axes, lanes: int) -> list[Dim]:
+    """A loop with so many `lanes`, or a single tile if that is 0 or enough."""
+    kernel, sizes = draft.kernel, {axis: draft.kernel.sizes[axis] for axis in sorted(axes)}
+    loads = [access for access in kernel.accesses if not access.stores]
+    ends = {group[-1] for load in loads for group in joined_axes(load.address, sizes)}
+    # Flattening would hide from Triton which elements are adjacent, or which lanes a guard keeps.
+    guarded = {name for load in loads for margin in load.guards for name in margin.symbols}
+    groups: list[list[int]] = [[]]
+    for axis, following in zip(sizes, [*list(sizes)[1:], None]):
+        groups[-1].append(axis)
+        is_cut = axis in ends or not guarded.isdisjoint(AXIS(a) for a in (axis, following or 0))
+        groups += [[]] if following is not None and is_cut else []
+    least = max(p.least_depth for p in kernel.products if p.own == axes or axes <= p.left | p.right)
+    room, dims = max(lanes, least) if lanes else 1 << 30, list[Dim]()
+    for group in reversed(groups):
+        whole = ceil2(draft.most(group))
+        if group is groups[0]:
+            whole = max(whole, least // prod(dim.width for dim in dims))
+        is_held = whole <= room and not (axes == kernel.split and group is groups[0])
+        dims.insert(0, draft.dim(group, "held" if is_held else "loop", min(whole, room)))
+        room //= dims[0].width
+    loops = [dim for dim in dims if dim.kind == "loop"]
+    shared = dict(zip(loops, draft.shared_out(loops))) if axes == kernel.split else {}
+    return [shared.get(dim, dim) for dim in dims]
+
+
+class _Priced:
+    """`excess` is how far a schedule's registers or shared memory pass the GPU's, as a share."""
+
+    def __init__(self, kernel: Footprint, target: Target, schedule: Schedule) -> None:
+        self.kernel, self.target, self.schedule = kernel, target, schedule
+        dims, threads = schedule.dims, schedule.warps * target.warp
+        tiles = {dim: ceil(kernel.points(list(dim.axes)) / dim.width) for dim in dims}
+        programs = prod(tiles[dim] if dim.kind == "grid" else dim.parts for dim in dims)
+        self.trips = {dim: ceil(tiles[dim] / dim.parts) for dim in dims if dim.kind == "loop"}
+        each = ceil(programs / target.multiprocessors)
+        results = sum(self._lanes((p.left | p.right) - p.own) for p in kernel.products)
+        operands = sum(
+            (self._lanes(p.left) + self._lanes(p.right)) * p.element for p in kernel.products
+        )
+        loads = [access for access in kernel.accesses if not access.stores]
+        staged = sum(self._lanes(a.axes) * a.element for a in loads if self._repeats(a.axes) > 1)
+        # An operand that is computed passes through registers, and then shared memory again.
+        computed = sum(self._lanes(axes) for p in kernel.products for axes in p.computed)
+        registers = _OWN_REGISTERS + (results + computed) / threads
+        shared = max(operands + staged * schedule.stages, results * kernel.widest_access // 2)
+        shares = registers / (target.thread_registers - 40), shared / target.shared_bytes
+        self.excess = max(1, *shares)
+        resident = min(target.registers // (registers * threads), target.shared_bytes // shared)
+        waves = ceil(each / max(1, min(resident, target.max_warps * 2 // schedule.warps)))
+        loaded = sum(self._lanes(a.axes) * a.element * self._repeats(a.axes) for a in loads)
+        trips = prod(self.trips.values()) * kernel.passes
+        floor = sum(map(kernel.bytes, kernel.accesses)) / target.bytes_per_us
+        self.us = cost.total_us({
+            "memory": {"loads": floor},
+            "l2": {"operand lines": each * loaded / target.line_bytes},
+            "tensor cores": {"products": each * self._multiplying_us()},
+            "issue": {"functions": each * self._instructions() / target.warp},
+            "latency": {"programs": waves, "operand trips": waves * (1 + trips / max(1, schedule.stages - 1))},
+            "dispatch": {"programs": each},
+            "exposed": {"idle": floor * (each * target.multiprocessors / programs - 1)},
+        })  # fmt: skip
+
+    def _lanes(self, axes: Axes) -> int:
+        return prod(dim.width for dim in self.schedule.dims if not axes.isdisjoint(dim.axes))
+
+    def _repeats(self, axes: Axes) -> int:
+        return prod(trips for dim, trips in self.trips.items() if not axes.isdisjoint(dim.axes))
+
+    def _multiplying_us(self) -> float:
+        """Of one program, on a multiprocessor of its own."""
+        target, cores, total = self.target, self.target.tensor_cores, 0.0
+        first = next((dim for dim in self.schedule.dims if dim.width > 1), None)
+        for p in self.kernel.products:
+            rows, columns = self._lanes(p.left - p.right), self._lanes(p.right - p.left)
+            if first and first.axes[0] in p.right - p.left:
+                rows, columns = columns, rows
+            speed = 1 / (1 + _HALF_SPEED_LANES / rows + _HALF_SPEED_LANES / columns)
+            is_best = rows * cores.warps >= cores.rows * min(self.schedule.warps, cores.warps)
+            rate = cost.flops_per_us(target, p.element, p.on_tensor_cores) / target.multiprocessors
+            flops = 2 * self._lanes(p.left | p.right) * self._repeats(p.left | p.right)
+            total += flops / (rate * speed * (1 if is_best else _SMALL_INSTRUCTIONS))
+        return total
+
+    def _instructions(self) -> float:
+        """Of all the lanes of one program."""
+        counts = self.kernel.instructions.items()
+        return sum(count * self._lanes(axes) * self._repeats(axes) for (axes, _), count in counts)

@@ -1,0 +1,207 @@
+"""Generated products: eager's results, from kernels that take in what is before and after them."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import check, needs_gpu, recording
+from product_reports import CASES
+
+import pipeline
+from pipeline.runtime.kernel import assemble
+from pipeline.targets.target import TARGETS
+
+GENERATE = {"products": "generate"}
+FLOATS = [torch.float32, torch.float16, torch.bfloat16]
+
+
+def generated(fn, *args, options=(), **settings):
+    """Checks `fn`, which must leave nothing to a library."""
+    record = check(fn, *args, options=GENERATE | dict(options), **settings)
+    assert not record.calls
+    return record
+
+
+def dots(record):
+    """For each kernel, whether it uses the tensor cores."""
+    return ['"tt.dot"' in kernel.ttir for kernel in record.kernels]
+
+
+def whole(device, *shapes, dtype=torch.bfloat16):
+    """Small whole numbers, whose sums are exact in any order."""
+    return [torch.randint(-3, 4, shape, device=device).to(dtype) for shape in shapes]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_a_linear_layer_and_its_gradients(device, dtype, dynamic):
+    args = [x.requires_grad_() for x in whole(device, (70, 300), (40, 300), (40,), dtype=dtype)]
+    record = generated(lambda *xs: F.linear(*xs).relu(), *args, dynamic=dynamic, backward=True)
+    assert len(record.graphs[0].kernels) == 1
+    assert dots(record)[0]
+    assert any(dots(record)[1:])
+
+
+@pytest.mark.parametrize("schedule", [0, 3, 9, 27, 81])
+@pytest.mark.parametrize("sizes", [(2, 3, 2), (17, 130, 65), (130, 33, 200), (5, 520, 300)])
+def test_any_schedule_of_a_batch(device, sizes, schedule):
+    m, k, n = sizes
+    a, b = whole(device, (3, k, m), (3, k, n))
+    record = generated(lambda a, b: a.mT @ b, a, b, exact=True, options={"schedule": schedule})
+    assert dots(record) == [True]
+
+
+EPILOGUES = {
+    "residual": lambda x, w, v: x + F.gelu(x @ w),
+    "siblings": lambda x, w, v: F.silu(x @ w) * (x @ v),
+    "heads": lambda x, w, v: (x @ w).unflatten(1, (3, 16)).transpose(0, 1).contiguous() * 2,
+    "maximum": lambda x, w, v: (x @ w).max(1),
+    "column sums": lambda x, w, v: (x @ w).relu().float().sum(0),
+    "norm": lambda x, w, v: F.layer_norm(x @ w, (48,)),
+    "chain": lambda x, w, v: (x @ w.repeat(1, 7)).relu() @ v.repeat(7, 1) + x,
+    "chain of other widths": lambda x, w, v: (x @ w).relu() @ v[:, :20],
+}
+
+
+@pytest.mark.parametrize("name", EPILOGUES)
+def test_what_follows_a_product_shares_its_kernel(device, name):
+    record = generated(EPILOGUES[name], *whole(device, (100, 48), (48, 48), (48, 48)))
+    assert dots(record) == [True]
+
+
+def test_a_product_that_is_only_reduced_is_never_stored(device):
+    queries, keys = whole(device, (40, 32), (9000, 32))
+    record = generated(lambda q, k: (q @ k.T).amax(1), queries, keys, exact=True)
+    assert dots(record) == [True, False]
+    assert sum(kernel.bytes_moved for kernel in record.kernels) < 1.2 * keys.nbytes
+
+
+def test_a_norm_of_long_rows_follows_in_its_own_kernel(device):
+    x, w = whole(device, (20, 300), (300, 400))
+    assert dots(generated(lambda x, w: F.rms_norm(x @ w, (400,)), x, w)) == [True, False]
+
+
+def test_a_long_depth_is_split_and_summed_in_a_fixed_order(device):
+    record = generated(
+        lambda a, b: (a @ b).relu(), *whole(device, (9, 5003), (5003, 40)), exact=True
+    )
+    assert dots(record) == [True, False]
+    assert not any("atomic" in kernel.ttir for kernel in record.kernels)
+
+
+def test_one_row_takes_no_tensor_cores(device):
+    x, gate, up = whole(device, (1, 256), (300, 256), (300, 256))
+    record = generated(lambda x, g, u: F.silu(x @ g.T) * (x @ u.T), x, gate, up)
+    assert dots(record) == [False]
+
+
+def int8_linear(x, w, scale):
+    return F.linear(x, w.to(x.dtype)) * scale
+
+
+def int4_linear(x, packed, scale):
+    w = torch.stack((packed & 15, packed >> 4), -1).view(len(packed), -1, 32)
+    return F.linear(x, ((w.to(x.dtype) - 8) * scale).flatten(1))
+
+
+@pytest.mark.parametrize("rows", [1, 4, 70])
+def test_quantised_weights_are_converted_in_registers(device, rows):
+    x, by_channel, by_group = whole(device, (rows, 384), (90,), (90, 12, 1))
+    w = torch.randint(-127, 128, (90, 384), device=device, dtype=torch.int8)
+    packed = torch.randint(256, (90, 192), device=device, dtype=torch.uint8)
+    assert dots(generated(int8_linear, x, w, by_channel, exact=True)) == [rows > 1]
+    assert dots(generated(int4_linear, x, packed, by_group, exact=True)) == [rows > 1]
+
+
+def test_int8_sums_in_int32(device):
+    a, b = (torch.randint(-128, 128, (40, 72), device=device, dtype=torch.int8) for _ in range(2))
+    assert dots(generated(lambda a, b: torch._int_mm(a, b.T) * 3, a, b)) == [True]
+
+
+def test_float8_with_scales(device):
+    a, b = whole(device, (32, 64), (48, 64), dtype=torch.float8_e4m3fn)
+    scale = torch.tensor(0.5, device=device)
+
+    def fn(a, b, scale):
+        return torch._scaled_mm(a, b.T, scale, scale * 3, out_dtype=torch.bfloat16).relu()
+
+    assert dots(generated(fn, a, b, scale, exact=True)) == [True]
+
+
+def test_a_constant_operand_is_summed_without_tensor_cores(device):
+    (b,) = whole(device, (40, 30))
+    assert dots(generated(lambda b: b.new_full((20, 40), 2) @ b, b, exact=True)) == [False]
+
+
+@needs_gpu
+@pytest.mark.parametrize(("precision", "number"), [("tf32", 0), ("ieee", 2)])
+def test_tf32_follows_pytorchs_setting(precision, number, monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", precision)
+    record = generated(torch.mm, *whole("cuda", (40, 50), (50, 60), dtype=torch.float32))
+    assert f"inputPrecision = {number}" in record.kernels[0].ttir
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.parametrize(
+    ("weight", "settings"),
+    [
+        ((24, 16, 1, 1), {}),
+        ((16, 1, 3, 3), {"groups": 16, "padding": 1}),
+        ((16, 1, 2, 3), {"groups": 16, "padding": (0, 3), "dilation": 2}),
+    ],
+)
+def test_pointwise_and_depthwise_convolutions(device, weight, settings, layout):
+    x, w, bias = whole(device, (3, 16, 9, 7), weight, weight[:1])
+    args = [t.requires_grad_() for t in (x.contiguous(memory_format=layout), w, bias)]
+    generated(lambda *xs: F.conv2d(*xs, **settings).relu(), *args, backward=True)
+    with torch.no_grad():
+        generated(lambda *xs: F.conv2d(*xs, stride=2, **settings).relu(), *args, exact=True)
+
+
+def test_products_compile_for_every_target():
+    def fn(x, w, v, q):
+        return (x @ w).relu() @ v, x @ x.T, torch._int_mm(q, q.T), x.float().T @ x.float()
+
+    args = (
+        *whole("cpu", (600, 64), (64, 640), (640, 64)),
+        *whole("cpu", (64, 640), dtype=torch.int8),
+    )
+    for target in TARGETS:
+        with recording() as record:
+            pipeline.export(fn, args, target=target, options=GENERATE)
+        assert not record.calls
+        assemble(record.variants, target)
+
+
+def test_explain_says_why(device):
+    def fn(x, w):
+        y = (x @ w).relu()
+        return y.double() @ y.double().T
+
+    compiled = pipeline.compile(fn, options=GENERATE)
+    text = str(pipeline.explain(compiled, *whole(device, (20, 30), (30, 40))))
+    assert 'generated, because the option "products" is "generate"' in " ".join(text.split())
+    assert "because only float16, bfloat16 and float32 are generated" in " ".join(text.split())
+
+
+@pytest.mark.parametrize("products", ["auto", "generate"])
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_report(case, products, device):
+    kinds = case.kind.split()
+    if "cuda" in kinds and device != "cuda":
+        pytest.skip("eager runs it only on a GPU")
+    options = {"fallback": "error", "products": products}
+
+    def two_calls(wrap):
+        torch.manual_seed(0)
+        fn, args = case.make(device)
+        fn = wrap(fn)
+        return [fn(*args) for _ in range(2)]
+
+    if "frozen" in kinds:  # it may update a weight of its own, which `check` would share with eager
+        actual = two_calls(partial(pipeline.compile, fullgraph=True, options=options))
+        torch.testing.assert_close(actual, two_calls(lambda fn: fn), rtol=1e-3, atol=1e-4)
+    else:
+        fn, args = case.make(device)
+        check(fn, *args, backward="backward" in kinds, options=options)
