@@ -15,7 +15,7 @@ import pipeline
 from benchmarks.gpu_lock import GpuLock
 from benchmarks.workloads import Workload
 
-TITLES = {"eager": "Eager", "inductor": "Inductor", "tuned": "Tuned", "pipeline": "pipeline"}
+TITLES = {"eager": "Eager", "inductor": "Inductor", "tuned": "Tuned", "max-autotune": "max-autotune", "pipeline": "pipeline"}
 _TUNING = {"coordinate_descent_tuning": True, "max_autotune_pointwise": True}
 
 
@@ -38,10 +38,12 @@ def _run_inside(owner: Any, name: str, context: Callable[[], AbstractContextMana
 def install_hooks(lock: GpuLock) -> None:
     """Covers the compiling and tuning that happen at a kernel's first launch."""
     from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+    from torch._inductor.select_algorithm import AlgorithmSelectorCache
 
     from pipeline.targets import triton_private
 
     _run_inside(CachingAutotuner, "bench", lock.exclusive)
+    _run_inside(AlgorithmSelectorCache, "benchmark", lock.exclusive)
     _run_inside(CachingAutotuner, "_precompile_config", lock.released)
     _run_inside(triton_private, "compile_ttir", lock.released)
 
@@ -71,5 +73,7 @@ def compiled(contender: str, fn: Callable, dynamic: bool, device: str) -> Callab
         return pipeline.compile(fn, fullgraph=True, dynamic=dynamic, options=options)
     if device == "cpu":
         return torch.compile(fn, fullgraph=True, dynamic=dynamic, backend="aot_eager")
+    if name == "max-autotune":
+        return torch.compile(fn, fullgraph=True, dynamic=dynamic, mode=f"{name}-no-cudagraphs")
     tuning: Any = dict(_TUNING) if name == "tuned" else None
     return torch.compile(fn, fullgraph=True, dynamic=dynamic, options=tuning)

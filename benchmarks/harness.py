@@ -26,6 +26,7 @@ class Report:
     environment: dict[str, str] = field(default_factory=dict)
     bytes_per_second: float | None = None
     results: dict[str, dict[str, dict[str, Any]]] = field(default_factory=dict)
+    products_us: dict[str, float] = field(default_factory=dict)  # the least, of those with `flops`
 
     def save(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -38,7 +39,8 @@ class Report:
         results = self.results.get(workload, {})
         if contender == "floor":
             moved = next((each["bytes"] for each in results.values() if "bytes" in each), None)
-            return 1e6 * moved / self.bytes_per_second if moved and self.bytes_per_second else None
+            moving = quotient(moved, self.bytes_per_second)
+            return moving and max(1e6 * moving, self.products_us.get(workload, 0))
         result = results.get(contender, {})
         return None if "mismatch" in result and _is_ours(contender) else result.get("us")
 
@@ -135,14 +137,20 @@ def _large_sum(elements: int, t: Callable) -> tuple[Callable, list[torch.Tensor]
     return torch.add, [t(elements, dtype=torch.float32) for _ in range(2)]
 
 
+def _large_product(side: int, t: Callable) -> tuple[Callable, list[torch.Tensor]]:
+    return torch.nn.functional.linear, [t(side, side), t(side, side)]
+
+
 def run(workloads: Sequence[Workload], options: argparse.Namespace) -> Report:
-    """Measures the memory's bandwidth, and every contender on every workload."""
+    """Measures the speeds of memory and the tensor cores, and every contender on every workload."""
     if options.device == "cuda" and not torch.cuda.is_available():
         raise SystemExit("There is no GPU. --device cpu checks the harness without one.")
     bandwidth = Workload(
         "bandwidth", partial(_large_sum, 2 ** (27 if options.device == "cuda" else 20))
     )
-    tasks = [workers.Task(bandwidth, "eager")] + [
+    side, flops = 2 ** (13 if options.device == "cuda" else 7), {w.name: w.flops for w in workloads}
+    cores = Workload("tensor cores", partial(_large_product, side), flops=2 * side**3)
+    tasks = [workers.Task(w, "eager") for w in [bandwidth, cores][: 1 + any(flops.values())]] + [
         workers.Task(workload, name, options.profile or (options.choices > 1 and _is_ours(name)))
         for workload in workloads
         for name in contenders_of(options)
@@ -153,6 +161,8 @@ def run(workloads: Sequence[Workload], options: argparse.Namespace) -> Report:
         report.environment = result.pop("environment", report.environment)
         if task.workload is bandwidth and "us" in result:
             report.bytes_per_second = 1e6 * result["bytes"] / result["us"]
+        elif task.workload is cores and "us" in result:
+            report.products_us = {w: n * result["us"] / cores.flops for w, n in flops.items() if n}
         else:
             report.results.setdefault(task.workload.name, {})[task.contender] = result
         outcome = f"{cell(result.get('us'), 1)} us {_problem(result)}".rstrip()

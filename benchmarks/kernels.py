@@ -8,6 +8,7 @@ from benchmarks import harness
 from benchmarks.contenders import TITLES
 from benchmarks.drawn import COUNT, draw
 from benchmarks.harness import Report, cell, geometric_mean
+from benchmarks.products import PRODUCTS
 from benchmarks.workloads import WORKLOADS
 
 
@@ -25,7 +26,8 @@ def _mean_cell(ratios: Sequence[float | None]) -> str:
 
 
 def markdown(report: Report, workloads: Sequence[str], contenders: Sequence[str]) -> str:
-    peers = [p for p in ("inductor", "tuned") if p in contenders and "pipeline" in contenders]
+    others = (p for p in TITLES if p in contenders and p not in ("eager", "pipeline"))
+    peers = list(others) if "pipeline" in contenders else []
     header = [
         "Workload",
         "Floor, µs",
@@ -52,7 +54,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--only", nargs="+", metavar="NAMES", help="with commas between")
     parser.add_argument("--drawn", type=int, metavar="SEED", help="time drawn programs instead")
     parser.add_argument("--count", type=harness.positive, default=COUNT, help="of drawn programs")
+    parser.add_argument("--products", action="store_true", help="time those of products.py instead")
     options = parser.parse_args(argv)
+    if options.products:
+        known = {workload.name: workload for workload in PRODUCTS}
     if options.drawn is not None:
         known = {workload.name: workload for workload in draw(options.drawn, options.count)}
     try:

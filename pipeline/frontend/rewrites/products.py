@@ -59,7 +59,7 @@ def choose_products(graph: Graph, device: torch.device, target: Target, wish: st
         else:
             ours, theirs = _predicted_us(node, device, target)
             generates = _MARGIN * ours < theirs
-            why = f"a kernel should take {ours:.0f} µs, and the library {theirs:.0f} with its neighbours"
+            why = f"with its neighbours it should take {ours:.0f} µs, or {theirs:.0f} in a library"
         node.meta["why"] = why
         node.target = GENERATED[node.target] if generates else node.target
 

@@ -49,7 +49,7 @@ class Anchored(Enum):
 
 @dataclass(eq=False)
 class Def:
-    """A `graph` op. A reduction, a scan or a product has a `Def` of the kind "result" for each result."""
+    """A `graph` op. One that combines elements has a `Def` of the kind "result" for each result."""
 
     kind: str
     order: int

@@ -120,14 +120,14 @@ class _Priced:
         resident = min(target.registers // (registers * threads), target.shared_bytes // shared)
         waves = ceil(each / max(1, min(resident, target.max_warps * 2 // schedule.warps)))
         loaded = sum(self._lanes(a.axes) * a.element * self._repeats(a.axes) for a in loads)
-        trips = prod(self.trips.values()) * kernel.passes
+        trips = prod(self.trips.values()) * kernel.passes / max(1, schedule.stages - 1)
         floor = sum(map(kernel.bytes, kernel.accesses)) / target.bytes_per_us
         self.us = cost.total_us({
             "memory": {"loads": floor},
             "l2": {"operand lines": each * loaded / target.line_bytes},
             "tensor cores": {"products": each * self._multiplying_us()},
             "issue": {"functions": each * self._instructions() / target.warp},
-            "latency": {"programs": waves, "operand trips": waves * (1 + trips / max(1, schedule.stages - 1))},
+            "latency": {"programs": waves, "operand trips": waves * (1 + trips)},
             "dispatch": {"programs": each},
             "exposed": {"idle": floor * (each * target.multiprocessors / programs - 1)},
         })  # fmt: skip
