@@ -15,7 +15,13 @@ import pipeline
 from benchmarks.gpu_lock import GpuLock
 from benchmarks.workloads import Workload
 
-TITLES = {"eager": "Eager", "inductor": "Inductor", "tuned": "Tuned", "max-autotune": "max-autotune", "pipeline": "pipeline"}
+TITLES = {
+    "eager": "Eager",
+    "inductor": "Inductor",
+    "tuned": "Tuned",
+    "max-autotune": "max-autotune",
+    "pipeline": "pipeline",
+}
 _TUNING = {"coordinate_descent_tuning": True, "max_autotune_pointwise": True}
 
 

@@ -2,7 +2,8 @@
 
 `passes/tile/demands.py` says what each name counts. Other GPUs have the same prices: what memory
 costs follows from the target's bandwidth, and the rest from its number of multiprocessors.
-The prices of `products`, `operand lines` and `operand trips` are estimates, and not fitted.
+Four prices that only products pay are estimates, and not fitted: `products`, `operand lines`,
+`operand trips` and `lone program`.
 """
 
 from typing import NamedTuple
@@ -139,6 +140,7 @@ PRICES = {
         "ragged rows": 0.0664,
         "barred warps": 0.0657,
         "last wave": 0.0672,
+        "lone program": 0.6,
         "idle": 0.127,
         "few warps": 2.53,
         "barriers": 0.00171,

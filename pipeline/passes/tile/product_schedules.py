@@ -21,15 +21,16 @@ from pipeline.targets.target import Target
 _LEAST = 16  # lanes in each dimension of a product
 _WIDTHS = (16, 32, 64, 128, 256)
 _OWN_REGISTERS = 40  # of a thread, beside its part of the results
+_MOST_REGISTERS = 215  # by this count, which leaves ptxas some room
 _HALF_SPEED_LANES = 32  # so narrow a tile waits for its operands as long as it multiplies
 _SMALL_INSTRUCTIONS = 0.6  # of the tensor cores' speed, where a tile is too small for their best
 
 
 def ranked(kernel: Footprint, target: Target) -> list[Schedule]:
     """The fastest first. One that does not fit the GPU comes only if no other does."""
-    priced = [_Priced(kernel, target, schedule) for schedule in _schedules(Draft(kernel, target))]
-    priced.sort(key=lambda one: (one.excess, one.us))
-    return [one.schedule for one in priced if one.excess == priced[0].excess]
+    tallies = [_Tally(kernel, target, schedule) for schedule in _schedules(Draft(kernel, target))]
+    least = min(tally.excess for tally in tallies)
+    return [t.schedule for t in sorted((t for t in tallies if t.excess == least), key=_Tally.us)]
 
 
 def _schedules(draft: Draft) -> Iterator[Schedule]:
@@ -95,48 +96,74 @@ def _combined(draft: Draft, axes: Axes, lanes: int) -> list[Dim]:
     return [shared.get(dim, dim) for dim in dims]
 
 
-class _Priced:
-    """`excess` is how far a schedule's registers or shared memory pass the GPU's, as a share."""
+class _Tally:
+    """What a schedule asks of the GPU. Past an `excess` of 1, its registers or memory do not fit."""
 
     def __init__(self, kernel: Footprint, target: Target, schedule: Schedule) -> None:
         self.kernel, self.target, self.schedule = kernel, target, schedule
-        dims, threads = schedule.dims, schedule.warps * target.warp
+        dims, self.threads = schedule.dims, schedule.warps * target.warp
         tiles = {dim: ceil(kernel.points(list(dim.axes)) / dim.width) for dim in dims}
-        programs = prod(tiles[dim] if dim.kind == "grid" else dim.parts for dim in dims)
+        self.programs = prod(tiles[dim] if dim.kind == "grid" else dim.parts for dim in dims)
         self.trips = {dim: ceil(tiles[dim] / dim.parts) for dim in dims if dim.kind == "loop"}
-        each = ceil(programs / target.multiprocessors)
-        results = sum(self._lanes((p.left | p.right) - p.own) for p in kernel.products)
-        operands = sum(
-            (self._lanes(p.left) + self._lanes(p.right)) * p.element for p in kernel.products
-        )
-        loads = [access for access in kernel.accesses if not access.stores]
-        staged = sum(self._lanes(a.axes) * a.element for a in loads if self._repeats(a.axes) > 1)
-        # An operand that is computed passes through registers, and then shared memory again.
-        computed = sum(self._lanes(axes) for p in kernel.products for axes in p.computed)
-        registers = _OWN_REGISTERS + (results + computed) / threads
-        shared = max(operands + staged * schedule.stages, results * kernel.widest_access // 2)
-        shares = registers / (target.thread_registers - 40), shared / target.shared_bytes
+        self.looped = {axis for dim in self.trips for axis in dim.axes}
+        self.loads = [access for access in kernel.accesses if not access.stores]
+        self.registers, self.shared = self._registers(), self._shared_bytes()
+        shares = self.registers / _MOST_REGISTERS, self.shared / target.shared_bytes
         self.excess = max(1, *shares)
-        resident = min(target.registers // (registers * threads), target.shared_bytes // shared)
-        waves = ceil(each / max(1, min(resident, target.max_warps * 2 // schedule.warps)))
-        loaded = sum(self._lanes(a.axes) * a.element * self._repeats(a.axes) for a in loads)
-        trips = prod(self.trips.values()) * kernel.passes / max(1, schedule.stages - 1)
-        floor = sum(map(kernel.bytes, kernel.accesses)) / target.bytes_per_us
-        self.us = cost.total_us({
-            "memory": {"loads": floor},
-            "l2": {"operand lines": each * loaded / target.line_bytes},
-            "tensor cores": {"products": each * self._multiplying_us()},
-            "issue": {"functions": each * self._instructions() / target.warp},
-            "latency": {"programs": waves, "operand trips": waves * (1 + trips)},
-            "dispatch": {"programs": each},
-            "exposed": {"idle": floor * (each * target.multiprocessors / programs - 1)},
-        })  # fmt: skip
 
     def _lanes(self, axes: Axes) -> int:
         return prod(dim.width for dim in self.schedule.dims if not axes.isdisjoint(dim.axes))
 
     def _repeats(self, axes: Axes) -> int:
         return prod(trips for dim, trips in self.trips.items() if not axes.isdisjoint(dim.axes))
+
+    def _results(self) -> int:
+        return sum(self._lanes((p.left | p.right) - p.own) for p in self.kernel.products)
+
+    def _registers(self) -> float:
+        """For the results, the operands that are computed, and each lane's state of a reduction."""
+        kernel, summed = self.kernel, {p.own for p in self.kernel.products}
+        computed = sum(self._lanes(axes) / 2 for p in kernel.products for axes in p.computed)
+        others = (c for c in kernel.crossings if c.own not in summed and c.own & self.looped)
+        carried = sum(self._lanes(crossing.axes) * crossing.states for crossing in others)
+        return _OWN_REGISTERS + (self._results() + computed + carried) / self.threads
+
+    def _shared_bytes(self) -> int:
+        """The operands and their stages, or else the results on their way to another layout."""
+        products = self.kernel.products
+        operands = sum((self._lanes(p.left) + self._lanes(p.right)) * p.element for p in products)
+        staged = sum(self._lanes(a.axes) * a.element for a in self.loads if a.axes & self.looped)
+        converted = self._results() * self.kernel.widest_access // 2
+        return max(operands + staged * self.schedule.stages, converted)
+
+    def us(self) -> float:
+        kernel, target, schedule = self.kernel, self.target, self.schedule
+        each = ceil(self.programs / target.multiprocessors)
+        fitting = (
+            target.registers / self.registers / self.threads,
+            target.shared_bytes / self.shared,
+        )
+        resident = max(1, min(each, *map(int, fitting)))
+        waves = ceil(each / resident)
+        trips = prod(self.trips.values()) * kernel.passes / max(1, schedule.stages - 1)
+        loaded = sum(self._lanes(a.axes) * a.element * self._repeats(a.axes) for a in self.loads)
+        floor = sum(map(kernel.bytes, kernel.accesses)) / target.bytes_per_us
+        # Only other programs can hide what a program moves before its loop and after.
+        outside = sum(kernel.bytes(a) for a in kernel.accesses if not a.axes & self.looped)
+        demands: cost.Demands = {
+            "memory": {"loads": floor},
+            "l2": {"operand lines": each * loaded / target.line_bytes},
+            "tensor cores": {"products": each * self._multiplying_us()},
+            "issue": {"functions": each * self._instructions() / target.warp},
+            "latency": {"programs": waves, "operand trips": waves * (1 + trips)},
+            "dispatch": {"programs": each},
+            "exposed": {
+                "idle": floor * (each * target.multiprocessors / self.programs - 1),
+                "lone program": outside / target.bytes_per_us / resident,
+                "last wave": floor / waves,
+            },
+        }
+        return cost.total_us(demands)
 
     def _multiplying_us(self) -> float:
         """Of one program, on a multiprocessor of its own."""
