@@ -97,7 +97,7 @@ def _combined(draft: Draft, axes: Axes, lanes: int) -> list[Dim]:
 
 
 class _Tally:
-    """What a schedule asks of the GPU. Past an `excess` of 1, its registers or memory do not fit."""
+    """What a schedule asks of the GPU. Past an `excess` of 1, it does not fit."""
 
     def __init__(self, kernel: Footprint, target: Target, schedule: Schedule) -> None:
         self.kernel, self.target, self.schedule = kernel, target, schedule
@@ -123,7 +123,7 @@ class _Tally:
     def _registers(self) -> float:
         """For the results, the operands that are computed, and each lane's state of a reduction."""
         kernel, summed = self.kernel, {p.own for p in self.kernel.products}
-        computed = sum(self._lanes(axes) / 2 for p in kernel.products for axes in p.computed)
+        computed = sum(self._lanes(axes) for p in kernel.products for axes in p.computed)
         others = (c for c in kernel.crossings if c.own not in summed and c.own & self.looped)
         carried = sum(self._lanes(crossing.axes) * crossing.states for crossing in others)
         return _OWN_REGISTERS + (self._results() + computed + carried) / self.threads
@@ -155,7 +155,11 @@ class _Tally:
             "l2": {"operand lines": each * loaded / target.line_bytes},
             "tensor cores": {"products": each * self._multiplying_us()},
             "issue": {"functions": each * self._instructions() / target.warp},
-            "latency": {"programs": waves, "operand trips": waves * (1 + trips)},
+            "latency": {
+                "programs": waves,
+                "operand trips": waves * (1 + trips),
+                "arithmetic": waves * self._instructions() / self.threads * 2,
+            },
             "dispatch": {"programs": each},
             "exposed": {
                 "idle": floor * (each * target.multiprocessors / self.programs - 1),
