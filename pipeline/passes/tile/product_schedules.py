@@ -47,7 +47,9 @@ def _schedules(draft: Draft) -> Iterator[Schedule]:
         if ordered not in seen:
             seen.add(ordered)
             has_loop = any(dim.kind == "loop" for dim in combined)
-            for warps, stages in product((4, 8), (2, 3, 4) if has_loop else (1,)):
+            # Warps that share rows would each compute those rows' operand.
+            is_tall = any(dim.width >= 2 * draft.target.tensor_cores.rows for dim in dims)
+            for warps, stages in product((4, 8)[: 1 + is_tall], (2, 3, 4) if has_loop else (1,)):
                 yield Schedule(ordered, warps, stages=stages)
 
 
@@ -145,7 +147,7 @@ class _Tally:
         )
         resident = max(1, min(each, *map(int, fitting)))
         waves = ceil(each / resident)
-        trips = prod(self.trips.values()) * kernel.passes / max(1, schedule.stages - 1)
+        trips = prod(self.trips.values()) * kernel.passes
         loaded = sum(self._lanes(a.axes) * a.element * self._repeats(a.axes) for a in self.loads)
         floor = sum(map(kernel.bytes, kernel.accesses)) / target.bytes_per_us
         # Only other programs can hide what a program moves before its loop and after.
@@ -157,7 +159,8 @@ class _Tally:
             "issue": {"functions": each * self._instructions() / target.warp},
             "latency": {
                 "programs": waves,
-                "operand trips": waves * (1 + trips),
+                "operand trips": waves * (1 + trips / max(1, schedule.stages - 1)),
+                "round trips": waves * trips,
                 "arithmetic": waves * self._instructions() / self.threads * 2,
             },
             "dispatch": {"programs": each},
