@@ -1,4 +1,4 @@
-"""Hypothesis strategies for programs of views, pads, reductions, gathers and updates in place.
+"""Hypothesis strategies for programs of views, pads, products, reductions, gathers and updates.
 
 A program is run eagerly while it is drawn, so each step fits the values before it. The data stay
 small integers with no negative zero, so every order of summation gives the same bits. In each
@@ -45,7 +45,7 @@ class Program:
 
     def __repr__(self):
         names = ", ".join(name for name, _ in self.inputs)
-        options = {"schedule": self.schedule}
+        options = {"schedule": self.schedule, "products": "generate"}
         return "\n".join(
             [
                 "import torch, torch.nn.functional as F",
@@ -291,6 +291,25 @@ def centre(d, a, x):
     return f"{a} + {reduce(d, a, x, True)}"
 
 
+def matmul(d, a, x):
+    """On either side, with an earlier value or a new input, so that prologues are drawn too."""
+    if x.ndim < 2:
+        return None
+    is_narrow = x.dtype in (torch.bfloat16, torch.float16) and largest(x) * 3 * x.shape[-1] <= 256
+    dtype, width = x.dtype if is_narrow else torch.float32, d.pick(*SIZES)
+    if d.chance(25) and x.numel() * x.shape[-2] <= MOST_IN_LONG_ROWS * x.shape[-1]:
+        return f"{a}.float() @ {d.partner(x)}.float().clamp(-3, 3).mT + 0"
+    if (
+        x.numel() * width > MOST_IN_LONG_ROWS * x.shape[-1]
+        or x.shape[-1] * width > MOST_IN_LONG_ROWS
+    ):
+        return None
+    batch = x.shape[:-2] if d.chance(30) and x.numel() * width < MOST_IN_LONG_ROWS else ()
+    weight = d.new_input([*batch, x.shape[-1], width], d.dtype() if d.chance(30) else dtype)
+    sides = f"{a}.to({dtype})", f"{weight}.to({dtype})"
+    return "{1}.mT @ {0}.mT + 0".format(*sides) if d.chance(30) else "{} @ {} + 0".format(*sides)
+
+
 def scan(d, a, x):
     dim = d.dim(x)
     if d.chance(20):
@@ -356,7 +375,7 @@ STEPS = (
     *(pointwise, binary, binary, binary, cut, cut, select, permute, permute, diagonal),
     *(reshape, reshape, expand, unfold, rearrange, rearrange, pad, pad, cat, cat),
     *(reduce, reduce, reduce, reduce, centre, centre, scan, gather, gather, scatter_add),
-    *(update, update, update),
+    *(update, update, update, matmul, matmul, matmul),
 )
 
 

@@ -14,6 +14,7 @@ from test_positions import banded
 
 import pipeline
 from benchmarks import sweep
+from benchmarks.products import PRODUCTS
 from benchmarks.workloads import WORKLOADS
 from pipeline import ir, symbolic
 from pipeline.analysis.ranges import Ranges
@@ -186,6 +187,28 @@ def test_workload(workload):
     proved, findings = prove(texts)
     assert not [finding.message for finding in findings]
     assert all(proved[kind] for kind in ("narrowing", "divisibility", "coverage"))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "linear_odd_widths",
+        "linear_swiglu_dynamic",
+        "narrow_mlp",
+        "nearest_neighbour",
+        "decode_int4_4",
+        "decode_mlp_16",
+    ],
+)
+def test_product(name):
+    (workload,) = (workload for workload in PRODUCTS if workload.name == name)
+    fn, args = workload.build(untouched)
+    with kernels_unrun() as texts:
+        pipeline.compile(fn, dynamic=workload.dynamic, options={"products": "generate"})(*args)
+    proved, findings = prove(texts)
+    assert any("kern.contract" in text for text in texts)
+    assert not [finding.message for finding in findings]
+    assert proved["coverage"]
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
