@@ -58,6 +58,7 @@ EPILOGUES = {
     "heads": lambda x, w, v: (x @ w).unflatten(1, (3, 16)).transpose(0, 1).contiguous() * 2,
     "maximum": lambda x, w, v: (x @ w).max(1),
     "column sums": lambda x, w, v: (x @ w).relu().float().sum(0),
+    "sum of all": lambda x, w, v: (x @ w).float().square().sum(),
     "norm": lambda x, w, v: F.layer_norm(x @ w, (48,)),
     "chain": lambda x, w, v: (x @ w.repeat(1, 7)).relu() @ v.repeat(7, 1) + x,
     "chain of other widths": lambda x, w, v: (x @ w).relu() @ v[:, :20],

@@ -1,9 +1,9 @@
 """Whether one kernel can run two nests, and how their axes then correspond."""
 
 from collections.abc import Iterator
-from math import ceil, log2, prod
 
 from pipeline import cost, symbolic
+from pipeline.passes.fuse import products
 from pipeline.passes.fuse.nest import Access, Nest, Touched, split_axis
 from pipeline.passes.fuse.steps import Axes, Combine, Contract, Define, Load, Store
 from pipeline.symbolic import Expr
@@ -11,7 +11,6 @@ from pipeline.targets.target import Target
 
 # These bound the time that a kernel takes to compile.
 _MAX_NODES = 64
-_MAX_PRODUCTS = 3
 _MAX_TOUCHED = 96  # buffers and anchors
 
 
@@ -115,11 +114,11 @@ class Match:
 
     def obstacle(self, target: Target) -> str | None:
         """Why `tile` would have no schedule for the two nests together, at some size."""
+        every = frozenset(self.axes[0] + self.free[1])
         if any(self.a.ops(Contract)) or any(self.b.ops(Contract)):
-            return self._obstacle_to_product()
+            return products.obstacle(self.a.nodes + self.b.nodes, every, self._names, self.symbols)
         if all(self.free):
             return "their shapes do not line up"
-        every = frozenset(self.axes[0] + self.free[1])
         reduced: list[set[Axes]] = [set(), set()]  # by whole reductions, partial ones
         lacking = set()
         for nest in (self.a, self.b):
@@ -140,44 +139,6 @@ class Match:
             return "they combine along different axes"
         if not self.symbols.bounds.less(size, cost.longest_nested_row(target) + 1):
             return "registers may not hold a row beside the second reduction"
-        return None
-
-    def _obstacle_to_product(self) -> str | None:
-        """One loop runs over one group of combined axes. A second group must fit in a tile."""
-        every, sizes = frozenset(self.axes[0] + self.free[1]), self.symbols.sizes
-        nodes = [(node, self._names(node.domain)) for node in (*self.a.nodes, *self.b.nodes)]
-        combines = [
-            (step.op, self._names(step.op.axes), node, domain)
-            for node, domain in nodes
-            for step in node.steps
-            if isinstance(step.op, Combine)
-        ]
-        products = {node: domain for op, _, node, domain in combines if isinstance(op, Contract)}
-        groups = {(axes, node.partial) for _, axes, node, _ in combines}
-        whole = [axes for axes, is_split in groups if not is_split]
-
-        def fits(axes: Axes) -> bool:
-            lanes = (self.symbols.bounds.interval(sizes[axis])[1] for axis in axes)
-            return (
-                prod(2 ** ceil(log2(min(max(n, 1), 2**62))) for n in lanes)
-                <= cost.LONGEST_HELD_AXIS
-            )
-
-        if len(products) > _MAX_PRODUCTS:
-            return "registers would not hold the results of so many products"
-        combined = [axis for axes, _ in groups for axis in axes]
-        if self._unsplittable or len(groups) > 2 or len(combined) > len(set(combined)):
-            return "they combine along different axes"
-        if len(groups) == 2 and not any(map(fits, whole)):
-            return "a tile holds neither of the axes that they combine along"
-        for node, domain in nodes:
-            if node not in products and any(domain >= other for other in products.values()):
-                return "one has an element for each multiplication of the other"
-            # Only a product that another one follows may be repeated, along that one's columns.
-            lacking = (every - domain).difference(*(a for a in whole if a.isdisjoint(domain)))
-            is_chain = len({axes for op, axes, *_ in combines if isinstance(op, Contract)}) == 2
-            if lacking and not (is_chain and fits(lacking) and lacking.isdisjoint(combined)):
-                return "one would be repeated along an axis of the other"
         return None
 
     def commit(self) -> None:

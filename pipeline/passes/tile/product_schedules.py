@@ -6,8 +6,8 @@ so a product of few has its weights first. Of two groups of combined axes, one i
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
-from itertools import product
+from collections.abc import Iterable, Iterator
+from itertools import pairwise, product
 from math import ceil, prod
 
 from pipeline import cost
@@ -34,9 +34,15 @@ def ranked(kernel: Footprint, target: Target) -> list[Schedule]:
 
 
 def _schedules(draft: Draft) -> Iterator[Schedule]:
-    kernel, kept = draft.kernel, _kept_dimensions(draft)
+    kernel = draft.kernel
+    kept = [_kept(draft, axes) for axes in _by_role(kernel, draft.parallel)]
     groups = list(dict.fromkeys(crossing.own for crossing in kernel.crossings))
-    looped = max(groups, key=lambda own: (own == kernel.split, draft.most(sorted(own))))
+
+    def need_of_loop(own: Axes) -> tuple[bool, bool, int]:
+        has_batch = any(_is_batch(kernel, axis) for axis in own)
+        return own == kernel.split, has_batch, prod(ceil2(draft.most([axis])) for axis in own)
+
+    looped = max(groups, key=need_of_loop)
     instances = [draft.dim([axis], "grid", 1) for axis in sorted(kernel.picked)]
     seen = set()
     for *dims, depth in product(*kept, _WIDTHS):
@@ -53,49 +59,59 @@ def _schedules(draft: Draft) -> Iterator[Schedule]:
                 yield Schedule(ordered, warps, stages=stages)
 
 
-def _kept_dimensions(draft: Draft) -> list[list[Dim]]:
-    """The ways to cover each."""
-    kernel, roles = draft.kernel, defaultdict[object, list[int]](list)
-    stores = [access.shape for access in kernel.accesses if access.stores]
-    for axis in draft.parallel:
-        in_operands = tuple((axis in p.left, axis in p.right) for p in kernel.products)
-        roles[in_operands, all(axis in shape for shape in stores)].append(axis)
-    found = []
-    for axes in roles.values():
-        whole = max(_LEAST, ceil2(draft.most(axes)))
-        if any(axes[0] in p.left & p.right for p in kernel.products):  # a batch
-            found.append([draft.dim(axes, "grid", 1)])
-        elif all(axes[0] in shape for shape in stores):
-            found.append([draft.dim(axes, "grid", width) for width in _WIDTHS if width <= whole])
-        else:  # a second program would repeat a store
-            found.append([draft.dim(axes, "grid", whole)])
-    return found
+def _by_role(kernel: Footprint, axes: Iterable[int]) -> list[list[int]]:
+    """Groups the axes that the same operands have, and the same stores."""
+    shapes = [side for p in kernel.products for side in (p.left, p.right)]
+    shapes += [access.shape for access in kernel.accesses if access.stores]
+    roles = defaultdict[object, list[int]](list)
+    for axis in sorted(axes):
+        roles[tuple(axis in shape for shape in shapes)].append(axis)
+    return list(roles.values())
+
+
+def _is_batch(kernel: Footprint, axis: int) -> bool:
+    return any(axis in p.left & p.right - p.own for p in kernel.products)
+
+
+def _kept(draft: Draft, axes: list[int]) -> list[Dim]:
+    """The ways to cover them."""
+    kernel, whole = draft.kernel, max(_LEAST, ceil2(draft.most(axes)))
+    if any(axes[0] not in access.shape for access in kernel.accesses if access.stores):
+        return [draft.dim(axes, "grid", whole)]  # a second program would repeat a store
+    widths = [1] if _is_batch(kernel, axes[0]) else [w for w in _WIDTHS if w <= whole]
+    return [draft.dim(axes, "grid", width) for width in widths]
 
 
 def _combined(draft: Draft, axes: Axes, lanes: int) -> list[Dim]:
-    """A loop with so many `lanes`, or a single tile if that is 0 or enough."""
-    kernel, sizes = draft.kernel, {axis: draft.kernel.sizes[axis] for axis in sorted(axes)}
-    loads = [access for access in kernel.accesses if not access.stores]
-    ends = {group[-1] for load in loads for group in joined_axes(load.address, sizes)}
-    # Flattening would hide from Triton which elements are adjacent, or which lanes a guard keeps.
-    guarded = {name for load in loads for margin in load.guards for name in margin.symbols}
-    groups: list[list[int]] = [[]]
-    for axis, following in zip(sizes, [*list(sizes)[1:], None]):
-        groups[-1].append(axis)
-        is_cut = axis in ends or not guarded.isdisjoint(AXIS(a) for a in (axis, following or 0))
-        groups += [[]] if following is not None and is_cut else []
-    least = max(p.least_depth for p in kernel.products if p.own == axes or axes <= p.left | p.right)
-    room, dims = max(lanes, least) if lanes else 1 << 30, list[Dim]()
-    for group in reversed(groups):
-        whole = ceil2(draft.most(group))
-        if group is groups[0]:
-            whole = max(whole, least // prod(dim.width for dim in dims))
-        is_held = whole <= room and not (axes == kernel.split and group is groups[0])
-        dims.insert(0, draft.dim(group, "held" if is_held else "loop", min(whole, room)))
-        room //= dims[0].width
+    """Loops with so many `lanes` for each role, or a single tile if that is 0 or enough."""
+    kernel, dims = draft.kernel, list[Dim]()
+    least = max([_LEAST, *(p.least_depth for p in kernel.products if p.own == axes)])
+    for role in _by_role(kernel, axes):
+        room = 1 if _is_batch(kernel, role[0]) else max(lanes, least) if lanes else 1 << 30
+        groups, own = _flattened(kernel, role), list[Dim]()
+        for group in reversed(groups):
+            whole, is_last = ceil2(draft.most(group)), group is groups[0]
+            whole = max(whole, is_last * least // prod(dim.width for dim in own))
+            is_held = whole <= room and not (is_last and axes == kernel.split)
+            own.insert(0, draft.dim(group, "held" if is_held else "loop", min(whole, room)))
+            room //= own[0].width
+        dims += own
     loops = [dim for dim in dims if dim.kind == "loop"]
     shared = dict(zip(loops, draft.shared_out(loops))) if axes == kernel.split else {}
     return [shared.get(dim, dim) for dim in dims]
+
+
+def _flattened(kernel: Footprint, axes: list[int]) -> list[list[int]]:
+    """As far as that hides from Triton neither which elements are adjacent, nor a guard's lanes."""
+    sizes = {axis: kernel.sizes[axis] for axis in axes}
+    loads = [access for access in kernel.accesses if not access.stores]
+    ends = {group[-1] for load in loads for group in joined_axes(load.address, sizes)}
+    guarded = {name for load in loads for margin in load.guards for name in margin.symbols}
+    groups = [axes[:1]]
+    for outer, inner in pairwise(axes):
+        is_cut = outer in ends or not guarded.isdisjoint(map(AXIS, (outer, inner)))
+        groups[-1:] = [groups[-1], [inner]] if is_cut else [[*groups[-1], inner]]
+    return groups
 
 
 class _Tally:

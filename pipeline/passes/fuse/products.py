@@ -1,0 +1,71 @@
+"""Whether `tile` has a schedule for nodes that share a kernel with a product.
+
+Such a kernel has one or two groups of combined axes. A loop runs over one, and a tile holds all of
+the other. Each value in it is a matrix: an operand of a product, or something like its result.
+"""
+
+from collections.abc import Callable, Sequence
+from math import ceil, log2, prod
+from typing import NamedTuple
+
+from pipeline import cost
+from pipeline.passes.fuse.evaluator import Symbols
+from pipeline.passes.fuse.nest import Node
+from pipeline.passes.fuse.steps import Axes, Combine, Contract, Indirect, Scan, Step
+
+_MOST_PRODUCTS = 3
+
+Rename = Callable[[Axes], Axes]  # to the axes of the kernel
+
+
+class _Product(NamedTuple):
+    own: Axes
+    domain: Axes
+    batch: Axes  # the kept axes that both operands vary along
+
+
+def obstacle(nodes: Sequence[Node], every: Axes, rename: Rename, symbols: Symbols) -> str | None:
+    combines = [(n, s.op) for n in nodes for s in n.steps if isinstance(s.op, Combine)]
+    products = {n: _product(n, rename, symbols) for n, op in combines if isinstance(op, Contract)}
+    groups = {(rename(op.axes), node.partial) for node, op in combines}
+    whole = [axes for axes, is_split in groups if not is_split]
+    combined = [axis for axes, _ in groups for axis in axes]
+
+    def fits(axes: Axes) -> bool:
+        most = (min(max(symbols.bounds.interval(symbols.sizes[a])[1], 1), 2**62) for a in axes)
+        is_short = prod(2 ** ceil(log2(size)) for size in most) <= cost.LONGEST_HELD_AXIS
+        return is_short and all(axes.isdisjoint(product.batch) for product in products.values())
+
+    if len(products) > _MOST_PRODUCTS:
+        return "registers would not hold the results of so many products"
+    has_scan = any(isinstance(op, Scan) for _, op in combines)
+    if has_scan or len(groups) > 2 or len(combined) > len(set(combined)):
+        return "they combine along different axes"
+    if len(groups) == 2 and not any(map(fits, whole)):
+        return "a tile holds neither of the axes that they combine along"
+    repeated = set()
+    for node in nodes:
+        domain = rename(node.domain)
+        if node not in products and not any(domain <= p.domain - p.own for p in products.values()):
+            return "one has an axis that the product's result lacks"
+        repeated.add((every - domain).difference(*(a for a in whole if a.isdisjoint(domain))))
+    # In a chain, the first product lacks the columns of the second. One tile must have them all.
+    is_chain = len({product.own for product in products.values()}) == 2 and len(repeated) == 2
+    columns = frozenset().union(*repeated)
+    if columns and not (is_chain and frozenset() in repeated and fits(columns)):
+        return "one would be repeated along an axis of the other"
+    return None if columns.isdisjoint(combined) else "they combine along different axes"
+
+
+def _product(node: Node, rename: Rename, symbols: Symbols) -> _Product:
+    varies: dict[Step | None, Axes] = {None: frozenset()}
+    indices: dict[str, Axes] = {}
+    for step in node.steps:
+        if isinstance(step.op, Contract):
+            left, right = (varies[operand] for operand in step.args)
+            return _Product(*map(rename, (step.op.axes, node.domain, left & right - step.op.axes)))
+        named = (indices.get(name, {name}) for name in symbols.axes_in(step.op.exprs))
+        varies[step] = varies[step.mask].union(*map(varies.__getitem__, step.args), *named)
+        if isinstance(step.op, Indirect):
+            indices[step.op.name] = varies[step]
+    raise AssertionError("the node has no product")
