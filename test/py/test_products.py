@@ -175,6 +175,33 @@ def test_products_compile_for_every_target():
         assemble(record.variants, target)
 
 
+def test_by_default_a_quantised_weight_is_generated_and_a_large_product_is_not():
+    def fn(x, w, scale, a):
+        return int8_linear(x, w, scale), (a @ a).relu()
+
+    x, scale, a = whole("cpu", (8, 4096), (4096,), (2048, 2048))
+    with recording() as record:
+        pipeline.export(fn, (x, torch.zeros(4096, 4096, dtype=torch.int8), scale, a))
+    assert record.calls == ["aten.mm.default"]
+    assert sorted(dots(record)) == [False, True]
+
+
+def test_an_exported_product_serves_its_whole_range(device, tmp_path):
+    def fn(x, w):
+        return (x @ w.T).relu()
+
+    sizes = [
+        {0: torch.export.Dim("rows", max=300), 1: (k := torch.export.Dim("k", max=200))},
+        {1: k},
+    ]
+    example = tuple(whole(device, (20, 48), (40, 48)))
+    pipeline.export(fn, example, dynamic_shapes=sizes, options=GENERATE).save(tmp_path / "file")
+    program = pipeline.load(tmp_path / "file")
+    for rows, depth in [(1, 48), (300, 1), (7, 0), (129, 200), (2, 3)]:
+        args = whole(device, (rows, depth), (40, depth))
+        assert torch.equal(program(*args), fn(*args))
+
+
 def test_explain_says_why(device):
     def fn(x, w):
         y = (x @ w).relu()

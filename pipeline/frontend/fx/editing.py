@@ -11,9 +11,16 @@ from torch.fx import Node, map_arg
 from pipeline.frontend.fx.nodes import fake_of, leaves
 from pipeline.torch_private import disable_autocast, enable_python_dispatcher
 
-# What a node's replacement inherits: its source line, and how the partitioner must treat it.
-_INHERITED = ("stack_trace", "recompute", "ac_graph_id", "partitioner_tag", "has_backward_hook")
-_INHERITED += ("why",)  # a product is generated, or is not
+# What a node's replacement inherits: its source line, how the partitioner must treat it, and why
+# a product is not generated.
+_INHERITED = (
+    "stack_trace",
+    "recompute",
+    "ac_graph_id",
+    "partitioner_tag",
+    "has_backward_hook",
+    "why",
+)
 
 
 def insert(before: Node, target: Any, args: tuple[Any, ...], fake: Any, /, **kwargs: Any) -> Node:

@@ -30,7 +30,7 @@ from pipeline.frontend.rules.pooling import MOST_UNROLLED_TAPS
 from pipeline.frontend.rules.products import GENERATED, takes_tf32
 from pipeline.targets.target import Target
 
-_MARGIN = 1.5  # by which ours must be predicted to win. It is wide, as the model is not fitted.
+_MARGIN = 3  # by which ours must be predicted to win. It is wide, as the model is not fitted.
 _LEAST_BYTES = 2 << 20
 _LONGEST_CHAIN = 24  # of ops before or after a product
 _CONVOLUTIONS = (aten.convolution.default, aten.convolution_backward.default)

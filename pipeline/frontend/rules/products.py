@@ -11,7 +11,7 @@ import torch
 
 from pipeline.dialects.graph import position
 from pipeline.frontend.building.builder import Builder
-from pipeline.frontend.building.tensor import Operand, Tensor
+from pipeline.frontend.building.tensor import Operand, Shape, Tensor
 from pipeline.frontend.fx.registry import Rule, aten, rule
 from pipeline.frontend.rules.pooling import Axis, Windows
 
@@ -97,7 +97,7 @@ def _windows(g: Builder, shape: Any, weight: Tensor, *settings: Sequence[int]) -
 
 def _tap(weight: Tensor, tap: Sequence[Any]) -> Tensor:
     """A depthwise weight's element for each channel, fit to multiply an image with."""
-    shape = [weight.shape[0], *[1] * len(tap)]
+    shape: Shape = [weight.shape[0], *[1] * len(tap)]
     return weight.view(shape, [position(1)[0], 0, *tap]).widen()
 
 

@@ -5,6 +5,7 @@
 
 1. `schedules` chooses how each axis is covered. It starts from rules, and for a large kernel it
    searches a `space` of schedules with a `model` of their time. The option `choice` takes another.
+   A kernel with a product has `product_schedules`.
 2. `layout` turns the schedule into a grid, a tile and the position of each lane.
 3. `sweeps` makes the `plan`: a tree of tiles and loops that says where each op is built. The option
    `print=plan` writes it to standard error.

@@ -22,6 +22,7 @@ _LEAST = 16  # lanes in each dimension of a product
 _WIDTHS = (16, 32, 64, 128, 256)
 _OWN_REGISTERS = 40  # of a thread, beside its part of the results
 _MOST_REGISTERS = 215  # by this count, which leaves ptxas some room
+_MOST_MULTIPLICATIONS = 1024  # of a thread without tensor cores, each of which is written out
 _HALF_SPEED_LANES = 32  # so narrow a tile waits for its operands as long as it multiplies
 _SMALL_INSTRUCTIONS = 0.6  # of the tensor cores' speed, where a tile is too small for their best
 
@@ -45,9 +46,11 @@ def _schedules(draft: Draft) -> Iterator[Schedule]:
     looped = max(groups, key=need_of_loop)
     instances = [draft.dim([axis], "grid", 1) for axis in sorted(kernel.picked)]
     seen = set()
-    for *dims, depth in product(*kept, _WIDTHS):
+    for chosen, depth in product(product(*kept), _WIDTHS):
         combined = [d for own in groups for d in _combined(draft, own, depth * (own == looped))]
-        dims.sort(key=lambda dim: (dim.width > 1, dim.width < draft.target.tensor_cores.rows))
+        dims = sorted(
+            chosen, key=lambda dim: (dim.width > 1, dim.width < draft.target.tensor_cores.rows)
+        )
         first = sum(dim.width == 1 for dim in dims) + 1
         ordered = (*instances, *dims[:first], *combined, *dims[first:])
         if ordered not in seen:
@@ -127,7 +130,8 @@ class _Tally:
         self.loads = [access for access in kernel.accesses if not access.stores]
         self.registers, self.shared = self._registers(), self._shared_bytes()
         shares = self.registers / _MOST_REGISTERS, self.shared / target.shared_bytes
-        self.excess = max(1, *shares)
+        plain = sum(self._lanes(p.left | p.right) for p in kernel.products if not p.on_tensor_cores)
+        self.excess = max(1, *shares, plain / self.threads / _MOST_MULTIPLICATIONS)
 
     def _lanes(self, axes: Axes) -> int:
         return prod(dim.width for dim in self.schedule.dims if not axes.isdisjoint(dim.axes))
