@@ -21,6 +21,7 @@ TITLES = {
     "tuned": "Tuned",
     "max-autotune": "max-autotune",
     "pipeline": "pipeline",
+    "pipeline-generate": "All products generated",
 }
 _TUNING = {"coordinate_descent_tuning": True, "max_autotune_pointwise": True}
 
@@ -70,8 +71,10 @@ def compiled(contender: str, fn: Callable, dynamic: bool, device: str) -> Callab
     name, _, rank = contender.partition(":")
     if name == "eager":
         return fn
-    if name == "pipeline":
+    if name.startswith("pipeline"):
         options: dict[str, Any] = {"fallback": "error"}
+        if name == "pipeline-generate":
+            options["products"] = "generate"
         if rank:
             options["schedule"] = int(rank)
         if device == "cpu":

@@ -26,7 +26,7 @@ def _mean_cell(ratios: Sequence[float | None]) -> str:
 
 
 def markdown(report: Report, workloads: Sequence[str], contenders: Sequence[str]) -> str:
-    others = (p for p in TITLES if p in contenders and p not in ("eager", "pipeline"))
+    others = (p for p in TITLES if p in contenders and not p.startswith(("eager", "pipeline")))
     peers = list(others) if "pipeline" in contenders else []
     header = [
         "Workload",

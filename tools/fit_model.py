@@ -11,6 +11,7 @@ import sys
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ from pipeline.analysis.uniformity import Uniformity
 from pipeline.cost import Demands, total_us
 from pipeline.passes.tile.demands import Tally
 from pipeline.passes.tile.layout import Dim, Schedule
+from pipeline.passes.tile.product_schedules import ProductTally
 from pipeline.passes.tile.streams import Traffic
 from pipeline.targets import prices
 from pipeline.targets.target import describe
@@ -39,7 +41,7 @@ class Timed:
 
     program: str
     us: list[float]
-    tallies: list[Tally]
+    tallies: list[Tally | ProductTally]
     rows: list[dict[str, Any]]
 
 
@@ -64,8 +66,11 @@ def read(files: Sequence[Path], modules: list[ir.Module]) -> list[Timed]:
         modules.append(ir.parse(found["ir"]))
         (function,), rows = ir.ops(modules[-1].body), found["timed"]
         target = replace(describe(found["target"]), bytes_per_us=found["bytes_per_us"])
-        traffic = Traffic(Footprint(function, Ranges(function), Uniformity(function)))
-        tallies = [Tally(traffic, target, schedule_of(row["schedule"])) for row in rows]
+        kernel = Footprint(function, Ranges(function), Uniformity(function))
+        tally = (
+            partial(ProductTally, kernel) if kernel.products else partial(Tally, Traffic(kernel))
+        )
+        tallies = [tally(target, schedule_of(row["schedule"])) for row in rows]
         kernels.append(Timed(found["program"], [row["us"] for row in rows], tallies, rows))
     return kernels
 
@@ -76,12 +81,15 @@ def fit_registers(kernels: Sequence[Timed]) -> dict[str, float]:
         (tally.register_demands(), row["registers"])
         for kernel in kernels
         for tally, row in zip(kernel.tallies, kernel.rows)
+        if isinstance(tally, Tally)
         if not row["spilled"] and not tally.schedule.registers and tally.schedule.warps < 16
     ]
+    if not free:
+        return prices.REGISTERS
     relative = torch.tensor([[n / used for n in demands.values()] for demands, used in free])
     weights = torch.ones(relative.shape[1])
     for _ in range(5000):  # these updates keep each weight positive
-        weights *= relative.sum(0) / (relative.T @ (relative @ weights))
+        weights *= relative.sum(0) / (relative.T @ (relative @ weights)).clamp(min=1e-9)
     return dict(zip(free[0][0], weights.tolist()))
 
 

@@ -36,7 +36,7 @@ from pipeline.analysis.uniformity import Uniformity
 from pipeline.cost import total_us
 from pipeline.dialects import kern
 from pipeline.passes.pack_loads import PackLoads
-from pipeline.passes.tile import Tile
+from pipeline.passes.tile import Tile, product_schedules
 from pipeline.passes.tile.demands import Tally
 from pipeline.passes.tile.draft import Draft
 from pipeline.passes.tile.layout import Schedule
@@ -70,6 +70,9 @@ class Given(Tile):
 def candidates(kernel: Footprint, target: str, count: int, rng: random.Random) -> list[Schedule]:
     """The rules' choice, the model's, its choices under other prices, and some of each outline."""
     gpu, traffic = describe(target), Traffic(kernel)
+    if kernel.products:
+        ranked = product_schedules.ranked(kernel, gpu)
+        return _filled(ranked[:2], ranked[2:], count, rng)
     draft = Draft(kernel, gpu)
     space, ruled = Space(draft, traffic.streams), by_rule(draft)
     demands = cache(lambda schedule: Tally(traffic, gpu, schedule).demands())
@@ -86,9 +89,16 @@ def candidates(kernel: Footprint, target: str, count: int, rng: random.Random) -
         (s for s in dict.fromkeys(met) if s not in chosen), key=lambda s: total_us(demands(s))
     )
     chosen |= dict.fromkeys(varied(ranked)[: max(0, count * 3 // 4 - len(chosen))])
+    return _filled(list(chosen), [s for s in ranked if s not in chosen], count, rng)
+
+
+def _filled(
+    chosen: list[Schedule], ranked: list[Schedule], count: int, rng: random.Random
+) -> list[Schedule]:
+    """Adds others, mostly from the top of the ranking."""
     while ranked and len(chosen) < count:
-        chosen[ranked.pop(int(len(ranked) * rng.random() ** 3))] = None
-    return list(chosen)
+        chosen.append(ranked.pop(int(len(ranked) * rng.random() ** 3)))
+    return chosen
 
 
 def described(schedule: Schedule) -> dict[str, Any]:
@@ -218,7 +228,7 @@ def time_program(lock_file: Path, count: int, deadline: float, workload: Workloa
         contenders.reset(workload, lock)
         with lock.shared():
             fn, inputs = measure.build(workload, "cuda")
-        fn = contenders.compiled("pipeline", fn, workload.dynamic, "cuda")
+        fn = contenders.compiled("pipeline-generate", fn, workload.dynamic, "cuda")
         with lock.shared():
             measure.call(fn, inputs)
             del inputs
@@ -242,6 +252,22 @@ def _formula(rng: Dice) -> Callable[..., Any]:
     return lambda t: (fn, [t(*shape)])
 
 
+def _product(rng: Dice) -> Callable[..., Any]:
+    """A linear layer, perhaps with int8 weights, and what follows it."""
+    depth, columns = (rng.choice([64, 96, 180, 256, 768, 1024, 2048, 4096]) for _ in range(2))
+    rows = rng.choice([4, 16, 48, 512, round(rng.elements / (depth + columns))])
+    columns = max(columns, round(rng.elements / depth / 256) * 128) if rows < 1000 else columns
+    after = rng.choice([torch.relu, torch.nn.functional.gelu, lambda y: y.amax(1)])
+    stored = {"dtype": torch.int8, "high": 127} if rng.random() < 0.3 else {}
+    return lambda t: (
+        lambda x, w: after(x @ w.to(x.dtype).T),
+        [
+            t(rows, depth, dtype=torch.bfloat16),
+            t(columns, depth, **{"dtype": torch.bfloat16} | stored),
+        ],
+    )
+
+
 def programs(seed: int, fixed: Sequence[Workload]) -> list[Workload]:
     """Rounds of drawn programs, some of the `fixed` ones, and the sweep's at drawn widths."""
     found, rng = list[Workload](), random.Random(seed)
@@ -260,6 +286,7 @@ def main() -> None:
     parser.add_argument("output", type=Path)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--drawn", action="store_true", help="only the benchmark's of that seed")
+    parser.add_argument("--products", action="store_true", help="draw matrix products instead")
     parser.add_argument("--workloads", action="store_true", help="add the benchmark's fixed ones")
     parser.add_argument("--candidates", type=int, default=24, help="of each kernel")
     parser.add_argument("--seconds", type=int, default=200, help="then compile no more")
@@ -269,6 +296,7 @@ def main() -> None:
         parser.error("there is no GPU")
     fixed = WORKLOADS * options.workloads
     todo = draw(options.seed, COUNT) if options.drawn else programs(options.seed, fixed)
+    todo = draw(options.seed, len(todo), families=[_product]) if options.products else todo
     with (
         tempfile.NamedTemporaryFile() as lock_file,
         options.output.open("w", encoding="utf-8") as output,

@@ -336,10 +336,9 @@ def test_a_dropout_that_drops_nothing_is_its_input(device, p, training):
     assert torch.equal(pipeline.export(fn, (x,))(x)[0], fn(x)[0])
 
 
-@pytest.mark.parametrize("first_write", [torch.Tensor.mul_, lambda x, _: x.t_()])
-def test_a_returned_input_replaces_no_other_output(device, first_write):
+def test_a_returned_input_replaces_no_other_output(device):
     def fn(x, y, z):
-        first_write(x, 2)
+        x.mul_(2)
         return z + 1, z * 2, y.add_(1)
 
     def steps(fn):

@@ -9,6 +9,7 @@ from helpers import check, needs_gpu, recording
 from product_reports import CASES
 
 import pipeline
+from benchmarks import decoding
 from pipeline.runtime.kernel import assemble
 from pipeline.targets.target import TARGETS
 
@@ -200,6 +201,27 @@ def test_an_exported_product_serves_its_whole_range(device, tmp_path):
     for rows, depth in [(1, 48), (300, 1), (7, 0), (129, 200), (2, 3)]:
         args = whole(device, (rows, depth), (40, depth))
         assert torch.equal(program(*args), fn(*args))
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+@pytest.mark.parametrize("name", decoding.CONFIGS)
+def test_a_step_of_a_decoder(device, name, batch, monkeypatch):
+    monkeypatch.setattr(decoding, "PROMPT", 8)
+    sizes = {"hidden_size": 256, "intermediate_size": 96, "num_hidden_layers": 1, "vocab_size": 50}
+
+    def two_steps(wrap):
+        torch.manual_seed(0)
+        step, tokens, _ = decoding.build(name, batch, device, **sizes)
+        step = wrap(step)
+        with torch.no_grad():
+            first = step(tokens)
+            return first, step(first)
+
+    options = {"fallback": "error", **GENERATE}
+    with recording() as record:
+        actual = two_steps(partial(pipeline.compile, fullgraph=True, options=options))
+    assert all("attention" in call for call in record.calls)
+    torch.testing.assert_close(actual, two_steps(lambda step: step))
 
 
 def test_explain_says_why(device):

@@ -29,9 +29,12 @@ _SMALL_INSTRUCTIONS = 0.6  # of the tensor cores' speed, where a tile is too sma
 
 def ranked(kernel: Footprint, target: Target) -> list[Schedule]:
     """The fastest first. One that does not fit the GPU comes only if no other does."""
-    tallies = [_Tally(kernel, target, schedule) for schedule in _schedules(Draft(kernel, target))]
+    tallies = [
+        ProductTally(kernel, target, schedule) for schedule in _schedules(Draft(kernel, target))
+    ]
     least = min(tally.excess for tally in tallies)
-    return [t.schedule for t in sorted((t for t in tallies if t.excess == least), key=_Tally.us)]
+    fitting = (tally for tally in tallies if tally.excess == least)
+    return [t.schedule for t in sorted(fitting, key=lambda t: cost.total_us(t.demands()))]
 
 
 def _schedules(draft: Draft) -> Iterator[Schedule]:
@@ -117,7 +120,7 @@ def _flattened(kernel: Footprint, axes: list[int]) -> list[list[int]]:
     return groups
 
 
-class _Tally:
+class ProductTally:
     """What a schedule asks of the GPU. Past an `excess` of 1, it does not fit."""
 
     def __init__(self, kernel: Footprint, target: Target, schedule: Schedule) -> None:
@@ -158,7 +161,7 @@ class _Tally:
         converted = self._results() * self.kernel.widest_access // 2
         return max(operands + staged * self.schedule.stages, converted)
 
-    def us(self) -> float:
+    def demands(self) -> cost.Demands:
         kernel, target, schedule = self.kernel, self.target, self.schedule
         each = ceil(self.programs / target.multiprocessors)
         fitting = (
@@ -172,7 +175,7 @@ class _Tally:
         floor = sum(map(kernel.bytes, kernel.accesses)) / target.bytes_per_us
         # Only other programs can hide what a program moves before its loop and after.
         outside = sum(kernel.bytes(a) for a in kernel.accesses if not a.axes & self.looped)
-        demands: cost.Demands = {
+        return {
             "memory": {"loads": floor},
             "l2": {"operand lines": each * loaded / target.line_bytes},
             "tensor cores": {"products": each * self._multiplying_us()},
@@ -190,7 +193,6 @@ class _Tally:
                 "last wave": floor / waves,
             },
         }
-        return cost.total_us(demands)
 
     def _multiplying_us(self) -> float:
         """Of one program, on a multiprocessor of its own."""
