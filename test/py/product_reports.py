@@ -2,11 +2,10 @@
 
 The format and the runner's rules are those of `reports.py`, with these additions:
 
-* Compare float32 under rtol=1e-3, atol=1e-4, and other types under `assert_close`'s defaults.
-  Products run at PyTorch's default precision, which is not tf32.
+* Products run at PyTorch's default precision, which is not tf32.
 * A kind may be several words. With "cuda" among them, eager runs the case only on a GPU.
-* Kind "frozen": the function closes over modules whose weights need no gradient.
-* Call each function twice and compare both calls: some cases update a weight or a cache.
+* Kind "frozen": the function closes over modules whose weights need no gradient. It is called
+  twice, since it may update a weight.
 """
 
 import torch

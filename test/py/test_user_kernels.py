@@ -225,11 +225,23 @@ def test_a_kernel_with_a_matrix_product_compiles(device):
     program = pipeline.export(function, (a, b), options=STRICT)
     (kernel,) = program.kernels
     assert "mma" in kernel.ptx
-    if device == "cuda":
-        torch.testing.assert_close(program(a, b), a.float() @ b.float().T, atol=1e-3, rtol=1e-3)
-    else:
-        with pytest.raises(pipeline.UnsupportedError, match=r"the interpreter lacks 'tt\."):
-            program(a, b)
+    torch.testing.assert_close(program(a, b), a.float() @ b.float().T, atol=1e-3, rtol=1e-3)
+
+
+def test_the_interpreter_names_an_op_that_it_lacks():
+    @triton.jit
+    def count(x, out):
+        at = tl.arange(0, 32)
+        tl.store(out + at, tl.histogram(tl.load(x + at), 32))
+
+    def function(x):
+        out = torch.empty_like(x)
+        count[(1,)](x, out)
+        return out
+
+    x = torch.zeros(32, dtype=torch.int32)
+    with pytest.raises(pipeline.UnsupportedError, match=r"the interpreter lacks 'tt\.histogram'"):
+        pipeline.export(function, (x,), options=STRICT)(x)
 
 
 def test_a_heuristic_on_a_dynamic_size_becomes_a_condition(device):

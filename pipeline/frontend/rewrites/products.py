@@ -125,7 +125,7 @@ def _convolution_obstacle(node: Any) -> str | None:
 
 def _bytes(node: Node) -> int:
     """A dimension that is broadcast takes none."""
-    fakes = (x for x in fakes_in(node) if isinstance(x, torch.Tensor))
+    fakes = filter(is_plain, fakes_in(node))
     return sum(
         x.itemsize * prod(_hint(n) for n, step in zip(x.shape, x.stride()) if _hint(step))
         for x in fakes

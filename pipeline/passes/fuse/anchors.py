@@ -20,7 +20,7 @@ from pipeline.targets.target import Target
 _STORED_SHARE = 0.5  # of anchors; the others share a kernel with all their users
 _USER_BYTES = 4  # that a user of a broadcast value moves at each of its points
 _LOAD_INSTRUCTIONS = 3
-_SHARING_LANES = 2  # of a thread, that take the same element of a broadcast value
+_SHARING_LANES = 1.5  # of a thread, on average, that take the same element of a broadcast value
 _OWN_INSTRUCTIONS = {
     **dict.fromkeys(("view", "constant", "scalar"), 0),
     **dict.fromkeys(("pad", "cat", "gather"), cost.INDEXED_INSTRUCTIONS),

@@ -11,7 +11,7 @@
 
 // CHECK-LABEL: @cheap_values_are_recomputed
 // CHECK-NEXT: %1 (neg) is recomputed
-// CHECK-NEXT: %2 (result) is an anchor: a reduction or a scan gives it
+// CHECK-NEXT: %2 (result) is an anchor: a reduction, a scan or a product gives it
 func.func @cheap_values_are_recomputed(%x: !buffer, %y: !buffer, %r: !row) {
   %0 = "graph.read"(%x) : (!buffer) -> !matrix
   %1 = "graph.pointwise"(%0) {fn = "neg"} : (!matrix) -> !matrix

@@ -132,11 +132,11 @@ func.func @large_nests_that_share_little_stay_apart(%x: !buffer, %z: !buffer, %w
 
 // -----
 
-!buffer = !host.buffer<"64, 500000", "500000, 1", f32, "cpu">
+!buffer = !host.buffer<"64, 200000", "200000, 1", f32, "cpu">
 !sums = !host.buffer<"64, 1", "1, 1", f32, "cpu">
-!matrix = !graph.tensor<"64, 500000", f32>
+!matrix = !graph.tensor<"64, 200000", f32>
 
-// The 64 rows occupy too little of an H100, but can use all of the slower memory of an sm_86.
+// The 64 rows occupy too little of an H100, but use nearly all of the slower memory of an sm_86.
 // CHECK-LABEL: func.func @split_depends_on_the_gpu
 // SLOW-LABEL: func.func @split_depends_on_the_gpu
 func.func @split_depends_on_the_gpu(%x: !buffer, %y: !sums) {
