@@ -4,21 +4,16 @@
 included. Scores that a mask hides are not counted.
 """
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-from benchmarks.workloads import Workload, f32, i64, rms_norm
+from benchmarks.workloads import Workload, f32, i64, rms_norm, workload
 
 PRODUCTS: list[Workload] = []
-
-
-def product(**options):
-    def register(build):
-        PRODUCTS.append(Workload(build.__name__, build, **options))
-        return build
-
-    return register
+product = partial(workload, PRODUCTS)
 
 
 def weight(t, rows, *columns):

@@ -8,6 +8,9 @@ The format and the runner's rules are those of `reports.py`, with these addition
   twice, since it may update a weight.
 """
 
+from functools import partial
+
+import reports
 import torch
 import torch.nn.functional as F
 from reports import INF, NAN, Case, _dynamic
@@ -15,14 +18,7 @@ from torch import nn
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 CASES: list[Case] = []
-
-
-def case(source, kind):
-    def register(make):
-        CASES.append(Case(make.__name__, source, kind, make))
-        return make
-
-    return register
+case = partial(reports.case, cases=CASES)
 
 
 def _normal(device, *shapes, grad=False):

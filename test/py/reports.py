@@ -32,9 +32,9 @@ class Case(NamedTuple):
 CASES: list[Case] = []
 
 
-def case(source, kind):
+def case(source, kind, cases=CASES):
     def register(make):
-        CASES.append(Case(make.__name__, source, kind, make))
+        cases.append(Case(make.__name__, source, kind, make))
         return make
 
     return register

@@ -72,6 +72,11 @@ def example_of(number: Any) -> int | None:
     return number.node.hint if isinstance(number, torch.SymInt) else number
 
 
+def hint_of(size: Any) -> int:
+    """A size in the traced call, without a guard; 0 if it depends on data."""
+    return int(example_of(size) or 0)
+
+
 def storage_of(fake: Any) -> torch.UntypedStorage | None:
     """Fake tensors share a storage where the real ones will."""
     is_strided = isinstance(fake, torch.Tensor) and fake.layout == torch.strided

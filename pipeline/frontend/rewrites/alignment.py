@@ -11,7 +11,7 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true as proved
 
 from pipeline.frontend.fx.editing import emit, insert, replace
-from pipeline.frontend.fx.nodes import HALVES, calls_of, example_of, fake_of, is_fused, is_plain
+from pipeline.frontend.fx.nodes import HALVES, calls_of, fake_of, hint_of, is_fused, is_plain
 from pipeline.frontend.fx.registry import aten
 from pipeline.runtime.products import ALIGNMENT, wide_mm
 
@@ -37,7 +37,7 @@ def align_products(graph: Graph) -> None:
 
 def _uses_tensor_cores(node: Node) -> bool:
     fake = fake_of(node)
-    if not is_plain(fake) or node.kwargs or not all(_hint(x) for x in _sizes(node)):
+    if not is_plain(fake) or node.kwargs or not all(hint_of(x) for x in _sizes(node)):
         return False
     if node.target is aten.addmm.default and fake_of(node.args[0]).ndim != 1:
         return False
@@ -48,11 +48,6 @@ def _uses_tensor_cores(node: Node) -> bool:
 def _sizes(node: Node) -> tuple[Any, Any, Any]:
     a, b = map(fake_of, node.args[-2:])
     return a.size(0), a.size(1), b.size(1)
-
-
-def _hint(size: Any) -> int:
-    """The size in the traced call, without a guard; 0 if it depends on data."""
-    return int(example_of(size) or 0)
 
 
 def _by_rows(fake: torch.Tensor) -> bool:
@@ -78,14 +73,14 @@ def _is_wide(node: Node) -> bool:
 
 
 def _padding_pays(node: Node, rows: int, depth: int, columns: int) -> bool:
-    m, k, n = map(_hint, _sizes(node))
+    m, k, n = map(hint_of, _sizes(node))
     copies = [m * k * bool(rows or depth), k * n * bool(depth or columns)]
     copies.append(m * n * (bool(rows or columns) and not is_fused(node)))
     return _pays(node, sum(copies), sum(map(bool, copies)))
 
 
 def _pays(node: Node, copied: int, launches: int) -> bool:
-    m, k, n = map(_hint, _sizes(node))
+    m, k, n = map(hint_of, _sizes(node))
     itemsize = fake_of(node).itemsize
     aligned = 2 * m * k * n * (itemsize / 2) / _FLOPS_PER_BYTE
     return (_SLOWDOWN - 1) * aligned > 2 * copied * itemsize + launches * _LAUNCH_BYTES

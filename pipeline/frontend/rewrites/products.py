@@ -16,9 +16,9 @@ from pipeline import cost
 from pipeline.frontend.fx.nodes import (
     HALVES,
     calls_of,
-    example_of,
     fake_of,
     fakes_in,
+    hint_of,
     is_fused,
     is_plain,
     is_view,
@@ -35,7 +35,7 @@ _LEAST_BYTES = 2 << 20
 _LONGEST_CHAIN = 24  # of ops before or after a product
 _CONVOLUTIONS = (aten.convolution.default, aten.convolution_backward.default)
 _MOVES = (aten._to_copy, aten.cat, aten.stack, aten.bitwise_right_shift, aten.__rshift__)
-_AFTER = (*_MOVES[:1], aten._native_batch_norm_legit_no_training, aten.hardswish, aten.hardtanh)
+_AFTER = (aten._to_copy, aten._native_batch_norm_legit_no_training, aten.hardswish, aten.hardtanh)
 _REDUCTIONS = (aten.sum, aten.mean, aten.amax, aten.amin, aten.argmax, aten.argmin, aten.max)
 
 
@@ -44,7 +44,6 @@ class _Spared(NamedTuple):
 
     bytes: int = 0  # that another kernel would write and ours read, or the reverse
     instead: int = 0  # the bytes that ours moves in their place
-    launches: int = 0
 
 
 def choose_products(graph: Graph, device: torch.device, target: Target, wish: str) -> None:
@@ -74,7 +73,7 @@ def _obstacle(node: Any, device: torch.device) -> str | None:
     fakes = [x for x in fakes_in([node, *node.all_input_nodes]) if isinstance(x, torch.Tensor)]
     if not all(is_plain(x) and x.device == device for x in fakes):
         return "it has a tensor that kernels cannot reach"
-    if not all(example_of(size) for x in fakes for size in x.shape):
+    if not all(hint_of(size) for x in fakes for size in x.shape):
         return "one of its sizes is 0, or depends on data"
     dtypes = {x.dtype for x in fakes}
     if node.target is aten._int_mm.default:
@@ -86,7 +85,7 @@ def _obstacle(node: Any, device: torch.device) -> str | None:
         return _scaling_obstacle(node)
     if len(dtypes) > 1 or not dtypes <= {*HALVES, torch.float32}:
         return "only float16, bfloat16 and float32 are generated"
-    if not all(type(number) in (int, float) and number for number in [node.kwargs.get("alpha", 1)]):
+    if type(alpha := node.kwargs.get("alpha", 1)) not in (int, float) or not alpha:
         return "its alpha is 0 or symbolic"
     if type(node.kwargs.get("beta", 1)) not in (int, float):
         return "its beta is symbolic"
@@ -127,13 +126,9 @@ def _bytes(node: Node) -> int:
     """A dimension that is broadcast takes none."""
     fakes = filter(is_plain, fakes_in(node))
     return sum(
-        x.itemsize * prod(_hint(n) for n, step in zip(x.shape, x.stride()) if _hint(step))
+        x.itemsize * prod(hint_of(n) for n, step in zip(x.shape, x.stride()) if hint_of(step))
         for x in fakes
     )
-
-
-def _hint(size: Any) -> int:
-    return int(example_of(size) or 0)
 
 
 def _is_among(node: Node, others: tuple[Any, ...]) -> bool:
@@ -153,7 +148,7 @@ def _before(operand: Node, product: Node) -> _Spared:
             sources.add(node)
     if pending or all(map(is_view, inside - {product})):
         return _Spared()
-    return _Spared(_bytes(operand), sum(map(_bytes, sources)), 1)
+    return _Spared(_bytes(operand), sum(map(_bytes, sources)))
 
 
 def _after(product: Node, depth: int) -> _Spared:
@@ -163,11 +158,11 @@ def _after(product: Node, depth: int) -> _Spared:
         pending.remove(node := min(pending))
         inside.add(node)
         if packet_of(node) in _REDUCTIONS and not pending and depth <= cost.LONGEST_HELD_AXIS:
-            return _Spared(size, _bytes(node), 1)
+            return _Spared(size, _bytes(node))
         if not _is_among(node, _AFTER):
             break
         if not pending and not is_fused(node):
-            return _Spared(size, _bytes(node), 1)
+            return _Spared(size, _bytes(node))
         pending.update(readers(node))
     return _Spared()
 
@@ -176,11 +171,11 @@ def _predicted_us(node: Node, device: torch.device, target: Target) -> tuple[flo
     """Ours and the library's, each with the kernels before and after that ours would take in."""
     operands = _operands(node)
     a, b = map(fake_of, operands[-2:])
-    sizes, moved = [list(map(_hint, x.shape)) for x in (a, b)], _bytes(node)
+    sizes, moved = [list(map(hint_of, x.shape)) for x in (a, b)], _bytes(node)
     if is_convolution := node.target in _CONVOLUTIONS:
         image = fake_of(operands[0] if len(operands) > 2 else node)
         columns, depth = sizes[1][0], prod(sizes[1][1:])
-        rows, batch = _hint(image.numel()) // columns, len(operands) - 1
+        rows, batch = hint_of(image.numel()) // columns, len(operands) - 1
     else:
         (rows, depth), columns, batch = sizes[0][-2:], sizes[1][-1], prod(sizes[0][:-2])
     is_exact = a.dtype == torch.float32 and not takes_tf32(device, is_convolution)
@@ -193,8 +188,6 @@ def _predicted_us(node: Node, device: torch.device, target: Target) -> tuple[flo
     spared = [_before(x, node) for x, once in zip(operands, narrow) if once and len(operands) == 2]
     spared += [_after(node, depth)] if len(operands) == 2 else []
     moved += sum(map(_bytes, operands))
-    apart = sum(
-        cost.kernel_us(cost.Work(s.bytes + s.instead), target) for s in spared if s.launches
-    )
+    apart = sum(cost.kernel_us(cost.Work(s.bytes + s.instead), target) for s in spared if s.bytes)
     ours = cost.product_us(product, moved + sum(s.instead - s.bytes for s in spared), target)
     return ours, cost.library_us(product, moved, target) + apart

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from pipeline.dialects.graph import position
+from pipeline.dialects.graph import joint_shape, position
 from pipeline.frontend.building.builder import Builder
 from pipeline.frontend.building.tensor import Operand, Shape, Tensor
 from pipeline.frontend.fx.registry import Rule, aten, rule
@@ -45,8 +45,8 @@ def contract(a: Tensor, b: Tensor, dims: Sequence[int], is_convolution: bool = F
     g, dims = a.g, [dim for dim in dims if a.shape[dim] != 1]
     # Sizes that are equal by a guard may be spelt differently.
     b = b.expand([m if 1 not in (m, n) else n for m, n in zip(a.shape, b.shape)])
-    shape = [n if m == 1 else m for m, n in zip(a.shape, b.shape)]
-    if not dims or 0 in shape or shape in (list(a.shape), list(b.shape)):
+    shape = joint_shape(a.shape, b.shape)
+    if not dims or 0 in shape or shape in (a.shape, b.shape):
         return (a.accumulator() * b.accumulator()).sum(dims)  # tensor cores need rows and columns
     in_tf32 = a.dtype == torch.float32 and takes_tf32(g.device, is_convolution)
     dtype = torch.float32 if a.dtype.is_floating_point else torch.int32
