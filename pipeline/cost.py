@@ -15,6 +15,7 @@ from pipeline.targets.target import Target
 
 INDEXED_INSTRUCTIONS = 6  # for an element of a pad, a `cat` or a gather: its address and its mask
 MOST_STREAMS = 24  # tensors of which a thread's registers hold 8 elements each
+FEW_ROWS = 32  # of a product that only waits for its weights
 LONGEST_HELD_AXIS = 256  # of a product, whose tile has all of it while a loop takes another
 
 _TRIP_BYTES = 5120  # that a program has in flight, in practice

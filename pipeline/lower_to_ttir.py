@@ -61,6 +61,7 @@ class Lowering:
         self.varies, self.tile = Uniformity(kernel), self.launch.tile
         self.build = ir.Builder(kernel, kernel.location)
         self.lowered: dict[ir.Value, tuple[ir.Value, Axes]] = {}
+        self.ahead: dict[ir.Value, ir.Value] = {}  # the sums that an earlier one has taken along
 
     def run(self) -> None:
         kernel, arguments = self.kernel, list(ir.body(self.kernel).arguments)
@@ -76,6 +77,8 @@ class Lowering:
         function = self.build.op("tt.func", attributes=attributes, regions=1)
         if registers := self.launch.registers:
             ir.put(function, **{"kern.registers": registers})
+        if weights := ir.get(kernel, "weights"):
+            ir.put(function, **{"kern.weights": list(weights)})
         if len(ir.ops(kernel.block)) == 2:  # this kernel, in its two forms
             limit_registers(function)
         block = self.build.block(function, types)
@@ -386,7 +389,9 @@ def _across(
     op = to.build.op(f"tt.{name}", values, types, attributes, regions=1)
     block = to.build.block(op, elements * 2)
     build, arguments = ir.Builder(block, to.build.location), list(block.arguments)
-    combined = combine(build, kind, arguments[: len(values)], arguments[len(values) :], is_scan)
+    left, right = arguments[: len(values)], arguments[len(values) :]
+    states = [([a], [b]) for a, b in zip(left, right)] if kind == "sum" else [(left, right)]
+    combined = [value for a, b in states for value in combine(build, kind, a, b, is_scan)]
     build.op(f"tt.{name}.return", combined)
     outer = to.build
     for inner in ir.ops(block):
@@ -407,11 +412,29 @@ def _combine(to: Lowering, op: ir.Op) -> Sequence[ir.Value]:
     if kind in ("softmax", "fast_softmax", "moments"):
         raise ir.error(op, f"of kind '{kind}' must be rewritten by tile")
     axes = to.varies.joined(list(op.operands)) | to.lanes(op)
-    values = [to.at(operand, axes) for operand in op.operands]
+    if op.results[0] in to.ahead:
+        return [to.ahead.pop(op.results[0])]
+    others = _sums_beside(to, op)
+    values = [to.at(operand, axes) for each in (op, *others) for operand in each.operands]
     for axis in sorted(to.lanes(op)):
         values = _across(to, name, kind, values, axes, axis)
         axes -= {axis} if name == "reduce" else set()
-    return values
+    to.ahead.update((other.result, value) for other, value in zip(others, values[1:]))
+    return values[: len(op.results)]
+
+
+def _sums_beside(to: Lowering, op: ir.Op) -> list[ir.Op]:
+    """The later sums like `op` whose terms are known. As one op, they share their barriers."""
+
+    def form(one: ir.Op) -> object:
+        is_sum = one.name == "kern.reduce" and ir.get(one, "kind") == "sum"
+        is_known = is_sum and one.operands[0] in to.lowered and one.result not in to.lowered
+        return is_known and (to.lanes(one), to.varies[one.operands[0]])
+
+    if not form(op) or math.prod(to.tile[axis] for axis in to.varies[op.result]) > to.target.warp:
+        return []
+    alike = (other for other in ir.ops(op.block) if form(other) == form(op))
+    return [other for other in alike if other != op and other.result not in to.ahead]
 
 
 @_rule("kern.contract")

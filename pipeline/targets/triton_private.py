@@ -32,25 +32,13 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from pipeline import forks
-from pipeline.targets.binary import MAX_EARLY_PROGRAMS, Binary, Request
+from pipeline.targets import early_start
+from pipeline.targets.binary import Binary, Request
 from pipeline.targets.cache import stamp
 from pipeline.targets.target import describe
 
 # Eager neither contracts a multiply with another op's add, nor flushes denormals.
 _OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
-_WAIT = f"""{{
-    .reg .u32 programs, count;
-    .reg .pred few;
-    griddepcontrol.wait;
-    mov.u32 programs, %nctaid.x;
-    mov.u32 count, %nctaid.y;
-    mul.lo.u32 programs, programs, count;
-    mov.u32 count, %nctaid.z;
-    mul.lo.u32 programs, programs, count;
-    setp.le.u32 few, programs, {MAX_EARLY_PROGRAMS};
-    @few griddepcontrol.launch_dependents;
-}}
-"""
 
 # Triton releases Python's lock while it compiles, and takes locks of its own.
 _lock = forks.waited_for(threading.RLock())
@@ -64,7 +52,7 @@ def fingerprint() -> str:
     others = knobs.compilation.instrumentation_mode, knobs.runtime.override_arch
     # A hook may do anything to Triton's stages, so under one no two fingerprints are equal.
     hook = getattr(knobs.runtime, "add_stages_inspection_hook", None) and uuid.uuid4()
-    return repr((_build(), _OPTIONS, _WAIT, variables, settings, others, hook))
+    return repr((_build(), _OPTIONS, early_start.FINGERPRINT, variables, settings, others, hook))
 
 
 def _setting(group: Any, name: str) -> Any:
@@ -83,15 +71,6 @@ def _build() -> Any:
     backend = Path(triton.__file__).parent / "backends" / "nvidia"
     files = [Path(libtriton.__file__), backend / "compiler.py", *backend.glob("bin/ptxas*")]
     return triton.__version__, [path.stat().st_size for path in sorted(files)]
-
-
-def _wait_first(ptx: str) -> str:
-    """Makes the kernel wait for the one before it, and then let the next one be launched.
-
-    That hides the gap between two kernels. Nothing is read or written before the wait.
-    """
-    start = ptx.index("\n{\n", ptx.index(".visible .entry")) + 3
-    return ptx[:start] + _WAIT + ptx[start:]
 
 
 def _with_own_files(ttir: str) -> str:
@@ -166,18 +145,17 @@ def compile_ttir(request: Request) -> Binary:
 
 def _compile_ttir(request: Request) -> Binary:
     parsed, stages, metadata = _prepared(request)  # `parsed` keeps Triton's context alive
-    code, made = parsed, {}
+    code, made, waits = parsed, {}, describe(request.target).starts_early
     for name, stage in stages.items():
         code = stage(code, metadata)
         if name == "ptx":
             code = _without_assembly_lines(code)
             code = code.encode("ascii", "replace").decode()  # ptxas refuses "é.py" in a comment
-            code = _wait_first(code) if describe(request.target).starts_early else code
+            code = early_start.wait_first(code, request.ttir, metadata["name"]) if waits else code
         made[name] = code
     if metadata["global_scratch_size"] or metadata["profile_scratch_size"]:
         raise RuntimeError("the kernel needs scratch memory, which launches do not provide")
     threads = metadata["num_warps"] * describe(request.target).warp
-    waits = describe(request.target).starts_early
     return Binary(metadata["name"], made["ptx"], made["cubin"], threads, metadata["shared"], waits)
 
 

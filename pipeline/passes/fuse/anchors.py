@@ -126,9 +126,16 @@ class _Chooser:
         recomputing = self._running_us(own + read, points, repeated / _SHARING_LANES)
         recomputing += self.uses[value] * cost.waiting_us(repeated)
         work = cost.Work(read + size, _elements(value, self.bounds), recipe.instructions)
-        making = 0 if value.home else cost.kernel_us(work, self.target)
+        is_free = value.home or (_is_factor(value) and self._joins_reduction(value, recipe))
+        making = 0 if is_free else cost.kernel_us(work, self.target)
         loading = _LOAD_INSTRUCTIONS * max(1, ELEMENT_BYTES[value.dtype] / 4) / _SHARING_LANES
         return making + self._running_us(own + size, points, loading) < recomputing
+
+    def _joins_reduction(self, value: Def, recipe: _Recipe) -> bool:
+        """Whether the kernel of a reduction that it needs can make it, as it does a norm's rows."""
+        results = (source for source in recipe.inputs if source.kind == "result")
+        sizes = (_elements(x, self.bounds) for r in results for x in (r, r.operands[0]))
+        return _elements(value, self.bounds) in sizes
 
     def _pays_when_shared(self, value: Def, recipe: _Recipe) -> bool:
         """The first user computes it in either case. Each writes about as much as the value is."""
@@ -171,6 +178,14 @@ def _passes_on(value: Def) -> bool:
     if value.attributes.get("fn") == "cast" and not value.home:
         return ELEMENT_BYTES[value.operands[0].dtype] < ELEMENT_BYTES[value.dtype]
     return value.kind == "view"
+
+
+def _is_factor(value: Def) -> bool:
+    """Whether a product takes it."""
+    return any(
+        _is_factor(user) if _passes_on(user) else any(op.is_product for op in (user, *user.users))
+        for user in value.users
+    )
 
 
 def _points(value: Def, user: Def, bounds: Bounds) -> int:

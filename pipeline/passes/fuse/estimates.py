@@ -62,8 +62,12 @@ class Estimates:
         self.target = target
         self._accesses: Counter[Touched] = Counter()
         self._work: dict[Nest, Work] = {}
-        for nest in nests:
-            self._accesses.update({key: len(group) for key, group in nest.accesses.items()})
+        self.replace((), nests)
+
+    def replace(self, old: Iterable[Nest], new: Iterable[Nest]) -> None:
+        for nests, count in ((old, self._accesses.subtract), (new, self._accesses.update)):
+            for nest in nests:
+                count({key: len(group) for key, group in nest.accesses.items()})
 
     def __getitem__(self, nest: Nest) -> Work:
         if nest not in self._work:

@@ -9,12 +9,13 @@ from collections import defaultdict
 from itertools import pairwise
 from typing import Any
 
-from pipeline import symbolic
+from pipeline import cost, symbolic
 from pipeline.passes.fuse.dag import Dag, Vertex
 from pipeline.passes.fuse.estimates import Estimates
-from pipeline.passes.fuse.matching import match_nests
+from pipeline.passes.fuse.matching import Match, match_nests
 from pipeline.passes.fuse.nest import Access, Nest, Touched
 from pipeline.passes.fuse.program import Def
+from pipeline.passes.fuse.unrolling import match_unrolled
 from pipeline.targets.target import Target
 
 _NEIGHBOURS = 6  # readers of one value that each is paired with, which keeps the work linear
@@ -56,21 +57,38 @@ class _Merger:
     def _try(self, a: Vertex, b: Vertex, next_hope: float) -> str | float | None:
         """Merges, or returns why not, or returns a saving that must wait for better ones."""
         state = (a, b, len(a.item.nodes), len(b.item.nodes))
-        match = self.refused.get(state) or match_nests(a.item, b.item, self.target)
+        match = self.refused.get(state) or self._match(a.item, b.item)
         if isinstance(match, str):
             return self.refused.setdefault(state, match)
         if not self.dag.can_merge(a, b):
             return "a kernel or a call must run between them"
-        work = self.estimates.together(a.item, b.item, match.shared)
+        shared = {key: a.item.accesses[key][0] for key in match.shared}  # before any unrolling
+        work = self.estimates.together(a.item, b.item, match.shared if match.a is a.item else shared)
+        if match.repeated:  # it takes no time beside the product's own
+            work = self.estimates[b.item if match.repeated is a.item else a.item]
         saving = self.estimates.saving_us(a.item, b.item, work)
         if saving <= 0:
             return self.refused.setdefault(state, f"one kernel would take {-saving:.1f} µs longer")
         if saving < _TOLERANCE * next_hope:
             return saving
+        self.estimates.replace([a.item, b.item], [match.a, match.b])
         match.commit()
         self.dag.merge(a, b)
-        self.estimates[a.item] = work
+        a.item, self.estimates[match.a] = match.a, work
         return None
+
+    def _match(self, a: Nest, b: Nest) -> Match | str:
+        norm = next((x for x, y in ((a, b), (b, a)) if self._is_norm_for(x, y)), None)
+        match = match_nests(a, b, self.target, norm)
+        return match_unrolled(a, b, self.target) or match if isinstance(match, str) else match
+
+    def _is_norm_for(self, nest: Nest, product: Nest) -> bool:
+        """Whether it reduces one short row for `product` alone, whose programs can each do so."""
+        is_short = nest.points(nest.axes) <= cost.longest_nested_row(self.target)
+        if not (product.multiplies and is_short and nest.combined() == set(nest.axes) != set()):
+            return False
+        written = (key for key, group in nest.accesses.items() if any(a.writes for a in group))
+        return not nest.counts and all(self.estimates.is_private(k, nest, product) for k in written)
 
 
 def _hopes(dag: Dag, target: Target) -> dict[Pair, float]:

@@ -126,23 +126,24 @@ class _Rewriter:
 
     def _resolve_anchors(self, nest: Nest) -> list[Step]:
         """The steps, with anchors passed in registers, and stored if another kernel needs them."""
-        values: dict[Def, Step] = {}
+        values: dict[tuple[Def, int], Step] = {}
         alias: dict[Step, Step] = {}
         body, orders = [], {node.order for node in nest.nodes}
         for step in nest.steps():
             step.args = tuple(alias.get(arg, arg) for arg in step.args)
             step.mask = step.mask and alias.get(step.mask, step.mask)
             if isinstance(step.op, steps.Fetch):
-                alias[step] = values[step.op.anchor]
+                alias[step] = values[step.op.anchor, step.op.copy]
             elif not isinstance(step.op, steps.Define):
                 body.append(step)
             else:
                 anchor, index = step.op.anchor, step.op.index
-                values[anchor] = step.args[0]
+                values[anchor, step.op.copy] = step.args[0]
                 if anchor.home and anchor.home.place and anchor.home.order in orders:
                     self.places[anchor] = anchor.home.place
                 elif anchor in self.shared:
-                    place = self.places[anchor] = self._allocate(anchor, index, nest)
+                    place = self.places.get(anchor) or self._allocate(anchor, index, nest)
+                    self.places[anchor] = place
                     address = place.address(index, nest.symbols.bounds)
                     store = steps.Store(place, address, nest.symbols.axes_in(index))
                     body.append(Step(store, step.dtype, step.location, step.args))

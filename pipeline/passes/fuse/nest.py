@@ -12,7 +12,7 @@ from pipeline import symbolic
 from pipeline.dialects.base import ELEMENT_BYTES
 from pipeline.passes.fuse.evaluator import Symbols
 from pipeline.passes.fuse.program import Def, Memory
-from pipeline.passes.fuse.steps import Axes, Define, Fetch, Index, Load, Op, Scan, Step, Store
+from pipeline.passes.fuse.steps import Axes, Combine, Define, Fetch, Index, Load, Op, Scan, Step, Store
 from pipeline.symbolic import Expr
 
 Touched: TypeAlias = Memory | Def  # the `Def` is an anchor
@@ -27,6 +27,7 @@ class Node:
     steps: list[Step]
     domain: Axes
     partial: bool = False  # it reduces one part of the split axes
+    repeats: bool = False  # every program computes it, along the axes that it lacks
 
 
 class Access(NamedTuple):
@@ -46,6 +47,7 @@ class Nest:
     split: Axes = frozenset()
     counts: list[str] = field(default_factory=list)  # symbols, which get one value in the end
     parts: int = 0  # that value, if a product has fixed it
+    multiplies: bool = False  # it has a product, perhaps with a vector, or sums the parts of one
 
     def steps(self) -> Iterator[Step]:
         return (step for node in self.nodes for step in node.steps)
@@ -109,6 +111,10 @@ class Nest:
         self.split |= other.split
         self.counts += other.counts
         self.parts = max(self.parts, other.parts)
+        self.multiplies |= other.multiplies
+
+    def combined(self) -> Axes:
+        return frozenset().union(*(op.axes for op in self.ops(Combine)))
 
     def scanned(self) -> Axes:
         return frozenset().union(*(scan.axes for scan in self.ops(Scan)))
@@ -140,6 +146,13 @@ class Nest:
                     inner = -inner if self.symbols.bounds.hint(inner) < 0 else inner
                     if self.symbols.sizes[axis].exact_quotient(inner) not in (None, 1):
                         yield axis, inner
+
+
+def new_axes(shape: Index, symbols: Symbols) -> tuple[list[str], Index]:
+    """An axis for each size but 1, and the index that they make."""
+    names = [None if size == 1 else symbols.new(size) for size in shape]
+    index = tuple(symbolic.symbol(name) if name else symbolic.expr(0) for name in names)
+    return [name for name in names if name], index
 
 
 def split_axis(symbols: Symbols, axis: str, inner_size: Expr) -> tuple[str, str, Expr]:

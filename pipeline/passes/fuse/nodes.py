@@ -1,6 +1,7 @@
 """Makes a nest of each anchor and write, and orders them and the host ops by what they touch."""
 
 from collections import defaultdict
+from functools import reduce
 from typing import Any
 
 from pipeline import symbolic
@@ -9,9 +10,9 @@ from pipeline.dialects.symbols import PART
 from pipeline.passes.fuse import steps
 from pipeline.passes.fuse.dag import Dag, Vertex
 from pipeline.passes.fuse.evaluator import Evaluator, Symbols, broadcast, message
-from pipeline.passes.fuse.nest import Nest, Node
+from pipeline.passes.fuse.nest import Nest, Node, new_axes
 from pipeline.passes.fuse.program import EFFECTS, Anchored, Def, HostOp, Program
-from pipeline.passes.fuse.splitting import note_inner_dimensions, parts_of_product, wants_split
+from pipeline.passes.fuse.splitting import FEW_PARTS, note_inner_dimensions, parts_of_product, wants_split
 from pipeline.passes.fuse.steps import Index
 from pipeline.targets.target import Target
 
@@ -55,14 +56,8 @@ def _live_nests(program: Program, symbols: Symbols) -> dict[Def, Nest]:
     return nests
 
 
-def _axes(shape: Index, symbols: Symbols) -> tuple[list[str], Index]:
-    names = [None if size == 1 else symbols.new(size) for size in shape]
-    index = tuple(symbolic.symbol(name) if name else symbolic.expr(0) for name in names)
-    return [name for name in names if name], index
-
-
 def _nest(op: Def, symbols: Symbols) -> Nest:
-    axes, index = _axes(op.shape, symbols)
+    axes, index = new_axes(op.shape, symbols)
     body = Evaluator(symbols)
     if op.results:
         dims = [op.attributes["dim"]] if op.kind == "scan" else op.attributes["dims"]
@@ -83,6 +78,7 @@ def _nest(op: Def, symbols: Symbols) -> Nest:
     else:
         body.add(steps.Define(op, index), op, op.dtype, body.compute(op, index))
     nest = Nest(symbols, axes, [Node(op.order, steps.needed(body.steps), frozenset(axes))])
+    nest.multiplies = op.is_product
     nest.refine()
     return nest
 
@@ -118,10 +114,17 @@ def _split(nest: Nest, op: Def, target: Target) -> Nest:
             index = (symbolic.symbol(PART), *step.op.index)
             step.op = steps.Define(partials[step.op.anchor], index)
     vars(nest).pop("accesses", None)
-    axes, index = _axes(shape, nest.symbols)
     body = Evaluator(nest.symbols)
-    _combine(body, op, list(partials.values()), index, [0])
-    return Nest(nest.symbols, axes, [Node(op.order + 0.5, body.steps, frozenset(axes))])
+    if 0 < nest.parts <= FEW_PARTS:
+        ((result, partial),), (axes, index) = partials.items(), new_axes(shape[1:], nest.symbols)
+        terms = (body.operand(partial, (symbolic.expr(n), *index)) for n in range(nest.parts))
+        total = reduce(lambda a, b: body.add(steps.Pointwise("add"), op, a.dtype, a, b), terms)
+        body.add(steps.Define(result, index), op, result.dtype, total)
+    else:
+        axes, index = new_axes(shape, nest.symbols)
+        _combine(body, op, list(partials.values()), index, [0])
+    finishing = Node(op.order + 0.5, body.steps, frozenset(axes))
+    return Nest(nest.symbols, axes, [finishing], multiplies=nest.multiplies)
 
 
 class _Dependences:

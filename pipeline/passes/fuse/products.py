@@ -13,7 +13,8 @@ from pipeline.passes.fuse.evaluator import Symbols
 from pipeline.passes.fuse.nest import Node
 from pipeline.passes.fuse.steps import Axes, Combine, Contract, Indirect, Scan, Step
 
-_MOST_PRODUCTS = 3
+# Whose results registers hold: of any size, and with few rows.
+_MOST_PRODUCTS, _MOST_THIN_PRODUCTS = 4, 12
 
 Rename = Callable[[Axes], Axes]  # to the axes of the kernel
 
@@ -22,6 +23,7 @@ class _Product(NamedTuple):
     own: Axes
     domain: Axes
     batch: Axes  # the kept axes that both operands vary along
+    rows: int  # of the operand that has fewer
 
 
 def obstacle(nodes: Sequence[Node], every: Axes, rename: Rename, symbols: Symbols) -> str | None:
@@ -36,7 +38,8 @@ def obstacle(nodes: Sequence[Node], every: Axes, rename: Rename, symbols: Symbol
         is_short = prod(2 ** ceil(log2(size)) for size in most) <= cost.LONGEST_HELD_AXIS
         return is_short and all(axes.isdisjoint(product.batch) for product in products.values())
 
-    if len(products) > _MOST_PRODUCTS:
+    is_thin = all(product.rows <= cost.FEW_ROWS for product in products.values())
+    if len(products) > (_MOST_THIN_PRODUCTS if is_thin else _MOST_PRODUCTS):
         return "registers would not hold the results of so many products"
     has_scan = any(isinstance(op, Scan) for _, op in combines)
     if has_scan or len(groups) > 2 or len(combined) > len(set(combined)):
@@ -63,7 +66,10 @@ def _product(node: Node, rename: Rename, symbols: Symbols) -> _Product:
     for step in node.steps:
         if isinstance(step.op, Contract):
             left, right = (varies[operand] for operand in step.args)
-            return _Product(*map(rename, (step.op.axes, node.domain, left & right - step.op.axes)))
+            own, batch = step.op.axes, left & right - step.op.axes
+            sizes = ([symbols.sizes[axis] for axis in side - own - batch] for side in (left, right))
+            rows = min(prod(map(symbols.bounds.hint, each)) for each in sizes)
+            return _Product(rename(own), rename(node.domain), rename(batch), rows)
         named = (indices.get(name, {name}) for name in symbols.axes_in(step.op.exprs))
         varies[step] = varies[step.mask].union(*map(varies.__getitem__, step.args), *named)
         if isinstance(step.op, Indirect):

@@ -65,6 +65,16 @@ class Def:
     home: Def | None = None  # the write that gives this value memory of its own
     inner: int = -1  # of an anchor, the dimension along which what it is made of is adjacent
 
+    @property
+    def is_product(self) -> bool:
+        """One with a vector is the sum of a matrix times that vector."""
+        if self.kind != "reduce" or self.attributes["kind"] != "sum":
+            return self.kind == "contract"
+        term, dims = self.operands[0], self.attributes["dims"]
+        vector = tuple(size if dim in dims else 1 for dim, size in enumerate(term.shape))
+        has_vector = vector != term.shape and any(x.shape == vector for x in term.operands)
+        return term.attributes.get("fn") == "mul" and has_vector
+
 
 @dataclass(eq=False)
 class HostOp:

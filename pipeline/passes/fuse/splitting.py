@@ -20,6 +20,7 @@ from pipeline.targets.target import Target
 _PROGRAMS = 8  # for each multiprocessor, once split
 _SIDE = 64  # of a small tile of a product
 _LEAST_DEPTH = 256  # of a part of one
+FEW_PARTS = 8  # that are added like any tensors, so that a norm can share their kernel
 _LEAST_BYTES = 16384  # that a part is worth
 
 
@@ -53,9 +54,17 @@ def _is_shallow_product(anchor: Def, bounds: Bounds) -> bool:
 
 
 def parts_of_product(op: Def, bounds: Bounds, target: Target) -> int:
-    """A product with too few tiles for the GPU is split along its depth. Anything else has 0."""
-    if op.kind != "contract":
+    """A product with too few tiles for the GPU is split along its depth. Anything else has 0.
+
+    Siblings get as many parts, so that they can share a kernel.
+    """
+    if op.kind != "contract" or not _wanted_parts(op, bounds, target):
         return 0
+    siblings = (user for x in op.operands for user in x.users if user.kind == "contract")
+    return max(_wanted_parts(sibling, bounds, target) for sibling in siblings)
+
+
+def _wanted_parts(op: Def, bounds: Bounds, target: Target) -> int:
     sizes = dict.fromkeys(product((False, True), repeat=2), 1)  # by the operands that lack them
     for dim, (size, *own) in enumerate(zip(op.shape, *(x.shape for x in op.operands))):
         role = (True, True) if dim in op.attributes["dims"] else (own[0] == 1, own[1] == 1)
@@ -65,6 +74,8 @@ def parts_of_product(op: Def, bounds: Bounds, target: Target) -> int:
     programs = max(1, batch * ceil(rows / side) * ceil(columns / side))
     is_idle = 2 * programs <= target.multiprocessors
     parts = min(2 * target.multiprocessors // programs, depth // _LEAST_DEPTH)
+    if min(rows, columns) <= cost.FEW_ROWS and max(rows, columns) >= 4 * _SIDE:
+        parts = min(parts, FEW_PARTS)
     return parts if is_idle and parts > 2 else 0
 
 

@@ -94,6 +94,7 @@ class Fetch(Op):
 
     anchor: Def
     index: Index
+    copy: int = 0  # that of the `Define` in the same nest
 
 
 @dataclass(frozen=True)
@@ -102,6 +103,7 @@ class Define(Op):
 
     anchor: Def
     index: Index
+    copy: int = 0  # an unrolled nest has several, each for its own part of the anchor
 
 
 @dataclass(frozen=True)

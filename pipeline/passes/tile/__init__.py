@@ -15,6 +15,7 @@ The result is correct as it stands; later passes only make it faster.
 """
 
 from dataclasses import dataclass
+from itertools import chain
 
 from pipeline import ir
 from pipeline.analysis.footprint import Footprint
@@ -59,6 +60,11 @@ class Tile(KernelPass):
         if nested := next((op for op in ir.walk(kernel) if len(op.regions)), None):
             raise ir.error(nested, "is not supported in an untiled kernel")
         varies = Uniformity(kernel)
-        schedule = self.schedule(Footprint(kernel, ranges, varies))
+        footprint = Footprint(kernel, ranges, varies)
+        schedule = self.schedule(footprint)
+        arguments = enumerate(ir.body(kernel).arguments)
+        weights = [(at, footprint.weights[x]) for at, x in arguments if x in footprint.weights]
+        if weights and not ir.get(kernel, "backwards"):  # else L2 has them
+            ir.put(kernel, weights=list(chain(*weights)))
         layout = Layout(schedule, ranges.bounds, ir.get(kernel, "backwards", False), self.target)
         return Planner(kernel, ranges, varies, layout).plan()

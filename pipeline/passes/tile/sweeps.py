@@ -166,6 +166,7 @@ class Planner:
         return _Cursor(node.scope, node.body, at.built)
 
     def _build(self, at: _Cursor, ops: list[ir.Op]) -> None:
+        ops = self._with_sums_adjacent(at, ops)
         at.built.update(ops)
         for op in ops:
             if op in self.reductions:
@@ -177,6 +178,17 @@ class Planner:
                 at.body.append(Copy(op, self.varies[op.operands[0]] - self.layout.grid_axes))
             else:
                 at.body.append(Copy(op))
+
+    def _with_sums_adjacent(self, at: _Cursor, ops: list[ir.Op]) -> list[ir.Op]:
+        """Sums that need no other reduction have all their terms first, and then run as one."""
+        sums = [op for op in ops if op in self.reductions and ir.get(op, "kind") == "sum"]
+        ordered: dict[ir.Op, None] = {}
+        for op in ops:
+            for other in sums[sums.index(op) + 1 :] if op in sums else ():
+                needs = [need for need in self._inputs(at, [other]) if need not in ordered]
+                ordered |= dict.fromkeys(needs if self.reductions.isdisjoint(needs) else ())
+            ordered[op] = None
+        return list(ordered)
 
     def _is_last_use(self, load: ir.Op) -> bool:
         schedule, address = self.layout.schedule, self.ranges[load.operands[1]].symbols
