@@ -27,6 +27,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import pipeline
 from benchmarks import contenders, measure, sweep
 from benchmarks.drawn import COUNT, Dice, any_sizes, draw
+from benchmarks.drawn_products import any_product
 from benchmarks.gpu_lock import GpuLock
 from benchmarks.workloads import WORKLOADS, Workload
 from pipeline import ir
@@ -252,22 +253,6 @@ def _formula(rng: Dice) -> Callable[..., Any]:
     return lambda t: (fn, [t(*shape)])
 
 
-def _product(rng: Dice) -> Callable[..., Any]:
-    """A linear layer, perhaps with int8 weights, and what follows it."""
-    depth, columns = (rng.choice([64, 96, 180, 256, 768, 1024, 2048, 4096]) for _ in range(2))
-    rows = rng.choice([4, 16, 48, 512, round(rng.elements / (depth + columns))])
-    columns = max(columns, round(rng.elements / depth / 256) * 128) if rows < 1000 else columns
-    after = rng.choice([torch.relu, torch.nn.functional.gelu, lambda y: y.amax(1)])
-    stored = {"dtype": torch.int8, "high": 127} if rng.random() < 0.3 else {}
-    return lambda t: (
-        lambda x, w: after(x @ w.to(x.dtype).T),
-        [
-            t(rows, depth, dtype=torch.bfloat16),
-            t(columns, depth, **{"dtype": torch.bfloat16} | stored),
-        ],
-    )
-
-
 def programs(seed: int, fixed: Sequence[Workload]) -> list[Workload]:
     """Rounds of drawn programs, some of the `fixed` ones, and the sweep's at drawn widths."""
     found, rng = list[Workload](), random.Random(seed)
@@ -296,7 +281,7 @@ def main() -> None:
         parser.error("there is no GPU")
     fixed = WORKLOADS * options.workloads
     todo = draw(options.seed, COUNT) if options.drawn else programs(options.seed, fixed)
-    todo = draw(options.seed, len(todo), families=[_product]) if options.products else todo
+    todo = draw(options.seed, len(todo), families=[any_product]) if options.products else todo
     with (
         tempfile.NamedTemporaryFile() as lock_file,
         options.output.open("w", encoding="utf-8") as output,

@@ -60,7 +60,7 @@ FINGERPRINT = _START, _AHEAD, _REQUEST, _PIECES, _MOST_BYTES, _AT_ONCE, MAX_EARL
 
 def wait_first(ptx: str, ttir: str, name: str) -> str:
     """`kern.weights` has the number of each argument that is one, and its bytes."""
-    found = re.search(r"kern\.weights = array<i64: ([\d, ]+)>", ttir)
+    found = re.search(r"kern\.weights = \[([\d, ]+)\]", ttir)
     numbers = list(map(int, found[1].split(","))) if found else []
     requests = [
         _REQUEST.format(

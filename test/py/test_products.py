@@ -1,5 +1,6 @@
 """Generated products: eager's results, from kernels that take in what is before and after them."""
 
+import re
 from functools import partial
 
 import pytest
@@ -98,6 +99,83 @@ def test_one_row_takes_no_tensor_cores(device):
     assert dots(record) == [False]
 
 
+def rotated(y):
+    first, second = y.unflatten(1, (-1, 32)).chunk(2, -1)
+    return y.unflatten(1, (-1, 32)) * 2 + torch.cat((-second, first), -1) * 3
+
+
+def interleaved(y):
+    even, odd = y[:, ::2], y[:, 1::2]
+    return torch.stack((even * 2 - odd, odd * 2 + even), -1)
+
+
+def gated_by_half(y):
+    gate, value = y.chunk(2, -1)
+    return gate.relu() * value
+
+
+@pytest.mark.parametrize("rows", [1, 5, 100])
+@pytest.mark.parametrize("epilogue", [rotated, interleaved, gated_by_half])
+def test_an_epilogue_may_read_two_columns(device, epilogue, rows):
+    args = whole(device, (rows, 80), (96, 80))
+    assert dots(generated(lambda x, w: epilogue(x @ w.T), *args, exact=True)) == [rows > 1]
+
+
+@pytest.mark.parametrize(("rows", "depth"), [(1, 80), (5, 80), (5, 1024)])
+def test_siblings_of_different_widths_run_together(device, rows, depth):
+    def fn(x, q, k, v):
+        return rotated(x @ q.T), rotated(x @ k.T), x @ v.T
+
+    args = whole(device, (rows, depth), (768, depth), (256, depth), (256, depth))
+    first, *finishing = dots(generated(fn, *args, exact=True))
+    assert first == (rows > 1)
+    assert not any(finishing)
+    assert bool(finishing) == (depth > 80)
+
+
+@pytest.mark.parametrize("is_returned", [False, True])
+def test_the_norm_of_one_row_joins_its_product_unless_it_is_stored(device, is_returned):
+    def fn(x, scale, w):
+        normal = F.rms_norm(x, (256,), scale)
+        return normal @ w.T, normal * is_returned if is_returned else scale
+
+    record = generated(fn, *whole(device, (1, 256), (256,), (300, 256)))
+    assert len(record.kernels) == 1 + is_returned
+
+
+@pytest.mark.parametrize(("rows", "is_early"), [(1, True), (8, True), (2048, False)])
+def test_few_rows_ask_for_their_weights_before_they_wait(rows, is_early):
+    args = tuple(whole("cpu", (rows, 512), (2048, 512)))
+    (kernel,) = pipeline.export(F.linear, args, target="sm_90", options=GENERATE).kernels
+    before, after = kernel.ptx.split("griddepcontrol.wait")
+    assert ("prefetch.L2" in before) == is_early
+    assert ".global" in after
+    assert not re.search(r"\b(ld|st|cp.async.c.).(shared.)?global", before)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(("keys", "queries"), [(100, 1), (300, 3), (1280, 1)])
+def test_attention_of_few_queries_is_split_over_the_keys(device, keys, queries, dynamic):
+    shapes = (2, 6, queries, 40), (2, 2, keys, 40), (2, 2, keys, 40)
+    q, k, v = (torch.randn(shape, device=device, dtype=torch.float16) for shape in shapes)
+    kept = torch.rand(2, 1, 1, keys, device=device) < 0.5
+    kept[0, ..., 90:] = False
+    for x in (k, v, kept) if dynamic else ():
+        torch._dynamo.mark_dynamic(x, 3 if x is kept else 2)
+
+    def fn(q, k, v, kept):
+        k, v = k.repeat_interleave(3, 1), v.repeat_interleave(3, 1)
+        return F.scaled_dot_product_attention(q, k, v, kept)
+
+    assert dots(generated(fn, q, k, v, kept))[0]
+
+
+def test_attention_gives_zero_where_nothing_is_kept(device):
+    q, k = whole(device, (1, 2, 3, 16), (1, 2, 200, 16))
+    kept = torch.zeros(3, 200, device=device, dtype=torch.bool)
+    assert dots(generated(F.scaled_dot_product_attention, q, k, k, kept, exact=True))[0]
+
+
 def int8_linear(x, w, scale):
     return F.linear(x, w.to(x.dtype)) * scale
 
@@ -114,6 +192,15 @@ def test_quantised_weights_are_converted_in_registers(device, rows):
     packed = torch.randint(256, (90, 192), device=device, dtype=torch.uint8)
     assert dots(generated(int8_linear, x, w, by_channel, exact=True)) == [rows > 1]
     assert dots(generated(int4_linear, x, packed, by_group, exact=True)) == [rows > 1]
+
+
+@needs_gpu
+@pytest.mark.parametrize(("rows", "tiles"), [(1, 8), (5, 8), (40, 2)])
+def test_int4_weights_as_torchao_packs_them(rows, tiles):
+    x, scales = whole("cuda", (rows, 1024), (16, 72, 2))
+    nibbles = torch.randint(256, (72, 512), device="cuda", dtype=torch.uint8)
+    packed = torch._convert_weight_to_int4pack(nibbles, tiles)
+    generated(lambda x, w, s: torch._weight_int4pack_mm(x, w, 64, s), x, packed, scales)
 
 
 def test_int8_sums_in_int32(device):
@@ -157,8 +244,7 @@ def test_pointwise_and_depthwise_convolutions(device, weight, settings, layout):
     x, w, bias = whole(device, (3, 16, 9, 7), weight, weight[:1])
     args = [t.requires_grad_() for t in (x.contiguous(memory_format=layout), w, bias)]
     generated(lambda *xs: F.conv2d(*xs, **settings).relu(), *args, backward=True)
-    with torch.no_grad():
-        generated(lambda *xs: F.conv2d(*xs, stride=2, **settings).relu(), *args, exact=True)
+    generated(lambda *xs: F.conv2d(*xs, stride=(2, 3), **settings).relu(), *args, backward=True)
 
 
 def test_products_compile_for_every_target():
@@ -220,7 +306,7 @@ def test_a_step_of_a_decoder(device, name, batch, monkeypatch):
     options = {"fallback": "error", **GENERATE}
     with recording() as record:
         actual = two_steps(partial(pipeline.compile, fullgraph=True, options=options))
-    assert all("attention" in call for call in record.calls)
+    assert not record.calls
     torch.testing.assert_close(actual, two_steps(lambda step: step))
 
 

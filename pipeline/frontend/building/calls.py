@@ -15,7 +15,7 @@ from pipeline.frontend.building.symbols import Symbols, is_symbolic
 _LIBRARY = {
     *("mm", "bmm", "addmm", "baddbmm", "addbmm", "mv", "addmv", "dot", "_addmm_activation"),
     *("_int_mm", "_scaled_mm", "_scaled_mm_v2", "_grouped_mm", "_scaled_grouped_mm"),
-    *("convolution", "_convolution", "convolution_backward", "sort", "topk"),
+    *("_weight_int4pack_mm", "convolution", "_convolution", "convolution_backward", "sort", "topk"),
 }
 # Namespaces of PyTorch's own tensor ops. The others hold collectives and users' ops.
 _BUILT_IN = ("aten", "prims", "quantized", "quantized_decomposed", "higher_order")

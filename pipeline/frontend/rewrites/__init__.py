@@ -14,6 +14,7 @@ from pipeline.frontend.rewrites.attention import simplify_attention
 from pipeline.frontend.rewrites.channels_last import use_channels_last
 from pipeline.frontend.rewrites.convolutions import embed_patches, split_biases
 from pipeline.frontend.rewrites.counters import gather_counters
+from pipeline.frontend.rewrites.decoding import split_attention
 from pipeline.frontend.rewrites.duplicates import merge_duplicates
 from pipeline.frontend.rewrites.epilogues import fuse_activations, split_matrix_biases
 from pipeline.frontend.rewrites.folding import fold_constants, fold_uploads
@@ -84,9 +85,9 @@ def _target_of(gm: GraphModule) -> str:
 def _choose_products(gm: GraphModule, target: str, options: Options, is_for_gpu: bool) -> None:
     """The interpreter is far slower than any library, so it runs a product only if it is told."""
     device = fx_compile.main_device(gm)
-    if is_for_gpu or (
-        options.products == "generate" and fx_compile.has_kernels_on(device, options)
-    ):
+    is_told = options.products == "generate" and fx_compile.has_kernels_on(device, options)
+    if is_for_gpu or is_told:
+        split_attention(gm.graph, options.products)
         choose_products(gm.graph, device, describe(target), options.products)
 
 

@@ -83,6 +83,8 @@ def _obstacle(node: Any, device: torch.device) -> str | None:
         return None if is_int8 and (is_taken or a.is_cpu) else "eager may refuse its operands"
     if node.target is aten._scaled_mm.default:
         return _scaling_obstacle(node)
+    if node.target is aten._weight_int4pack_mm.default:
+        return _packing_obstacle(node)
     if len(dtypes) > 1 or not dtypes <= {*HALVES, torch.float32}:
         return "only float16, bfloat16 and float32 are generated"
     if type(alpha := node.kwargs.get("alpha", 1)) not in (int, float) or not alpha:
@@ -106,6 +108,16 @@ def _scaling_obstacle(node: Any) -> str | None:
     )
 
 
+def _packing_obstacle(node: Any) -> str | None:
+    (x, packed, scales), group = map(fake_of, node.all_input_nodes[:3]), node.args[2]
+    sizes = x.size(1), group, *packed.shape, *scales.shape
+    is_taken = all(type(size) is int for size in sizes) and group in (32, 64, 128, 256)
+    is_taken = is_taken and x.dtype == scales.dtype == torch.bfloat16 and packed.size(2) == 32
+    is_taken = is_taken and packed.size(1) * packed.size(3) * 32 == x.size(1)
+    is_taken = is_taken and scales.shape == (x.size(1) / group, packed.size(0) * 8, 2)
+    return None if is_taken else "eager may refuse its operands"
+
+
 def _convolution_obstacle(node: Any) -> str | None:
     is_backward = node.target is aten.convolution_backward.default
     x, weight, _, stride, padding, dilation, transposed, _, groups = node.args[is_backward:][:9]
@@ -117,9 +129,8 @@ def _convolution_obstacle(node: Any) -> str | None:
     is_depthwise = 1 < groups == weight.size(0) and weight.size(1) == 1
     if transposed or x.ndim != weight.ndim or not (is_pointwise or is_depthwise):
         return "it is neither pointwise nor depthwise"
-    if taps > MOST_UNROLLED_TAPS:
-        return f"its window has over {MOST_UNROLLED_TAPS} elements"
-    return "it is the gradient of a strided one" if is_backward and set(stride) != {1} else None
+    is_large = taps > MOST_UNROLLED_TAPS
+    return f"its window has over {MOST_UNROLLED_TAPS} elements" if is_large else None
 
 
 def _bytes(node: Node) -> int:
@@ -172,6 +183,7 @@ def _predicted_us(node: Node, device: torch.device, target: Target) -> tuple[flo
     operands = _operands(node)
     a, b = map(fake_of, operands[-2:])
     sizes, moved = [list(map(hint_of, x.shape)) for x in (a, b)], _bytes(node)
+    sizes[1][-1] = sizes[1][-1] if node.target in _CONVOLUTIONS else hint_of(fake_of(node).size(-1))
     if is_convolution := node.target in _CONVOLUTIONS:
         image = fake_of(operands[0] if len(operands) > 2 else node)
         columns, depth = sizes[1][0], prod(sizes[1][1:])

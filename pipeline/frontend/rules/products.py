@@ -11,6 +11,7 @@ import torch
 
 from pipeline.dialects.graph import joint_shape, position
 from pipeline.frontend.building.builder import Builder
+from pipeline.frontend.building.positions import coordinate
 from pipeline.frontend.building.tensor import Operand, Shape, Tensor
 from pipeline.frontend.fx.registry import Rule, aten, rule
 from pipeline.frontend.rules.pooling import Axis, Windows
@@ -84,6 +85,17 @@ def scaled_mm(
     return product if bias is None else product + bias.widen()
 
 
+@_twin_of(aten._weight_int4pack_mm.default)
+def int4_mm(g: Builder, x: Tensor, packed: Tensor, group: int, scales: Tensor) -> Tensor:
+    """As torchao packs weights: a word has two neighbours from each 8 of a run of 32."""
+    shape, words = [x.shape[1], scales.shape[1]], packed.shape[3]
+    k, n = position(2)
+    word = packed.view(shape, [n // 8, k // (32 * words), n % 8 * 4 + k % 8 // 2, k // 32 % words])
+    shift = coordinate(g, shape, k % 32 // 8 * 4 + k % 2 * 16).to(torch.int32)
+    scale, zero = (scales.view(shape, [k // group, n, at]).widen() for at in (0, 1))
+    return mm(g, x, ((((word >> shift) & 15) - 8).to(torch.float32) * scale + zero).to(x.dtype))
+
+
 def _each(numbers: Sequence[int], rank: int) -> list[int]:
     return list(numbers) * rank if len(numbers) == 1 else list(numbers)
 
@@ -115,20 +127,29 @@ def convolution(g: Builder, x: Tensor, weight: Tensor, bias: Tensor | None, *set
     return y.to(x.dtype).widen() + bias.reshape([*bias.shape, *[1] * (x.ndim - 2)]).widen()
 
 
+def _spaced(image: Tensor, stride: Sequence[int]) -> Tensor:
+    """With its pixels a stride apart, and zeros between them."""
+    steps, at = [1, 1, *_each(stride, image.ndim - 2)], position(image.ndim)
+    shape = [size * step for size, step in zip(image.shape, steps)]
+    between = sum(i % step for i, step in zip(at, steps))
+    return image.unsqueeze(-1).pad(shape, [*(i // step for i, step in zip(at, steps)), between], 0)
+
+
 @_twin_of(aten.convolution_backward.default)
 def convolution_backward(
     g: Builder, grad: Tensor, x: Tensor, weight: Tensor, _: Any, *settings: Any
 ) -> list[Tensor | None]:
-    """Of such a convolution with a stride of 1."""
     (stride, padding, dilation, *_, groups, wanted), pixels = settings, [0, *range(2, x.ndim)]
+    ahead = _windows(g, [*x.shape[:2], *grad.shape[2:]], weight, stride, padding, dilation)
+    back = _windows(g, x.shape, weight, [1], *([-n for n in s] for s in (padding, dilation)))
     if groups == 1:
         for_x = contract(grad.unsqueeze(2), weight.unsqueeze(0), [1], True).squeeze(1)
-        summed = [0, *range(3, x.ndim + 1)]
-        for_weight = contract(grad.unsqueeze(2), x.unsqueeze(1), summed, True).squeeze(0)
+        for_x = back.read(_spaced(for_x, stride), [0] * (x.ndim - 2), 0)
+        read, summed = ahead.read(x, [0] * (x.ndim - 2), 0), [0, *range(3, x.ndim + 1)]
+        for_weight = contract(grad.unsqueeze(2), read.unsqueeze(1), summed, True).squeeze(0)
     else:
-        ahead = _windows(g, grad.shape, weight, stride, padding, dilation)
-        back = _windows(g, x.shape, weight, stride, *([-n for n in s] for s in (padding, dilation)))
-        for_x = back.combine("sum", lambda tap: back.read(grad, tap, 0).widen() * _tap(weight, tap))
+        wide = _spaced(grad, stride)
+        for_x = back.combine("sum", lambda tap: back.read(wide, tap, 0).widen() * _tap(weight, tap))
         sums = [(grad.widen() * ahead.read(x, tap, 0).widen()).sum(pixels) for tap in ahead.taps()]
         for_weight = g.cat([total.reshape([x.shape[1], 1]) for total in sums], 1)
     for_bias = grad.sum(pixels).reshape(grad.shape[1:2])

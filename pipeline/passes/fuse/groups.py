@@ -120,5 +120,5 @@ def _finishers(dag: Dag) -> list[Pair]:
             later = [v for v in vertex.after if isinstance(v.item, Nest)]
             axes = {axis: v for v in later for axis in v.item.axes if sizes[axis] in counts}
             sizes.update(dict.fromkeys(axes, counts[0]))
-            pairs += pairwise(axes.values())
+            pairs += pairwise(axes.values() or later)
     return pairs

@@ -35,8 +35,7 @@ def obstacle(nodes: Sequence[Node], every: Axes, rename: Rename, symbols: Symbol
 
     def fits(axes: Axes) -> bool:
         most = (min(max(symbols.bounds.interval(symbols.sizes[a])[1], 1), 2**62) for a in axes)
-        is_short = prod(2 ** ceil(log2(size)) for size in most) <= cost.LONGEST_HELD_AXIS
-        return is_short and all(axes.isdisjoint(product.batch) for product in products.values())
+        return prod(2 ** ceil(log2(size)) for size in most) <= cost.LONGEST_HELD_AXIS
 
     is_thin = all(product.rows <= cost.FEW_ROWS for product in products.values())
     if len(products) > (_MOST_THIN_PRODUCTS if is_thin else _MOST_PRODUCTS):
@@ -44,6 +43,9 @@ def obstacle(nodes: Sequence[Node], every: Axes, rename: Rename, symbols: Symbol
     has_scan = any(isinstance(op, Scan) for _, op in combines)
     if has_scan or len(groups) > 2 or len(combined) > len(set(combined)):
         return "they combine along different axes"
+    batch = frozenset().union(*(product.batch for product in products.values()))
+    if not batch.isdisjoint(combined):
+        return "one combines the products of a batch, which have a program each"
     if len(groups) == 2 and not any(map(fits, whole)):
         return "a tile holds neither of the axes that they combine along"
     repeated = set()
@@ -55,7 +57,7 @@ def obstacle(nodes: Sequence[Node], every: Axes, rename: Rename, symbols: Symbol
     # In a chain, the first product lacks the columns of the second. One tile must have them all.
     is_chain = len({product.own for product in products.values()}) == 2 and len(repeated) == 2
     columns = frozenset().union(*repeated)
-    if columns and not (is_chain and frozenset() in repeated and fits(columns)):
+    if columns and not (is_chain and frozenset() in repeated and fits(columns) and not columns & batch):
         return "one would be repeated along an axis of the other"
     return None if columns.isdisjoint(combined) else "they combine along different axes"
 

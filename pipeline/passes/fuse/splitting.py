@@ -6,9 +6,11 @@ from math import ceil
 
 from pipeline import cost, symbolic
 from pipeline.passes.fuse.estimates import is_adjacent, largest_read, spread
+from pipeline.passes.fuse.evaluator import Symbols
 from pipeline.passes.fuse.nest import Nest
 from pipeline.passes.fuse.program import Def
 from pipeline.passes.fuse.steps import (
+    Axes,
     Contract,
     Define,
     Fetch,
@@ -38,7 +40,7 @@ def wants_split(nest: Nest, target: Target) -> bool:
     if (reduction := next(nest.ops(Reduce), None)) is None:
         return False
     programs, narrow = spread(nest, reduction.axes, target.line_bytes)
-    if any(_is_shallow_product(fetch.anchor, nest.symbols.bounds) for fetch in nest.ops(Fetch)):
+    if any(_joins_product(fetch, reduction.axes, nest.symbols) for fetch in nest.ops(Fetch)):
         programs = ceil(nest.points([a for a in nest.axes if a not in reduction.axes]) / _SIDE)
     whole = cost.Work(nest.traffic(), programs=programs, narrow=narrow)
     # The kernel that finishes has few programs, and waits for memory about as long as it launches.
@@ -46,11 +48,14 @@ def wants_split(nest: Nest, target: Target) -> bool:
     return split_us < cost.kernel_us(whole, target)
 
 
-def _is_shallow_product(anchor: Def, bounds: Bounds) -> bool:
-    """A reduction of such a result shares its kernel, in which a program takes a tile of rows."""
-    ops = (op for op in anchor.operands if op.kind == "contract")
-    depths = (symbolic.product(op.shape[dim] for dim in op.attributes["dims"]) for op in ops)
-    return any(bounds.less(depth, cost.LONGEST_HELD_AXIS + 1) for depth in depths)
+def _joins_product(fetch: Fetch, reduced: Axes, symbols: Symbols) -> bool:
+    """Whether the reduction can share its kernel, in which a program takes a tile of rows."""
+    dims = [dim for dim, at in enumerate(fetch.index) if symbols.axes_in([at]) & reduced]
+    for op in (op for op in fetch.anchor.operands if op.kind == "contract"):
+        depth = symbolic.product(op.shape[dim] for dim in op.attributes["dims"])
+        is_over_batch = any(all(x.shape[dim] != 1 for x in op.operands) for dim in dims)
+        return not is_over_batch and symbols.bounds.less(depth, cost.LONGEST_HELD_AXIS + 1)
+    return False
 
 
 def parts_of_product(op: Def, bounds: Bounds, target: Target) -> int:

@@ -20,6 +20,7 @@ from pipeline.targets.target import Target
 
 _LEAST = 16  # lanes in each dimension of a product
 _WIDTHS = (16, 32, 64, 128, 256)
+_STAGES = (2, 3, 4, 5)
 _OWN_REGISTERS = 40  # of a thread, beside its part of the results
 _MOST_REGISTERS = 215  # by this count, which leaves ptxas some room
 _MOST_MULTIPLICATIONS = 1024  # of a thread without tensor cores, each of which is written out
@@ -42,9 +43,8 @@ def _schedules(draft: Draft) -> Iterator[Schedule]:
     kept = [_kept(draft, axes) for axes in _by_role(kernel, draft.parallel)]
     groups = list(dict.fromkeys(crossing.own for crossing in kernel.crossings))
 
-    def need_of_loop(own: Axes) -> tuple[bool, bool, int]:
-        has_batch = any(_is_batch(kernel, axis) for axis in own)
-        return own == kernel.split, has_batch, prod(ceil2(draft.most([axis])) for axis in own)
+    def need_of_loop(own: Axes) -> tuple[bool, int]:
+        return own == kernel.split, prod(ceil2(draft.most([axis])) for axis in own)
 
     looped = max(groups, key=need_of_loop)
     instances = [draft.dim([axis], "grid", 1) for axis in sorted(kernel.picked)]
@@ -61,7 +61,7 @@ def _schedules(draft: Draft) -> Iterator[Schedule]:
             has_loop = any(dim.kind == "loop" for dim in combined)
             # Warps that share rows would each compute those rows' operand.
             is_tall = any(dim.width >= 2 * draft.target.tensor_cores.rows for dim in dims)
-            for warps, stages in product((4, 8)[: 1 + is_tall], (2, 3, 4) if has_loop else (1,)):
+            for warps, stages in product((4, 8)[: 1 + is_tall], _STAGES if has_loop else (1,)):
                 yield Schedule(ordered, warps, stages=stages)
 
 
@@ -93,7 +93,7 @@ def _combined(draft: Draft, axes: Axes, lanes: int) -> list[Dim]:
     kernel, dims = draft.kernel, list[Dim]()
     least = max([_LEAST, *(p.least_depth for p in kernel.products if p.own == axes)])
     for role in _by_role(kernel, axes):
-        room = 1 if _is_batch(kernel, role[0]) else max(lanes, least) if lanes else 1 << 30
+        room = max(lanes, least) if lanes else 1 << 30
         groups, own = _flattened(kernel, role), list[Dim]()
         for group in reversed(groups):
             whole, is_last = ceil2(draft.most(group)), group is groups[0]
