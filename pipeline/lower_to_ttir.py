@@ -235,11 +235,34 @@ def _widen(to: Lowering, op: ir.Op) -> Sequence[ir.Value]:
 
     Triton would take two, and the first of them is as slow as an exponential.
     """
+    exact = ir.made_by(op.operands[0], "arith.sitofp")
+    if exact and (_element(exact.operands[0]), _element(op.result)) == ("i8", "f32"):
+        return [_byte_as_float(to, exact)]
     if to.target.has_bfloat16 and (rounding := ir.made_by(op.operands[0], "arith.truncf")):
         values = rounding.operands[0], rounding.result, op.result
         if [ir.type_of(value) for value in values] == ["f32", "bf16", "f32"]:
             return [_instruction(to, "round_to_bf16", to.at(values[0], to.varies[op.result]))]
     return _same_op(to, op)
+
+
+@_rule("arith.sitofp", "arith.uitofp")
+def _to_float(to: Lowering, op: ir.Op) -> Sequence[ir.Value]:
+    """Triton has a quick way of its own from int8 to bf16."""
+    element = _element(op.result)
+    is_slow = element != "f64" and (op.name, element) != ("arith.sitofp", "bf16")
+    if _element(op.operands[0]) != "i8" or not is_slow:
+        return _same_op(to, op)
+    single, type = _byte_as_float(to, op), to.shaped(element, to.varies[op.result])
+    return [single if element == "f32" else to.build.value("arith.truncf", [single], type)]
+
+
+def _byte_as_float(to: Lowering, op: ir.Op) -> ir.Value:
+    """Adds it to the last bits of a large f32. The GPU's conversion is eight times as slow."""
+    axes, extend = to.varies[op.result], "extsi" if op.name == "arith.sitofp" else "extui"
+    wide = to.build.value(f"arith.{extend}", [to.at(op.operands[0], axes)], to.shaped("i32", axes))
+    bits = to.build.arith("addi", wide, to.constant(0x4B400000, "i32", axes))
+    large = to.build.value("tt.bitcast", [bits], to.shaped("f32", axes))
+    return to.build.arith("subf", large, to.constant(1.5 * 2**23, "f32", axes))
 
 
 @_rule("arith.remf")

@@ -186,7 +186,7 @@ class Footprint:
             end = (self.bounds.interval(access.address)[1] + 1) * access.element
             read[access.pointer] += self.bytes(access)
             spans[access.pointer] = max(spans.get(access.pointer, 0), end if is_plain else inf)
-        whole = {p: n for p, n in read.items() if n == spans[p] and moved < 16 * n < 1 << 36}
+        whole = {p: n for p, n in read.items() if n == spans[p] and max(moved / 16, 1e6) < n < 2**32}
         has_vector = any(not a.stores and a.axes in self.combined for a in self.accesses)
         is_thin = (self.products or has_vector) and sum(whole.values()) > _WEIGHTS_SHARE * moved
         return whole if is_thin else {}

@@ -17,6 +17,7 @@ from pipeline.pass_manager.base import Pass
 _MAX_POINTERS = 448  # CUDA passes 4 KB of arguments
 # Every program chooses among all the pointers, so large kernels get fewer.
 _LARGE_BYTES, _LARGE_POINTERS = 1 << 20, 64
+_COUNTER_BYTES = 64
 _WORTHLESS_BYTES = 1 << 26  # beside this much traffic, a launch costs nothing
 
 
@@ -54,9 +55,12 @@ class _Kernels:
             self._stored[name] = set(kern.written_arguments(self.by_name[name]))
         return self._stored[name]
 
+    def traffic(self, launch: ir.Op) -> int:
+        return ir.get(self.by_name[ir.get(launch, "kernel")], "bytes_moved", 0)
+
     def most_instances(self, launch: ir.Op) -> int:
         kernel = self.by_name[ir.get(launch, "kernel")]
-        traffic = ir.get(kernel, "bytes_moved", 0)
+        traffic = self.traffic(launch)
         if kern.is_tiled(kernel) or traffic > _WORTHLESS_BYTES:
             return 1
         pointers = _LARGE_POINTERS if traffic > _LARGE_BYTES else _MAX_POINTERS
@@ -85,12 +89,20 @@ def _merge(run: list[ir.Op], end: ir.Op, kernels: _Kernels) -> None:
     read_at: dict[ir.Value, int] = defaultdict(int)
     written_at: dict[ir.Value, int] = defaultdict(int)
     alike: dict[tuple[int, str, str], list[ir.Op]] = defaultdict(list)
+    levels: dict[ir.Op, int] = {}
     for launch in run:
         touched = [_memory(operand) for operand in launch.operands]
         written = [memory for at, memory in enumerate(touched) if at in kernels.stored(launch)]
         level = 1 + max([written_at[m] for m in touched] + [read_at[m] for m in written])
         read_at.update({memory: max(read_at[memory], level) for memory in touched})
         written_at.update(dict.fromkeys(written, level))
+        levels[launch] = level
+    last = max(levels.values(), default=0)
+    for launch, level in levels.items():
+        touched = [_memory(operand) for operand in launch.operands]
+        # A counter that nothing else waits for can wait for those of later layers.
+        is_final = all(read_at[memory] == level for memory in touched)
+        level = last if is_final and kernels.traffic(launch) <= _COUNTER_BYTES else level
         alike[level, ir.get(launch, "kernel"), ir.get(launch, "scalars")].append(launch)
     if all(len(same) == 1 or kernels.most_instances(same[0]) == 1 for same in alike.values()):
         return

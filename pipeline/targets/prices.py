@@ -123,6 +123,7 @@ PRICES = {
         "unrolled trips": 0.21,
         "staged trips": 0.0348,
         "operand trips": 0.7,
+        "late trips": 0.7,
         "dependent trips": 0.178,
         "load lines": 0.000227,
         "missed sectors": 0.000133,

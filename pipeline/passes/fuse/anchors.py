@@ -126,16 +126,16 @@ class _Chooser:
         recomputing = self._running_us(own + read, points, repeated / _SHARING_LANES)
         recomputing += self.uses[value] * cost.waiting_us(repeated)
         work = cost.Work(read + size, _elements(value, self.bounds), recipe.instructions)
-        is_free = value.home or (_is_factor(value) and self._joins_reduction(value, recipe))
+        is_free = value.home or (_is_factor(value) and self._joins_source(value, recipe))
         making = 0 if is_free else cost.kernel_us(work, self.target)
         loading = _LOAD_INSTRUCTIONS * max(1, ELEMENT_BYTES[value.dtype] / 4) / _SHARING_LANES
         return making + self._running_us(own + size, points, loading) < recomputing
 
-    def _joins_reduction(self, value: Def, recipe: _Recipe) -> bool:
-        """Whether the kernel of a reduction that it needs can make it, as it does a norm's rows."""
-        results = (source for source in recipe.inputs if source.kind == "result")
-        sizes = (_elements(x, self.bounds) for r in results for x in (r, r.operands[0]))
-        return _elements(value, self.bounds) in sizes
+    def _joins_source(self, value: Def, recipe: _Recipe) -> bool:
+        """Whether the kernel of an anchor that it needs can make it, as a norm's does its rows."""
+        sources = [source for source in recipe.inputs if source.anchor]
+        sources += [source.operands[0] for source in sources if source.kind == "result"]
+        return any(_elements(x, self.bounds) == _elements(value, self.bounds) for x in sources)
 
     def _pays_when_shared(self, value: Def, recipe: _Recipe) -> bool:
         """The first user computes it in either case. Each writes about as much as the value is."""

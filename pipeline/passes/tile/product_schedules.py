@@ -11,7 +11,7 @@ from itertools import pairwise, product
 from math import ceil, prod
 
 from pipeline import cost
-from pipeline.analysis.footprint import Footprint
+from pipeline.analysis.footprint import Access, Footprint
 from pipeline.analysis.uniformity import Axes
 from pipeline.dialects.symbols import AXIS
 from pipeline.passes.tile.draft import Draft, ceil2
@@ -59,10 +59,20 @@ def _schedules(draft: Draft) -> Iterator[Schedule]:
         if ordered not in seen:
             seen.add(ordered)
             has_loop = any(dim.kind == "loop" for dim in combined)
+            prefetches = (False, True) if _late_loads(kernel, ordered) else (False,)
             # Warps that share rows would each compute those rows' operand.
             is_tall = any(dim.width >= 2 * draft.target.tensor_cores.rows for dim in dims)
             for warps, stages in product((4, 8)[: 1 + is_tall], _STAGES if has_loop else (1,)):
-                yield Schedule(ordered, warps, stages=stages)
+                yield from (Schedule(ordered, warps, early, stages) for early in prefetches)
+
+
+def _late_loads(kernel: Footprint, dims: Iterable[Dim]) -> list[Access]:
+    """The matrices that are needed only after the first product, and may be loaded before it."""
+    looped = {axis for dim in dims if dim.kind == "loop" for axis in dim.axes}
+    wide = [dim.axes for dim in dims if dim.width > 1]
+    loads = (a for a in kernel.accesses if not a.stores and not a.axes & looped)
+    late = (load for load in loads if load.axes.isdisjoint(kernel.products[0].own))
+    return [load for load in late if sum(not load.axes.isdisjoint(axes) for axes in wide) > 1]
 
 
 def _by_role(kernel: Footprint, axes: Iterable[int]) -> list[list[int]]:
@@ -151,7 +161,9 @@ class ProductTally:
         computed = sum(self._lanes(axes) for p in kernel.products for axes in p.computed)
         others = (c for c in kernel.crossings if c.own not in summed and c.own & self.looped)
         carried = sum(self._lanes(crossing.axes) * crossing.states for crossing in others)
-        return _OWN_REGISTERS + (self._results() + computed + carried) / self.threads
+        late = _late_loads(kernel, self.schedule.dims) if self.schedule.prefetch else []
+        waiting = sum(self._lanes(load.axes) * load.element / 4 for load in late)
+        return _OWN_REGISTERS + (self._results() + computed + carried + waiting) / self.threads
 
     def _shared_bytes(self) -> int:
         """The operands and their stages, or else the results on their way to another layout."""
@@ -184,6 +196,7 @@ class ProductTally:
                 "programs": waves,
                 "operand trips": waves * (1 + trips / max(1, schedule.stages - 1)),
                 "round trips": waves * trips,
+                "late trips": waves * bool(_late_loads(kernel, schedule.dims)) * (1 - schedule.prefetch),
                 "arithmetic": waves * self._instructions() / self.threads * 2,
             },
             "dispatch": {"programs": each},

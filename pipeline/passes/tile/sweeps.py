@@ -52,8 +52,8 @@ class Planner:
         self.reductions = {op for op in crossing if crossing[op].dead_lanes is DeadLanes.IDENTITY}
         self.scans = crossing.keys() - self.reductions
         # An operand of a product must stay a matrix, so only its own axes may mask its loads.
-        has_product = any(op.name == "kern.contract" for op in crossing)
-        self.masked = frozenset() if has_product else layout.grid_axes
+        self.has_product = any(op.name == "kern.contract" for op in crossing)
+        self.masked = frozenset() if self.has_product else layout.grid_axes
         self.stage: dict[ir.Value, int] = {}  # how many sweeps must end before a value is known
         self.final = True  # no later sweep loads again
         self.held: dict[Piece, _Cursor] = {}
@@ -67,6 +67,11 @@ class Planner:
             if dim not in layout.swept:
                 scope = scope.inside(layout.bind(layout.pieces[dim][0], scope.positions))
         root, (sweeps, last) = _Cursor(scope, [], set()), self._tasks()
+        if layout.schedule.prefetch and self.has_product:
+            loads = (op for op in self.ops if op.name == "kern.load")
+            for needs in (self._needs(root, op.results) for op in loads):
+                if not any(op in self.reductions or self.swept & self._axes(op) for op in needs):
+                    self._build(root, needs)
         for tasks in sweeps:
             self.final, sweep = tasks is sweeps[-1], Sweep()
             self._sweep(root, sweep, tasks)
