@@ -26,10 +26,10 @@ from pipeline.analysis.uniformity import Uniformity
 from pipeline.cost import Demands, total_us
 from pipeline.passes.tile.demands import Tally
 from pipeline.passes.tile.layout import Dim, Schedule
-from pipeline.passes.tile.product_schedules import ProductTally
+from pipeline.passes.tile.product_demands import ProductTally, ProductTile
 from pipeline.passes.tile.streams import Traffic
-from pipeline.targets import prices
-from pipeline.targets.target import describe
+from pipeline.targets import prices, product_prices
+from pipeline.targets.target import Target, describe
 
 FOLDS = 4
 _STEPS = 200
@@ -37,12 +37,17 @@ _STEPS = 200
 
 @dataclass
 class Timed:
-    """A kernel's schedules, of which the first is the rules'."""
+    """A kernel's schedules, of which the first is the rules' choice, where there are rules."""
 
     program: str
     us: list[float]
     tallies: list[Tally | ProductTally]
     rows: list[dict[str, Any]]
+
+    @property
+    def constants(self) -> Any:
+        """The module with the `REGISTERS` and the `PRICES` of its kind of kernel."""
+        return prices if isinstance(self.tallies[0], Tally) else product_prices
 
 
 def schedule_of(row: dict[str, Any]) -> Schedule:
@@ -58,6 +63,10 @@ def schedule_of(row: dict[str, Any]) -> Schedule:
     return Schedule(**row | {"dims": tuple(dims), "fastest": tuple(row["fastest"])})
 
 
+def _product_tally(traffic: Traffic, target: Target, schedule: Schedule) -> ProductTally:
+    return ProductTally(ProductTile(traffic, target, schedule.dims), schedule)
+
+
 def read(files: Sequence[Path], modules: list[ir.Module]) -> list[Timed]:
     """The footprints refer to the IR, which `modules` keeps alive."""
     kernels = []
@@ -67,10 +76,8 @@ def read(files: Sequence[Path], modules: list[ir.Module]) -> list[Timed]:
         (function,), rows = ir.ops(modules[-1].body), found["timed"]
         target = replace(describe(found["target"]), bytes_per_us=found["bytes_per_us"])
         kernel = Footprint(function, Ranges(function), Uniformity(function))
-        tally = (
-            partial(ProductTally, kernel) if kernel.products else partial(Tally, Traffic(kernel))
-        )
-        tallies = [tally(target, schedule_of(row["schedule"])) for row in rows]
+        tally = partial(_product_tally if kernel.products else Tally, Traffic(kernel), target)
+        tallies = [tally(schedule_of(row["schedule"])) for row in rows]
         kernels.append(Timed(found["program"], [row["us"] for row in rows], tallies, rows))
     return kernels
 
@@ -81,11 +88,10 @@ def fit_registers(kernels: Sequence[Timed]) -> dict[str, float]:
         (tally.register_demands(), row["registers"])
         for kernel in kernels
         for tally, row in zip(kernel.tallies, kernel.rows)
-        if isinstance(tally, Tally)
         if not row["spilled"] and not tally.schedule.registers and tally.schedule.warps < 16
     ]
     if not free:
-        return prices.REGISTERS
+        return kernels[0].constants.REGISTERS
     relative = torch.tensor([[n / used for n in demands.values()] for demands, used in free])
     weights = torch.ones(relative.shape[1])
     for _ in range(5000):  # these updates keep each weight positive
@@ -95,15 +101,16 @@ def fit_registers(kernels: Sequence[Timed]) -> dict[str, float]:
 
 def fit_prices(kernels: Sequence[Timed]) -> Demands:
     """Minimises the error of the logarithm of time, and the regret of a soft choice."""
-    names = [(resource, name) for resource, own in prices.PRICES.items() for name in own]
+    known = kernels[0].constants.PRICES
+    names = [(resource, name) for resource, own in known.items() for name in own]
     demands = [tally.demands() for kernel in kernels for tally in kernel.tallies]
     counts = torch.tensor([[d.get(r, {}).get(name, 0) for r, name in names] for d in demands])
-    belongs = torch.tensor([[r == own for own in prices.PRICES] for r, _ in names]).float()
+    belongs = torch.tensor([[r == own for own in known] for r, _ in names]).float()
     actual = torch.tensor([us for kernel in kernels for us in kernel.us]).log()
     owner = torch.tensor([at for at, kernel in enumerate(kernels) for _ in kernel.us])
     loss_of = actual - torch.tensor([min(kernel.us) for kernel in kernels]).log()[owner]
     weight = (-2 * loss_of).exp() + 0.1  # the order of the fast ones matters most
-    start = torch.tensor([prices.PRICES[r][name] for r, name in names]).log()
+    start = torch.tensor([known[r][name] for r, name in names]).log()
     logs = start.clone().requires_grad_()
 
     def mean(values: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
@@ -128,7 +135,7 @@ def fit_prices(kernels: Sequence[Timed]) -> Demands:
         optimizer.zero_grad()
         (loss + 0.01 * (logs - start).square().mean()).backward()
         optimizer.step()
-    fitted: Demands = {resource: {} for resource in prices.PRICES}
+    fitted: Demands = {resource: {} for resource in known}
     for (resource, name), price in zip(names, logs.exp().tolist()):
         fitted[resource][name] = float(f"{price:.3g}")
     return fitted
@@ -145,10 +152,23 @@ def predictions(kernels: Sequence[Timed]) -> list[list[float]]:
 
 def report(kernels: Sequence[Timed], predicted: Sequence[Sequence[float]]) -> None:
     chosen = [own.index(min(own)) for own in predicted]
-    for title, picks in (("rules", [0] * len(kernels)), ("model", chosen)):
+    for title, picks in (("first", [0] * len(kernels)), ("model", chosen)):
         regrets = sorted(k.us[pick] / min(k.us) for k, pick in zip(kernels, picks))
         mean, tenth = statistics.geometric_mean(regrets), regrets[len(regrets) * 9 // 10]
         print(f"{title}: regret {mean:.3f}, nine in ten under {tenth:.2f}, worst {regrets[-1]:.2f}")
+
+
+def judge(kernels: Sequence[Timed]) -> None:
+    known = kernels[0].constants.PRICES
+    report(kernels, [[total_us(t.demands(), known) for t in k.tallies] for k in kernels])
+
+
+def fit(kernels: Sequence[Timed]) -> None:
+    registers = kernels[0].constants.REGISTERS
+    registers.update({name: round(n, 2) for name, n in fit_registers(kernels).items()})
+    report(kernels, predictions(kernels))
+    print(f"REGISTERS = {json.dumps(registers)}")
+    print(f"PRICES = {json.dumps(fit_prices(kernels), indent=4)}")
 
 
 def main() -> None:
@@ -157,15 +177,12 @@ def main() -> None:
     parser.add_argument("--judge", action="store_true", help="judge today's prices, and fit none")
     options, modules = parser.parse_args(), []
     with ir.session():
-        kernels = read(options.timings, modules)
-        print(f"{len(kernels)} kernels, {sum(len(k.us) for k in kernels)} schedules")
-        if options.judge:
-            return report(kernels, [[total_us(t.demands()) for t in k.tallies] for k in kernels])
-        prices.REGISTERS.update({k: round(n, 2) for k, n in fit_registers(kernels).items()})
-        report(kernels, predictions(kernels))
-        print(f"REGISTERS = {json.dumps(prices.REGISTERS)}")
-        print(f"PRICES = {json.dumps(fit_prices(kernels), indent=4)}")
-    return None
+        every = read(options.timings, modules)
+        for constants in dict.fromkeys(kernel.constants for kernel in every):
+            kernels = [kernel for kernel in every if kernel.constants is constants]
+            count = sum(len(kernel.us) for kernel in kernels)
+            print(f"{constants.__name__}: {len(kernels)} kernels, {count} schedules")
+            (judge if options.judge else fit)(kernels)
 
 
 if __name__ == "__main__":

@@ -15,13 +15,11 @@ from pipeline.dialects.lanes import CROSS_LANE
 from pipeline.dialects.symbols import (
     AXIS,
     OPAQUE,
-    only,
 )
 from pipeline.symbolic import Expr
 
 _DIVISIONS = {"arith.divf": "div", "arith.divsi": "div", "arith.remf": "rem", "arith.remsi": "rem"}
 _UNKNOWN_SIZE = 1 << 30
-_WEIGHTS_SHARE = 0.8  # of all that a kernel moves
 _SAMPLED = 8  # neighbours, over which a step is averaged
 _SCATTERED = 32  # so many indices from memory, those of one warp, spread over their whole range
 
@@ -172,24 +170,6 @@ class Footprint:
         alike = (a for a in self.accesses if a.pointer == access.pointer)
         lows, highs = zip(*(self.bounds.interval(other.address) for other in alike))
         return (max(highs) - max(0, min(lows)) + 1) * access.element * self.points(self.picked)
-
-    @cached_property
-    def weights(self) -> dict[ir.Value, int]:
-        """The bytes of each matrix that a product with few rows reads whole, by its pointer."""
-        moved = sum(map(self.bytes, self.accesses))
-        read: Counter[ir.Value] = Counter()
-        spans: dict[ir.Value, float] = {}
-        for access in self.accesses:
-            sizes = (self.sizes[axis].constant for axis in access.axes)
-            is_plain = not (access.stores or access.guards or access.irregular) and all(sizes)
-            is_plain &= only(access.address.symbols, AXIS) and not ir.definition(access.pointer)
-            end = (self.bounds.interval(access.address)[1] + 1) * access.element
-            read[access.pointer] += self.bytes(access)
-            spans[access.pointer] = max(spans.get(access.pointer, 0), end if is_plain else inf)
-        whole = {p: n for p, n in read.items() if n == spans[p] and max(moved / 16, 1e6) < n < 2**32}
-        has_vector = any(not a.stores and a.axes in self.combined for a in self.accesses)
-        is_thin = (self.products or has_vector) and sum(whole.values()) > _WEIGHTS_SHARE * moved
-        return whole if is_thin else {}
 
     def aligns(self, access: Access, axis: int, start: Expr) -> bool:
         """Whether an access's rows along `axis` are aligned wherever those from `start` are."""

@@ -176,7 +176,7 @@ class FuncOp(
     `tile`, the lanes in each dimension; `warps`; and `grid`, the programs in up to three
     dimensions, as expressions over the arguments `a0, a1, ...`. It may have `stages`, the
     iterations of a loop whose loads are in flight at once, and `registers`, a thread's limit.
-    `weights` has pairs of an argument's number and its bytes, which are worth asking for early.
+    `weights` is a hint of what to ask L2 for before the kernel in front has ended.
     """
 
     sym_name: String

@@ -35,7 +35,6 @@ _TRITON_SCRATCH = "16x"  # two null pointers end every kernel's arguments
 _SLOTS = 4096  # more than CUDA lets a kernel take
 _MOST_REMEMBERED = 1024  # sets of sizes, for each kernel
 
-_DEFAULT_SHARED_LIMIT = 48 << 10
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # in CUfunction_attribute
 _CAPTURE_MODE_RELAXED = 2
 _WRONG_CONTEXT_ERRORS = (201, 400)  # CUDA_ERROR_INVALID_CONTEXT, CUDA_ERROR_INVALID_HANDLE
@@ -56,6 +55,12 @@ def target_of(device: int) -> str:
 
 def name_of(device: int) -> str:
     return torch.cuda.get_device_name(device)
+
+
+def _room(device: int) -> tuple[int, int]:
+    """The multiprocessors, and the shared memory of each."""
+    properties: Any = torch.cuda.get_device_properties(device)
+    return properties.multi_processor_count, properties.shared_memory_per_multiprocessor
 
 
 def is_capturing() -> bool:
@@ -93,9 +98,8 @@ def _load(binary: Binary, device: int) -> c_void_p:
     try:
         _check(cuda.cuModuleLoadData(byref(module), binary.cubin), action)
         _check(cuda.cuModuleGetFunction(byref(function), module, binary.name.encode()), action)
-        if binary.shared_bytes > _DEFAULT_SHARED_LIMIT:
-            attribute = _MAX_DYNAMIC_SHARED_SIZE_BYTES
-            _check(cuda.cuFuncSetAttribute(function, attribute, binary.shared_bytes), action)
+        most = binary.spreading_bytes(2, *_room(device))
+        _check(cuda.cuFuncSetAttribute(function, _MAX_DYNAMIC_SHARED_SIZE_BYTES, most), action)
     finally:
         cuda.cuThreadExchangeStreamCaptureMode(byref(mode))
     return function
@@ -163,12 +167,13 @@ class Launches(dict[Any, tuple[Any, ...]]):
             return Launch(_nothing, b"", b"", None, _nothing)
         binary = variant.binary(target_of(self.device))
         early = binary.waits and math.prod(grid) <= MAX_EARLY_PROGRAMS
+        shared_bytes = binary.spreading_bytes(math.prod(grid), *_room(self.device))
         slots = ["P" if type[0] == "!" else _SCALAR_SLOTS[type] for type in variant.signature]
         pack = struct.Struct(_CONFIG + "".join(slots) + _TRITON_SCRATCH).pack_into
         in_order = variant.sources == tuple(map(ARGUMENT, range(len(self.kernel.types))))
         return Launch(
             pack if in_order else _rearranged(pack, variant, len(self.kernel.types)),
-            _GEOMETRY.pack(*grid, binary.threads, 1, 1, binary.shared_bytes),
+            _GEOMETRY.pack(*grid, binary.threads, 1, 1, shared_bytes),
             _ATTRIBUTES.pack(ctypes.addressof(_EARLY_START), early),
             _load(binary, self.device),
             driver().cuLaunchKernelEx,

@@ -2,8 +2,6 @@
 
 `passes/tile/demands.py` says what each name counts. Other GPUs have the same prices: what memory
 costs follows from the target's bandwidth, and the rest from its number of multiprocessors.
-Four prices that only products pay are estimates, and not fitted: `products`, `operand lines`,
-`operand trips` and `lone program`.
 """
 
 from typing import NamedTuple
@@ -58,10 +56,8 @@ PRICES = {
         "store sectors": 0.00028,
         "store lines": 0.00155,
         "partial sectors": 0.000483,
-        "operand lines": 0.003,
         "atomic sectors": 0.00126,
     },
-    "tensor cores": {"products": 1.0},
     "l1": {
         "load lines": 0.000223,
         "load sectors": 6.73e-06,
@@ -122,8 +118,6 @@ PRICES = {
         "round trips": 0.178,
         "unrolled trips": 0.21,
         "staged trips": 0.0348,
-        "operand trips": 0.7,
-        "late trips": 0.7,
         "dependent trips": 0.178,
         "load lines": 0.000227,
         "missed sectors": 0.000133,
@@ -141,7 +135,6 @@ PRICES = {
         "ragged rows": 0.0664,
         "barred warps": 0.0657,
         "last wave": 0.0672,
-        "lone program": 0.6,
         "idle": 0.127,
         "few warps": 2.53,
         "barriers": 0.00171,

@@ -103,7 +103,8 @@ class Driver:
         number, pointers, stream, early, threads, shared_bytes, *grid = values[:9]
         variant = self.variants[number - 1]
         binary, count = variant.binary("sm_90"), len(variant.signature)
-        assert (stream, threads, shared_bytes) == (STREAM, binary.threads, binary.shared_bytes)
+        assert (stream, threads) == (STREAM, binary.threads)
+        assert shared_bytes == binary.spreading_bytes(grid[0] * grid[1] * grid[2], 3, 65536)
         assert bool(early) == binary.waits
         slots = (c_void_p * (count + 2)).from_address(pointers)
         assert [c_int64.from_address(slot).value for slot in slots[count:]] == [0, 0]

@@ -125,6 +125,7 @@ def driver(monkeypatch):
     library = SimpleNamespace(cuLaunchKernelEx=launch, cuGetErrorString=lambda *_: 0)
     monkeypatch.setattr(cuda, "driver", lambda: library)
     monkeypatch.setattr(cuda, "target_of", lambda _: "sm_90")
+    monkeypatch.setattr(cuda, "_room", lambda _: (132, 228 << 10))
     monkeypatch.setattr(cuda, "_enter_context", enter_context)
     monkeypatch.setattr(cuda, "_load", lambda binary, _: ctypes.c_void_p(1 << 40))
     monkeypatch.setattr(cuda, "per_thread", cuda._PerThread())
@@ -159,7 +160,7 @@ def launching_graph():
 def test_a_launch_packs_its_geometry_stream_and_arguments(driver):
     (run, _), x = launching_graph(), torch.ones(24)
     (out,) = run([x, 0.5])
-    config = (3, 3, 1, 128, 1, 1, 512, 1 << 41, ctypes.addressof(cuda._EARLY_START), 1)
+    config = (3, 3, 1, 128, 1, 1, 114 << 10, 1 << 41, ctypes.addressof(cuda._EARLY_START), 1)
     arguments = [x.data_ptr() + 16, out.data_ptr(), 20, 0.5, 0, 0]
     assert driver.launches == [(config, 1 << 40, arguments, None)]
 

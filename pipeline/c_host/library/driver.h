@@ -11,6 +11,8 @@ typedef uint64_t Address;
 enum {
   DEVICE_MAJOR = 75, /* CUdevice_attribute */
   DEVICE_MINOR = 76,
+  DEVICE_MULTIPROCESSORS = 16,
+  DEVICE_SHARED_BYTES = 81,      /* of each multiprocessor */
   FUNCTION_MAX_SHARED_BYTES = 8, /* CUfunction_attribute */
   LAUNCH_EARLY = 6,              /* CUlaunchAttributeID: programmatic stream serialization */
   BLAS_F32 = 0,                  /* cudaDataType */

@@ -33,7 +33,7 @@ typedef struct {
 
 struct NAME_program {
   Driver driver;
-  int device;
+  int device, multiprocessors, shared_bytes; /* the last is that of each */
   void *context, *blas;
   pthread_mutex_t blas_lock; /* the handle holds one run's stream and workspace */
   Address weights;
@@ -41,6 +41,16 @@ struct NAME_program {
     void *module, *function;
   } kernels[];
 };
+
+/* Early programs go wherever there is room first, so a small grid would crowd into a few
+   multiprocessors. It asks for enough shared memory to prevent that. */
+static inline unsigned spreading_bytes(const NAME_program *program, const Binary *binary,
+                                       int64_t programs) {
+  int64_t each = (programs - 1) / program->multiprocessors + 1;
+  bool spreads = binary->most_early_programs && programs > 1 && each <= 4;
+  unsigned wanted = spreads ? (unsigned)(program->shared_bytes / (each + 1)) : 0;
+  return wanted > binary->shared_bytes ? wanted : binary->shared_bytes;
+}
 
 /* One call of the interface. After a failure, every function that takes it does nothing. */
 typedef struct {

@@ -13,7 +13,7 @@
 
 #include "host.h"
 
-enum { DEFAULT_SHARED_LIMIT = 48 << 10, CHUNK_BYTES = 8 << 20 };
+enum { CHUNK_BYTES = 8 << 20 };
 
 static void find(Call *c, void *library, const char *name, void *field) {
   void *function = dlsym(library, name);
@@ -61,6 +61,12 @@ static bool open_device(Call *c, int number) {
   if (!status) status = driver->cuDeviceGet(&program->device, number);
   if (!status) status = driver->cuDeviceGetAttribute(&major, DEVICE_MAJOR, program->device);
   if (!status) status = driver->cuDeviceGetAttribute(&minor, DEVICE_MINOR, program->device);
+  if (!status)
+    status = driver->cuDeviceGetAttribute(&program->multiprocessors, DEVICE_MULTIPROCESSORS,
+                                          program->device);
+  if (!status)
+    status =
+        driver->cuDeviceGetAttribute(&program->shared_bytes, DEVICE_SHARED_BYTES, program->device);
   if (!succeeded(c, status, "finding", gpu)) return false;
   if (major * 10 + minor != description.capability) {
     fail(c, "the program was compiled for sm_%d, but %s is sm_%d%d: export it for that target",
@@ -80,9 +86,8 @@ static void load_kernel(Call *c, int index) {
   if (!succeeded(c, driver->cuModuleLoadData(&module, binary->cubin), "loading", binary->name))
     return;
   int status = driver->cuModuleGetFunction(&function, module, binary->name);
-  if (!status && binary->shared_bytes > DEFAULT_SHARED_LIMIT)
-    status =
-        driver->cuFuncSetAttribute(function, FUNCTION_MAX_SHARED_BYTES, (int)binary->shared_bytes);
+  int most = (int)spreading_bytes(c->program, binary, 2);
+  if (!status) status = driver->cuFuncSetAttribute(function, FUNCTION_MAX_SHARED_BYTES, most);
   c->program->kernels[index].module = module;
   c->program->kernels[index].function = function;
   succeeded(c, status, "loading", binary->name);

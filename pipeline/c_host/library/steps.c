@@ -21,7 +21,7 @@ void launch(Call *c, int index, const int64_t grid[3], size_t count, Slot *argum
   LaunchAttribute early = {LAUNCH_EARLY, {1}};
   LaunchConfig config = {{(unsigned)grid[0], (unsigned)grid[1], (unsigned)grid[2]},
                          {binary->threads, 1, 1},
-                         binary->shared_bytes,
+                         spreading_bytes(c->program, binary, grid[0] * grid[1] * grid[2]),
                          c->stream,
                          &early,
                          grid[0] * grid[1] * grid[2] <= binary->most_early_programs};

@@ -5,10 +5,12 @@ These ops are library calls, so they have no rule. Each has a twin in `GENERATED
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
+from pipeline import symbolic
 from pipeline.dialects.graph import joint_shape, position
 from pipeline.frontend.building.builder import Builder
 from pipeline.frontend.building.positions import coordinate
@@ -107,10 +109,19 @@ def _windows(g: Builder, shape: Any, weight: Tensor, *settings: Sequence[int]) -
     return Windows(g, shape, [Axis(at * s - p, taps, d) for at, taps, s, p, d in dims])
 
 
-def _tap(weight: Tensor, tap: Sequence[Any]) -> Tensor:
-    """A depthwise weight's element for each channel, fit to multiply an image with."""
-    shape: Shape = [weight.shape[0], *[1] * len(tap)]
-    return weight.view(shape, [position(1)[0], 0, *tap]).widen()
+def _weighted(windows: Windows, image: Tensor, weight: Tensor) -> Tensor:
+    """The sum over each window. Where channels are adjacent, the weights are laid out so too."""
+    g, (channels, _, *taps) = windows.g, weight.shape
+    if g.first_out.strides[1] == 1 != image.shape[-1]:
+        steps = symbolic.dense_strides([1, *taps, channels])
+        weights = g.allocate(replace(g.first_out, shape=weight.shape, strides=(steps[-1], *steps[:-1])))
+        g.write(weights, weight)
+        weight = weights
+    total = g.tensor(-0.0, torch.float32)
+    for tap in windows.taps():
+        factor = weight.view([channels, *[1] * len(tap)], [position(1)[0], 0, *tap])
+        total = g.apply("fma", windows.read(image, tap, 0).widen(), factor.widen(), total)
+    return total
 
 
 @_twin_of(aten.convolution.default)
@@ -121,7 +132,7 @@ def convolution(g: Builder, x: Tensor, weight: Tensor, bias: Tensor | None, *set
         pixels = windows.read(x, [0] * (x.ndim - 2), 0)
         y = contract(pixels.unsqueeze(1), weight.unsqueeze(0), [2], True).squeeze(2)
     else:
-        y = windows.combine("sum", lambda tap: windows.read(x, tap, 0).widen() * _tap(weight, tap))
+        y = _weighted(windows, x, weight)
     if bias is None:
         return y
     return y.to(x.dtype).widen() + bias.reshape([*bias.shape, *[1] * (x.ndim - 2)]).widen()
@@ -148,8 +159,7 @@ def convolution_backward(
         read, summed = ahead.read(x, [0] * (x.ndim - 2), 0), [0, *range(3, x.ndim + 1)]
         for_weight = contract(grad.unsqueeze(2), read.unsqueeze(1), summed, True).squeeze(0)
     else:
-        wide = _spaced(grad, stride)
-        for_x = back.combine("sum", lambda tap: back.read(wide, tap, 0).widen() * _tap(weight, tap))
+        for_x = _weighted(back, _spaced(grad, stride), weight)
         sums = [(grad.widen() * ahead.read(x, tap, 0).widen()).sum(pixels) for tap in ahead.taps()]
         for_weight = g.cat([total.reshape([x.shape[1], 1]) for total in sums], 1)
     for_bias = grad.sum(pixels).reshape(grad.shape[1:2])

@@ -14,6 +14,7 @@ from pipeline.passes.fuse.nest import Nest, Node, new_axes
 from pipeline.passes.fuse.program import EFFECTS, Anchored, Def, HostOp, Program
 from pipeline.passes.fuse.splitting import FEW_PARTS, note_inner_dimensions, parts_of_product, wants_split
 from pipeline.passes.fuse.steps import Index
+from pipeline.passes.fuse.unrolling import unpack_depth
 from pipeline.targets.target import Target
 
 
@@ -80,6 +81,8 @@ def _nest(op: Def, symbols: Symbols) -> Nest:
     nest = Nest(symbols, axes, [Node(op.order, steps.needed(body.steps), frozenset(axes))])
     nest.multiplies = op.is_product
     nest.refine()
+    if op.kind == "contract":
+        unpack_depth(nest)
     return nest
 
 

@@ -41,6 +41,24 @@ def match_unrolled(a: Nest, b: Nest, target: Target) -> Match | None:
     return found if isinstance(found, Match) else None
 
 
+def unpack_depth(nest: Nest) -> None:
+    """A `stack` along a product's depth, as of the halves of a byte, becomes a product for each."""
+    (node,), symbols = nest.nodes, nest.symbols
+    summed = frozenset().union(*(op.axes for op in nest.ops(steps.Contract)))
+    guarded = symbols.axes_in(margin for op in nest.ops(Guard) for margin in op.margins)
+    short = (axis for axis in sorted(guarded & summed) if symbols.sizes[axis] in (2, 4))
+    if len(summed) < 2 or (axis := next(short, None)) is None:
+        return
+    values = map(symbolic.expr, range(int(symbols.sizes[axis])))
+    copies = [_copy(node, {axis: value}, symbols) for value in values]
+    *body, define = copies[0].steps
+    for *own, last in (copy.steps for copy in copies[1:]):
+        total = Step(Pointwise("add"), last.dtype, last.location, (*define.args, *last.args))
+        body, define.args = [*body, *own, total], (total,)
+    nest.nodes = [replace(copies[0], steps=[*body, define])]
+    nest.axes.remove(axis)
+
+
 def _halved(a: Nest, b: Nest) -> list[Nest]:
     """If an anchor that one passes to the other has two places, each gets a copy for both."""
     for key in (key for key in a.accesses if isinstance(key, Def) and key in b.accesses):

@@ -15,7 +15,6 @@ The result is correct as it stands; later passes only make it faster.
 """
 
 from dataclasses import dataclass
-from itertools import chain
 
 from pipeline import ir
 from pipeline.analysis.footprint import Footprint
@@ -28,6 +27,7 @@ from pipeline.passes.tile.layout import Layout, Schedule
 from pipeline.passes.tile.plan import Plan
 from pipeline.passes.tile.schedules import choose_schedule
 from pipeline.passes.tile.sweeps import Planner
+from pipeline.passes.tile.weights import early_requests
 from pipeline.targets.target import DEFAULT, Target
 
 
@@ -60,11 +60,8 @@ class Tile(KernelPass):
         if nested := next((op for op in ir.walk(kernel) if len(op.regions)), None):
             raise ir.error(nested, "is not supported in an untiled kernel")
         varies = Uniformity(kernel)
-        footprint = Footprint(kernel, ranges, varies)
-        schedule = self.schedule(footprint)
-        arguments = enumerate(ir.body(kernel).arguments)
-        weights = [(at, footprint.weights[x]) for at, x in arguments if x in footprint.weights]
-        if weights and not ir.get(kernel, "backwards"):  # else L2 has them
-            ir.put(kernel, weights=list(chain(*weights)))
+        schedule = self.schedule(footprint := Footprint(kernel, ranges, varies))
         layout = Layout(schedule, ranges.bounds, ir.get(kernel, "backwards", False), self.target)
+        if requests := early_requests(footprint, layout, self.target):
+            ir.put(kernel, weights=requests)
         return Planner(kernel, ranges, varies, layout).plan()
