@@ -8,9 +8,10 @@ busiest one all but decides the time. `tile` counts the demands of each schedule
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from pipeline.dialects.kern import SIZE_MULTIPLE
+from pipeline.dialects.kern import ALIGNMENT, SIZE_MULTIPLE
 from pipeline.symbolic import INF
-from pipeline.targets.prices import OVERLAP, PRICES, SHARES, Shares
+from pipeline.targets.prices import OVERLAP, PRICES
+from pipeline.targets.product_prices import GENERATED, LIBRARY, Shares
 from pipeline.targets.target import Target
 
 INDEXED_INSTRUCTIONS = 6  # for an element of a pad, a `cat` or a gather: its address and its mask
@@ -18,6 +19,8 @@ MOST_STREAMS = 24  # tensors of which a thread's registers hold 8 elements each
 FEW_ROWS = 32  # of a product that only waits for its weights
 LONGEST_HELD_AXIS = 256  # of a product, whose tile has all of it while a loop takes another
 
+_DEEPEST = 1 << 15  # of a layer. A deeper product with few rows is a gradient of weights.
+_TILE = 128  # rows and columns, of a typical product
 _TRIP_BYTES = 5120  # that a program has in flight, in practice
 _NARROW_SHARE = 0.6  # of those, where it loads one element at a time
 
@@ -131,8 +134,8 @@ class Product(NamedTuple):
     depth: int
     columns: int
     element: int  # bytes
-    is_aligned: bool  # its rows begin on 16 bytes
-    on_tensor_cores: bool = True
+    alignment: int  # the bytes on which all rows begin, up to 16
+    kind: str  # on the tensor "cores", "exact" in float32, or a depthwise "window"
 
 
 def flops_per_us(target: Target, element: int, on_tensor_cores: bool) -> float:
@@ -144,16 +147,28 @@ def flops_per_us(target: Target, element: int, on_tensor_cores: bool) -> float:
 
 def product_us(product: Product, moved: int, target: Target) -> float:
     """Of a generated kernel that moves so many bytes in all."""
-    is_vector = min(product.rows, product.columns) == 1
-    return _product_us(product, moved, target, SHARES["vector" if is_vector else "generated"])
+    kind, is_thin = product.kind, product.rows <= 2 * FEW_ROWS and product.batch == 1
+    kind = "few rows" if is_thin and kind == "cores" and product.depth <= _DEEPEST else kind
+    shares = GENERATED["vector" if is_thin and product.rows == 1 else kind]
+    narrowing = min(1, product.alignment / 8) if kind in ("cores", "few rows") else 1
+    slowed = shares._replace(misaligned=shares.misaligned * narrowing)
+    return _product_us(product, moved, target, slowed)
 
 
 def library_us(product: Product, moved: int, target: Target) -> float:
-    return _product_us(product, moved, target, SHARES["library"])
+    """It may be given aligned copies."""
+    shares, aligned = LIBRARY[product.kind], product._replace(alignment=ALIGNMENT)
+    padded = _product_us(aligned, moved, target, shares) + 3 * kernel_us(Work(moved / 2), target)
+    return min(padded, _product_us(product, moved, target, shares))
 
 
 def _product_us(product: Product, moved: int, target: Target, shares: Shares) -> float:
-    rate = flops_per_us(target, product.element, product.on_tensor_cores) * shares.cores
-    rate *= 1 if product.is_aligned or not product.on_tensor_cores else shares.misaligned
-    multiplying = 2 * product.batch * product.rows * product.depth * product.columns / rate
-    return target.launch_us + max(multiplying, moved / target.bytes_per_us / shares.memory)
+    batch, rows, depth, columns, element, alignment, kind = product
+    rate = flops_per_us(target, element, kind == "cores") * shares.cores
+    rate *= 1 if alignment == ALIGNMENT else shares.misaligned
+    multiplying = 2 * batch * rows * depth * columns / rate
+    # The last tiles of the result leave multiprocessors idle, for as long as one tile takes.
+    tile = 2 * min(rows, _TILE) * depth * min(columns, _TILE) / rate * target.multiprocessors
+    moving = moved / target.bytes_per_us / shares.memory
+    busy = (multiplying**OVERLAP + moving**OVERLAP) ** (1 / OVERLAP)
+    return shares.fixed_us + busy + shares.idle * min(tile, 4 * multiplying)

@@ -73,7 +73,9 @@ def candidates(kernel: Footprint, target: str, count: int, rng: random.Random) -
     gpu, traffic = describe(target), Traffic(kernel)
     if kernel.products:
         ranked = product_schedules.ranked(kernel, gpu)
-        return _filled(ranked[:2], ranked[2:], count, rng)
+        tiles = list({schedule.dims: schedule for schedule in reversed(ranked)}.values())
+        first = dict.fromkeys([*ranked[:3], *sorted(tiles, key=ranked.index)[: count * 2 // 3]])
+        return _filled(list(first), [s for s in ranked if s not in first], count, rng)
     draft = Draft(kernel, gpu)
     space, ruled = Space(draft, traffic.streams), by_rule(draft)
     demands = cache(lambda schedule: Tally(traffic, gpu, schedule).demands())

@@ -4,23 +4,6 @@
 costs follows from the target's bandwidth, and the rest from its number of multiprocessors.
 """
 
-from typing import NamedTuple
-
-
-class Shares(NamedTuple):
-    """What a product reaches of the nominal speeds."""
-
-    cores: float
-    memory: float
-    misaligned: float  # of its speed on the tensor cores, where rows do not begin on 16 bytes
-
-
-# These are not fitted. They follow timings of cuBLAS, and of kernels that were written by hand.
-SHARES = {
-    "library": Shares(0.72, 0.75, 0.4),
-    "generated": Shares(0.42, 0.75, 0.3),
-    "vector": Shares(0.42, 0.92, 1),
-}
 KERNEL_US = 3.5  # of a kernel that does nothing, as the timings had it
 OVERLAP = 3.0  # the power of the norm that joins the resources' times
 # The registers that ptxas gives a thread, for each unit of each count.

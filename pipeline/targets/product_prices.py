@@ -3,6 +3,32 @@
 `passes/tile/product_demands.py` says what each name counts.
 """
 
+from typing import NamedTuple
+
+
+class Shares(NamedTuple):
+    """What a whole product reaches of the nominal speeds, before it has a schedule."""
+
+    cores: float
+    memory: float
+    fixed_us: float
+    idle: float = 0  # the share of one tile's time that is lost at the end
+    misaligned: float = 1  # of its speed, where rows begin on 8 bytes and not on 16
+
+
+# By the kind of product. These follow the times of whole programs from `benchmarks/drawn_products`.
+LIBRARY = {
+    "cores": Shares(0.65, 0.85, 4.3, 0.03, 0.2),
+    "exact": Shares(0.75, 0.85, 4.3),
+    "window": Shares(0.15, 0.7, 4.3),
+}
+GENERATED = {
+    "cores": Shares(0.48, 0.85, 4.3, 0.2, 0.42),
+    "few rows": Shares(0.45, 0.9, 3, 0.2, 0.42),
+    "vector": Shares(1, 0.9, 2.2),
+    "exact": Shares(0.1, 0.7, 4.3),
+    "window": Shares(0.15, 0.65, 6),
+}
 REGISTERS = {
     "least": 23.27,
     "results": 1.14,

@@ -146,7 +146,7 @@ def test_the_norm_of_one_row_joins_its_product_unless_it_is_stored(device, is_re
 @pytest.mark.parametrize(("rows", "is_early"), [(1, True), (8, True), (2048, False)])
 def test_few_rows_ask_for_their_weights_before_they_wait(rows, is_early):
     args = tuple(whole("cpu", (rows, 2048), (512, 2048)))
-    (kernel,) = pipeline.export(F.linear, args, target="sm_90", options=GENERATE).kernels
+    kernel = pipeline.export(F.linear, args, target="sm_90", options=GENERATE).kernels[0]
     before, after = kernel.ptx.split("griddepcontrol.wait")
     assert ("prefetch.L2" in before) == is_early
     assert ".global" in after

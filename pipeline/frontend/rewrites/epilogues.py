@@ -36,16 +36,24 @@ def split_matrix_biases(graph: Graph) -> None:
 def fuse_activations(graph: Graph) -> None:
     """The epilogue has ReLU, and GELU in its tanh form. It keeps nothing for a backward pass."""
     for node in calls_of(graph, aten.addmm.default):
-        fake, bias = fake_of(node), fake_of(node.args[0])
-        if node.kwargs or not is_plain(fake) or bias.ndim != 1 or fake.dtype not in HALVES:
-            continue
-        views = [node]
-        while len(views[-1].users) == 1 and next(iter(views[-1].users)).target in _RESHAPES:
-            views += views[-1].users
-        steps = _relu(views[-1]) or _gelu(views[-1])
-        # A kernel of ours that reads the result anyway computes the activation for nothing.
-        if steps and not is_fused(steps[-1]) and _same_layout(views[-1], steps[-1]):
-            _fuse(views, steps)
+        if found := activation_of(node):
+            _fuse(*found)
+
+
+def activation_of(node: Node) -> tuple[list[Node], list[Node]] | None:
+    """If the library's epilogue can take one: the product with its views, and that one's steps."""
+    if node.target is not aten.addmm.default or node.kwargs:
+        return None
+    fake, bias = fake_of(node), fake_of(node.args[0])
+    if not is_plain(fake) or bias.ndim != 1 or fake.dtype not in HALVES:
+        return None
+    views = [node]
+    while len(views[-1].users) == 1 and next(iter(views[-1].users)).target in _RESHAPES:
+        views += views[-1].users
+    steps = _relu(views[-1]) or _gelu(views[-1])
+    # A kernel of ours that reads the result anyway computes the activation for nothing.
+    is_taken = steps and not is_fused(steps[-1]) and _same_layout(views[-1], steps[-1])
+    return (views, steps) if is_taken else None
 
 
 def _same_layout(a: Node, b: Node) -> bool:

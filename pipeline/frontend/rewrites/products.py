@@ -6,44 +6,28 @@ Each node keeps the reason in `meta["why"]`, for `explain`.
 """
 
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Graph
 from torch.fx.experimental.symbolic_shapes import statically_known_true as proved
 
-from pipeline import cost
 from pipeline.frontend.fx.nodes import (
     HALVES,
     calls_of,
     fake_of,
     fakes_in,
     hint_of,
-    is_fused,
     is_plain,
-    is_view,
-    packet_of,
-    readers,
 )
-from pipeline.frontend.fx.registry import aten, rule_for
+from pipeline.frontend.fx.registry import aten
+from pipeline.frontend.rewrites.product_costs import CONVOLUTIONS, bytes_of, predicted_us
 from pipeline.frontend.rules.pooling import MOST_UNROLLED_TAPS
-from pipeline.frontend.rules.products import GENERATED, takes_tf32
+from pipeline.frontend.rules.products import GENERATED
 from pipeline.targets.target import Target
 
-_MARGIN = 3  # by which ours must be predicted to win. It is wide, as the model is not fitted.
+_MARGIN = 1.05  # by which ours must be predicted to win
 _LEAST_BYTES = 2 << 20
-_LONGEST_CHAIN = 24  # of ops before or after a product
-_CONVOLUTIONS = (aten.convolution.default, aten.convolution_backward.default)
-_MOVES = (aten._to_copy, aten.cat, aten.stack, aten.bitwise_right_shift, aten.__rshift__)
-_AFTER = (aten._to_copy, aten._native_batch_norm_legit_no_training, aten.hardswish, aten.hardtanh)
-_REDUCTIONS = (aten.sum, aten.mean, aten.amax, aten.amin, aten.argmax, aten.argmin, aten.max)
-
-
-class _Spared(NamedTuple):
-    """What a kernel of ours would not do."""
-
-    bytes: int = 0  # that another kernel would write and ours read, or the reverse
-    instead: int = 0  # the bytes that ours moves in their place
 
 
 def choose_products(graph: Graph, device: torch.device, target: Target, wish: str) -> None:
@@ -53,19 +37,16 @@ def choose_products(graph: Graph, device: torch.device, target: Target, wish: st
             generates, why = False, obstacle
         elif wish != "auto":
             generates, why = wish == "generate", f'the option "products" is "{wish}"'
-        elif sum(map(_bytes, [node, *node.all_input_nodes])) < _LEAST_BYTES:
+        elif node.target is aten._weight_int4pack_mm.default:
+            generates, why = False, "the library's kernel converts its weights in registers too"
+        elif sum(map(bytes_of, [node, *node.all_input_nodes])) < _LEAST_BYTES:
             generates, why = False, "it is too small for the cost model to judge"
         else:
-            ours, theirs = _predicted_us(node, device, target)
+            ours, theirs = predicted_us(node, device, target)
             generates = _MARGIN * ours < theirs
             why = f"with its neighbours it should take {ours:.0f} µs, or {theirs:.0f} in a library"
         node.meta["why"] = why
         node.target = GENERATED[node.target] if generates else node.target
-
-
-def _operands(node: Node) -> list[Any]:
-    has_bias_first = packet_of(node) in (aten.addmm, aten.baddbmm)
-    return list(node.args[has_bias_first:][: 3 if node.target is _CONVOLUTIONS[1] else 2])
 
 
 def _obstacle(node: Any, device: torch.device) -> str | None:
@@ -91,7 +72,7 @@ def _obstacle(node: Any, device: torch.device) -> str | None:
         return "its alpha is 0 or symbolic"
     if type(node.kwargs.get("beta", 1)) not in (int, float):
         return "its beta is symbolic"
-    return _convolution_obstacle(node) if node.target in _CONVOLUTIONS else None
+    return _convolution_obstacle(node) if node.target in CONVOLUTIONS else None
 
 
 def _scaling_obstacle(node: Any) -> str | None:
@@ -131,75 +112,3 @@ def _convolution_obstacle(node: Any) -> str | None:
         return "it is neither pointwise nor depthwise"
     is_large = taps > MOST_UNROLLED_TAPS
     return f"its window has over {MOST_UNROLLED_TAPS} elements" if is_large else None
-
-
-def _bytes(node: Node) -> int:
-    """A dimension that is broadcast takes none."""
-    fakes = filter(is_plain, fakes_in(node))
-    return sum(
-        x.itemsize * prod(hint_of(n) for n, step in zip(x.shape, x.stride()) if hint_of(step))
-        for x in fakes
-    )
-
-
-def _is_among(node: Node, others: tuple[Any, ...]) -> bool:
-    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
-    return (is_pointwise or packet_of(node) in others) and rule_for(node.target) is not None
-
-
-def _before(operand: Node, product: Node) -> _Spared:
-    """For an operand that pointwise ops compute, and that nothing else reads."""
-    inside, sources, pending = {product}, set[Node](), {operand}
-    while pending and len(inside) < _LONGEST_CHAIN:
-        pending.remove(node := max(pending))
-        if (is_view(node) or _is_among(node, _MOVES)) and inside.issuperset(node.users):
-            inside.add(node)
-            pending.update(node.all_input_nodes)
-        else:
-            sources.add(node)
-    if pending or all(map(is_view, inside - {product})):
-        return _Spared()
-    return _Spared(_bytes(operand), sum(map(_bytes, sources)))
-
-
-def _after(product: Node, depth: int) -> _Spared:
-    """For a result that pointwise ops turn into one that must be in memory, or a reduction."""
-    inside, pending, size = {product}, set(readers(product)), _bytes(product)
-    while pending and len(inside) < _LONGEST_CHAIN:
-        pending.remove(node := min(pending))
-        inside.add(node)
-        if packet_of(node) in _REDUCTIONS and not pending and depth <= cost.LONGEST_HELD_AXIS:
-            return _Spared(size, _bytes(node))
-        if not _is_among(node, _AFTER):
-            break
-        if not pending and not is_fused(node):
-            return _Spared(size, _bytes(node))
-        pending.update(readers(node))
-    return _Spared()
-
-
-def _predicted_us(node: Node, device: torch.device, target: Target) -> tuple[float, float]:
-    """Ours and the library's, each with the kernels before and after that ours would take in."""
-    operands = _operands(node)
-    a, b = map(fake_of, operands[-2:])
-    sizes, moved = [list(map(hint_of, x.shape)) for x in (a, b)], _bytes(node)
-    sizes[1][-1] = sizes[1][-1] if node.target in _CONVOLUTIONS else hint_of(fake_of(node).size(-1))
-    if is_convolution := node.target in _CONVOLUTIONS:
-        image = fake_of(operands[0] if len(operands) > 2 else node)
-        columns, depth = sizes[1][0], prod(sizes[1][1:])
-        rows, batch = hint_of(image.numel()) // columns, len(operands) - 1
-    else:
-        (rows, depth), columns, batch = sizes[0][-2:], sizes[1][-1], prod(sizes[0][:-2])
-    is_exact = a.dtype == torch.float32 and not takes_tf32(device, is_convolution)
-    is_aligned = all(size * a.itemsize % 16 == 0 for size in (depth, columns))
-    is_window = is_convolution and sizes[1][1] == 1 and depth > 1
-    product = cost.Product(batch, rows, depth, columns, a.itemsize, is_aligned)
-    product = product._replace(on_tensor_cores=not is_exact and not is_window)
-    # A program computes its tile of an operand anew, which is cheap only for a narrow product.
-    narrow = [other <= cost.LONGEST_HELD_AXIS // 2 for other in (columns, rows)]
-    spared = [_before(x, node) for x, once in zip(operands, narrow) if once and len(operands) == 2]
-    spared += [_after(node, depth)] if len(operands) == 2 else []
-    moved += sum(map(_bytes, operands))
-    apart = sum(cost.kernel_us(cost.Work(s.bytes + s.instead), target) for s in spared if s.bytes)
-    ours = cost.product_us(product, moved + sum(s.instead - s.bytes for s in spared), target)
-    return ours, cost.library_us(product, moved, target) + apart

@@ -14,7 +14,7 @@ from pipeline import symbolic
 from pipeline.dialects.graph import joint_shape, position
 from pipeline.frontend.building.builder import Builder
 from pipeline.frontend.building.positions import coordinate
-from pipeline.frontend.building.tensor import Operand, Shape, Tensor
+from pipeline.frontend.building.tensor import Operand, Tensor
 from pipeline.frontend.fx.registry import Rule, aten, rule
 from pipeline.frontend.rules.pooling import Axis, Windows
 
@@ -109,12 +109,19 @@ def _windows(g: Builder, shape: Any, weight: Tensor, *settings: Sequence[int]) -
     return Windows(g, shape, [Axis(at * s - p, taps, d) for at, taps, s, p, d in dims])
 
 
+def _pixels(windows: Windows, image: Tensor) -> Tensor:
+    """What a pointwise convolution reads. It has no padding."""
+    return image.view(windows.shape, [*position(2), *(axis.start for axis in windows.axes)])
+
+
 def _weighted(windows: Windows, image: Tensor, weight: Tensor) -> Tensor:
     """The sum over each window. Where channels are adjacent, the weights are laid out so too."""
     g, (channels, _, *taps) = windows.g, weight.shape
     if g.first_out.strides[1] == 1 != image.shape[-1]:
         steps = symbolic.dense_strides([1, *taps, channels])
-        weights = g.allocate(replace(g.first_out, shape=weight.shape, strides=(steps[-1], *steps[:-1])))
+        weights = g.allocate(
+            replace(g.first_out, shape=weight.shape, strides=(steps[-1], *steps[:-1]))
+        )
         g.write(weights, weight)
         weight = weights
     total = g.tensor(-0.0, torch.float32)
@@ -129,8 +136,7 @@ def convolution(g: Builder, x: Tensor, weight: Tensor, bias: Tensor | None, *set
     """A pointwise one, or a depthwise one that has a result for each channel."""
     windows = _windows(g, [*x.shape[:2], *g.out.shape[2:]], weight, *settings[:3])
     if settings[-1] == 1:
-        pixels = windows.read(x, [0] * (x.ndim - 2), 0)
-        y = contract(pixels.unsqueeze(1), weight.unsqueeze(0), [2], True).squeeze(2)
+        y = contract(_pixels(windows, x).unsqueeze(1), weight.unsqueeze(0), [2], True).squeeze(2)
     else:
         y = _weighted(windows, x, weight)
     if bias is None:
@@ -156,7 +162,7 @@ def convolution_backward(
     if groups == 1:
         for_x = contract(grad.unsqueeze(2), weight.unsqueeze(0), [1], True).squeeze(1)
         for_x = back.read(_spaced(for_x, stride), [0] * (x.ndim - 2), 0)
-        read, summed = ahead.read(x, [0] * (x.ndim - 2), 0), [0, *range(3, x.ndim + 1)]
+        read, summed = _pixels(ahead, x), [0, *range(3, x.ndim + 1)]
         for_weight = contract(grad.unsqueeze(2), read.unsqueeze(1), summed, True).squeeze(0)
     else:
         for_x = _weighted(back, _spaced(grad, stride), weight)

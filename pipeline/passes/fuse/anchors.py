@@ -26,6 +26,7 @@ _OWN_INSTRUCTIONS = {
     **dict.fromkeys(("pad", "cat", "gather"), cost.INDEXED_INSTRUCTIONS),
 }
 _PRODUCT_TILE = 128
+_LONGEST_PROLOGUE = 20  # instructions
 _MAX_DEPTH = 64  # bounds the recursion in `evaluator`
 _MAX_COPIES = 16  # of a value in one nest, where the ops that repeat it are themselves repeated
 _LEAVES = ("read", "constant", "scalar", "iota")
@@ -110,7 +111,11 @@ class _Chooser:
             return None
         if len(recipe.inputs) > cost.MOST_STREAMS:
             return Anchored.WIDE
-        if self.reach[value] >= 2 * _elements(value, self.bounds):
+        is_repeated = self.reach[value] >= 2 * _elements(value, self.bounds)
+        is_slow = is_repeated or recipe.instructions > _LONGEST_PROLOGUE
+        if is_slow and _meets_tensor_cores(value) and recipe.bytes >= _bytes(value, self.bounds):
+            return Anchored.OPERAND  # unless it saves traffic, as a quantised weight does
+        if is_repeated:
             return Anchored.BROADCAST if self._pays_when_broadcast(value, recipe) else None
         is_shared = self.uses[value] > 1
         return Anchored.SHARED if is_shared and self._pays_when_shared(value, recipe) else None
@@ -178,6 +183,13 @@ def _passes_on(value: Def) -> bool:
     if value.attributes.get("fn") == "cast" and not value.home:
         return ELEMENT_BYTES[value.operands[0].dtype] < ELEMENT_BYTES[value.dtype]
     return value.kind == "view"
+
+
+def _meets_tensor_cores(value: Def) -> bool:
+    return any(
+        user.kind == "contract" or (_passes_on(user) and _meets_tensor_cores(user))
+        for user in value.users
+    )
 
 
 def _is_factor(value: Def) -> bool:

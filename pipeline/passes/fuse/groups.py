@@ -63,7 +63,9 @@ class _Merger:
         if not self.dag.can_merge(a, b):
             return "a kernel or a call must run between them"
         shared = {key: a.item.accesses[key][0] for key in match.shared}  # before any unrolling
-        work = self.estimates.together(a.item, b.item, match.shared if match.a is a.item else shared)
+        work = self.estimates.together(
+            a.item, b.item, match.shared if match.a is a.item else shared
+        )
         if match.repeated:  # it takes no time beside the product's own
             work = self.estimates[b.item if match.repeated is a.item else a.item]
         saving = self.estimates.saving_us(a.item, b.item, work)

@@ -160,7 +160,12 @@ class Match:
         # Several kinds of reduction: the program must hold a whole row, beside any split axes.
         size = symbolic.product(self.symbols.sizes[axis] for axis in row)
         is_repeating = self.repeated or any(n.repeats for n in self.a.nodes + self.b.nodes)
-        if is_repeating or self._unsplittable or row not in whole or (split and split != {every - row}):
+        if (
+            is_repeating
+            or self._unsplittable
+            or row not in whole
+            or (split and split != {every - row})
+        ):
             return "they combine along different axes"
         if not self.symbols.bounds.less(size, cost.longest_nested_row(target) + 1):
             return "registers may not hold a row beside the second reduction"

@@ -12,7 +12,18 @@ from pipeline import symbolic
 from pipeline.dialects.base import ELEMENT_BYTES
 from pipeline.passes.fuse.evaluator import Symbols
 from pipeline.passes.fuse.program import Def, Memory
-from pipeline.passes.fuse.steps import Axes, Combine, Define, Fetch, Index, Load, Op, Scan, Step, Store
+from pipeline.passes.fuse.steps import (
+    Axes,
+    Combine,
+    Define,
+    Fetch,
+    Index,
+    Load,
+    Op,
+    Scan,
+    Step,
+    Store,
+)
 from pipeline.symbolic import Expr
 
 Touched: TypeAlias = Memory | Def  # the `Def` is an anchor

@@ -12,7 +12,12 @@ from pipeline.passes.fuse.dag import Dag, Vertex
 from pipeline.passes.fuse.evaluator import Evaluator, Symbols, broadcast, message
 from pipeline.passes.fuse.nest import Nest, Node, new_axes
 from pipeline.passes.fuse.program import EFFECTS, Anchored, Def, HostOp, Program
-from pipeline.passes.fuse.splitting import FEW_PARTS, note_inner_dimensions, parts_of_product, wants_split
+from pipeline.passes.fuse.splitting import (
+    FEW_PARTS,
+    note_inner_dimensions,
+    parts_of_product,
+    wants_split,
+)
 from pipeline.passes.fuse.steps import Index
 from pipeline.passes.fuse.unrolling import unpack_depth
 from pipeline.targets.target import Target

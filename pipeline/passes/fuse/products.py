@@ -57,7 +57,9 @@ def obstacle(nodes: Sequence[Node], every: Axes, rename: Rename, symbols: Symbol
     # In a chain, the first product lacks the columns of the second. One tile must have them all.
     is_chain = len({product.own for product in products.values()}) == 2 and len(repeated) == 2
     columns = frozenset().union(*repeated)
-    if columns and not (is_chain and frozenset() in repeated and fits(columns) and not columns & batch):
+    if columns and not (
+        is_chain and frozenset() in repeated and fits(columns) and not columns & batch
+    ):
         return "one would be repeated along an axis of the other"
     return None if columns.isdisjoint(combined) else "they combine along different axes"
 

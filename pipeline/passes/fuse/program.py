@@ -42,6 +42,7 @@ class Anchored(Enum):
     DEEP = "the chain of ops behind it is too long"
     WIDE = "it reads more tensors than registers hold"
     BROADCAST = "its users would compute each element many times"
+    OPERAND = "the tensor cores would wait for it"
     SHARED = "several users would each spend more on computing it than on loading it"
     REPEATED = "its copies in one nest would multiply"
     LONG_INDEX = "a chain of views has made its index too long"

@@ -23,6 +23,7 @@ _MOST_MULTIPLICATIONS = 1024  # of a thread without tensor cores, each of which 
 _LEAST_STAGED = 4  # bytes that an asynchronous copy takes
 _INSTRUCTION = 16 * 8  # the results of the tensor cores' smallest
 _LONG_RUN = 256  # bytes that memory serves no worse than any more
+_ENOUGH_BYTES = 32768  # in flight on a multiprocessor, to hide half of what memory makes it wait
 _GUESSES = (0.88, 0.97, 1.08)  # times the likely registers
 
 
@@ -222,11 +223,12 @@ class ProductTally:
         busy |= {"crowded products": busy["wide products"] * alone * (schedule.warps == 4)}
         busy |= {"iterations": each * trips * schedule.warps, "programs": each * schedule.warps}
         floor = tile.memory["loads"] + tile.memory["stores"]
+        in_flight = tile.stage * (schedule.stages - 1) / alone / _ENOUGH_BYTES
         exposed = {
             "idle": floor * (each * self.target.multiprocessors / tile.programs - 1),
             "lone program": tile.memory["outside"] * alone,
             "lone arithmetic": each * alone * (work["last arithmetic"] + work["last functions"]),
-            "few bytes": floor / (1 + (tile.stage * (schedule.stages - 1) / alone / 32768) ** 2) * bool(tile.stage),
+            "few bytes": floor / (1 + in_flight**2) * bool(tile.stage),
             "last wave": floor / waves,
             "spills": floor * max(0, registers / self.target.thread_registers - 0.9),
         }

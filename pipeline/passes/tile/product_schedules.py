@@ -39,8 +39,9 @@ def ranked(kernel: Footprint, target: Target) -> list[Schedule]:
 
 def _schedules(tile: ProductTile) -> Iterator[Schedule]:
     # Warps that share rows would each compute those rows' operand.
-    is_tall = any(dim.width >= 2 * tile.target.tensor_cores.rows for dim in tile.dims)
-    warps, prefetch = (4, 8)[: 1 + is_tall], (False, True)[: 1 + bool(tile.late)]
+    (rows, columns), least = tile.sides[0], 2 * tile.target.tensor_cores.rows
+    is_large = rows >= least or (columns >= least and len(tile.kernel.combined) == 1)
+    warps, prefetch = (4, 8)[: 1 + is_large], (False, True)[: 1 + bool(tile.late)]
     for settings in product(warps, prefetch, _STAGES if tile.looped else (1,)):
         yield Schedule(tile.dims, *settings)
 

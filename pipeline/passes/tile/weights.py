@@ -6,7 +6,7 @@ That pays only if all its programs start at once, and L2 keeps what they ask for
 from collections import Counter
 from math import inf
 
-from pipeline import ir, symbolic
+from pipeline import cost, ir, symbolic
 from pipeline.analysis.footprint import Footprint
 from pipeline.dialects.kern import ALIGNMENT
 from pipeline.dialects.symbols import AXIS, only
@@ -47,5 +47,6 @@ def _weights(kernel: Footprint) -> dict[ir.Value, int]:
         spans[access.pointer] = max(spans.get(access.pointer, 0), end)
     whole = {pointer: n for pointer, n in read.items() if _LEAST_BYTES <= n == spans[pointer]}
     has_vector = any(not a.stores and a.axes in kernel.combined for a in kernel.accesses)
-    is_thin = (kernel.products or has_vector) and sum(whole.values()) > _LEAST_SHARE * read.total()
-    return whole if is_thin else {}
+    sides = (side for p in kernel.products for side in (p.left - p.right, p.right - p.left))
+    is_thin = has_vector or any(kernel.points(side) <= 2 * cost.FEW_ROWS for side in sides)
+    return whole if is_thin and sum(whole.values()) > _LEAST_SHARE * read.total() else {}
