@@ -143,7 +143,7 @@ class Draft:
     def define(self, text, source):
         result = self.evaluate(text)
         if result.ndim > MOST_DIMS or result.numel() > 2 * MOST_IN_LONG_ROWS:
-            return
+            return None
         if largest(result) > LARGEST:
             text = f"({text}) % 7 - 3"
             result = self.evaluate(text)
@@ -155,6 +155,7 @@ class Draft:
         self.values[name] = result
         self.use(source)
         self.unused.append(name)
+        return name
 
 
 def largest(x):
@@ -310,6 +311,44 @@ def matmul(d, a, x):
     return "{1}.mT @ {0}.mT + 0".format(*sides) if d.chance(30) else "{} @ {} + 0".format(*sides)
 
 
+def _weights(d, x, width):
+    """Plain, or two to a byte."""
+    depth = x.shape[-1]
+    if depth % 2 or not d.chance(30):
+        return d.new_input([width, depth], x.dtype)
+    packed = d.new_input([width, depth // 2], torch.int8)
+    return f"torch.stack(({packed} & 3, {packed} >> 1), -1).flatten(1)"
+
+
+def layer(d, a, x):
+    """Products as a decoder has them: after a norm, with siblings, or with columns in pairs."""
+    unit = d.pick(2, 4, 16, 32, 48)
+    if x.ndim != 2 or not x.numel() or max(x.shape) * unit * 4 > MOST_IN_LONG_ROWS:
+        return None
+    is_narrow = x.dtype in (torch.bfloat16, torch.float16) and x.shape[-1] <= 16
+    dtype, rows = x.dtype if is_narrow else torch.float32, d.pick("", "[:1]", "[:5]")
+    left = f"{a}{rows}.to({dtype}).clamp(-2, 2)"
+    if d.chance(40):
+        left = f"({left} - {left}.amax(1, True))"
+
+    def times(width):
+        return f"({left} @ {_weights(d, x, width)}.to({dtype}).T).float()"
+
+    first = d.define(f"{times(unit * 2)} + 0", a)
+    if not first:
+        return None
+    d.use(first)
+    halves = f"{first}[:, :{unit}]", f"{first}[:, {unit}:]"
+    one, other = d.pick(halves, (f"{first}[:, ::2]", f"{first}[:, 1::2]"))
+    if d.chance(50):
+        d.define(f"{times(unit * d.pick(2, 1, 4))} + 1", a)
+    return d.pick(
+        f"{one} * {other} + 1",
+        f"{first} + torch.cat((1 - {other}, {one}), 1)",
+        f"torch.stack(({one} - {other}, {one} + {other}), -1)",
+    )
+
+
 def scan(d, a, x):
     dim = d.dim(x)
     if d.chance(20):
@@ -375,7 +414,7 @@ STEPS = (
     *(pointwise, binary, binary, binary, cut, cut, select, permute, permute, diagonal),
     *(reshape, reshape, expand, unfold, rearrange, rearrange, pad, pad, cat, cat),
     *(reduce, reduce, reduce, reduce, centre, centre, scan, gather, gather, scatter_add),
-    *(update, update, update, matmul, matmul, matmul),
+    *(update, update, update, matmul, matmul, matmul, layer, layer),
 )
 
 

@@ -60,6 +60,7 @@ class Printer:
         split = f", in parts along {text(nest.split)}" if nest.split else ""
         yield f"nest {number} over {axes or 'one point'}{split}"
         for step, name in steps.items():
-            words = [type(step.op).__name__.lower(), *map(text, vars(step.op).values())]
+            fields = (value for key, value in vars(step.op).items() if key != "copy" or value)
+            words = [type(step.op).__name__.lower(), *map(text, fields)]
             words += [*map(text, step.args), *(["if", text(step.mask)] if step.mask else [])]
             yield f"  {name} = {' '.join(words)}" + f" : {step.dtype}" * bool(step.dtype)

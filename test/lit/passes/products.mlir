@@ -3,17 +3,18 @@
 // RUN: pipeline-opt %s --emit=ttir | FileCheck %s --check-prefix=TTIR
 // RUN: pipeline-opt %s --verify-masks
 
+!bytes = !graph.tensor<"4000, 1000, 1", i8>
 !left = !graph.tensor<"4000, 1000, 1", bf16>
 !right = !graph.tensor<"1, 1000, 4000", bf16>
 !sums = !graph.tensor<"4000, 1, 4000", f32>
-!a = !host.buffer<"4000, 1000, 1", "1000, 1, 1", bf16, "cpu">
+!a = !host.buffer<"4000, 1000, 1", "1000, 1, 1", i8, "cpu">
 !b = !host.buffer<"1, 1000, 4000", "1, 1, 1000", bf16, "cpu">
 !c = !host.buffer<"4000, 1, 4000", "4000, 1, 1", f32, "cpu">
 
 // The prologue and the epilogue are in the one kernel.
 // FUSED-COUNT-1: "host.launch"
 // FUSED-NEXT: return
-// FUSED: arith.negf
+// FUSED: arith.sitofp
 // FUSED: "kern.contract"
 // FUSED: math.absf
 
@@ -26,9 +27,9 @@
 // TTIR: "tt.dot"
 // TTIR: tt.num_stages
 func.func @main(%a: !a, %b: !b, %c: !c) {
-  %x = "graph.read"(%a) : (!a) -> !left
+  %x = "graph.read"(%a) : (!a) -> !bytes
   %y = "graph.read"(%b) : (!b) -> !right
-  %n = "graph.pointwise"(%x) {fn = "neg"} : (!left) -> !left
+  %n = "graph.pointwise"(%x) {fn = "cast"} : (!bytes) -> !left
   %p = "graph.contract"(%n, %y) {dims = [1], precision = "ieee"} : (!left, !right) -> !sums
   %r = "graph.pointwise"(%p) {fn = "abs"} : (!sums) -> !sums
   "graph.write"(%c, %r) : (!c, !sums) -> ()
