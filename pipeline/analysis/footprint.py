@@ -62,6 +62,7 @@ class Product(NamedTuple):
     least_depth: int
     on_tensor_cores: bool
     computed: list[Axes]  # those of each operand that is not just loaded
+    is_scores: bool
 
 
 class Footprint:
@@ -213,4 +214,5 @@ def _product(op: ir.Op, varies: Uniformity) -> Product:
     left, right = (varies[operand] | own for operand in op.operands)
     computed = [varies[x] for x in op.operands if not ir.made_by(x, "kern.load")]
     on_cores = type != "f32" or ir.get(op, "precision") == "tf32"
-    return Product(own, left, right, ELEMENT_BYTES[type], tt.least_depth(type), on_cores, computed)
+    form = ELEMENT_BYTES[type], tt.least_depth(type), on_cores
+    return Product(own, left, right, *form, computed, ir.get(op, "scores", False))

@@ -322,6 +322,19 @@ class ReduceOp(Dialect.Operation, name="reduce", traits=[Pure]):
         require(fits, f"expects results of shape {kept}")
 
 
+def _check_product(op: ir.Op) -> None:
+    (left, right), dims = map(tensor_of, op.operands), ir.get(op, "dims")
+    _check_same_dtype(*op.operands)
+    check_contraction(left.dtype, tensor_of(op.result).dtype, ir.get(op, "precision"))
+    require(len(left.shape) == len(right.shape), "expects operands of one rank")
+    shape = joint_shape(left.shape, right.shape)
+    _check_broadcast(list(op.operands), shape)
+    valid = [d for d, size in enumerate(left.shape) if d in dims and size == right.shape[d] != 1]
+    require(dims and list(dims) == valid, "expects rising dimensions that both operands have")
+    kept = [1 if dim in dims else size for dim, size in enumerate(shape)]
+    require(list(tensor_of(op.result).shape) == kept, f"expects a result of shape {kept}")
+
+
 class ContractOp(Dialect.Operation, name="contract", traits=[Pure]):
     """The sum of `left * right` over `dims`, in f32 or i32. Those dimensions stay, with size 1.
 
@@ -336,18 +349,25 @@ class ContractOp(Dialect.Operation, name="contract", traits=[Pure]):
     product: Result
 
     def check(self) -> None:
-        (left, right), dims = map(tensor_of, self.operands), ir.get(self, "dims")
-        _check_same_dtype(*self.operands)
-        check_contraction(left.dtype, tensor_of(self.result).dtype, ir.get(self, "precision"))
-        require(len(left.shape) == len(right.shape), "expects operands of one rank")
-        shape = joint_shape(left.shape, right.shape)
-        _check_broadcast(list(self.operands), shape)
-        valid = [
-            d for d, size in enumerate(left.shape) if d in dims and size == right.shape[d] != 1
-        ]
-        require(dims and list(dims) == valid, "expects rising dimensions that both operands have")
-        kept = [1 if dim in dims else size for dim, size in enumerate(shape)]
-        require(list(tensor_of(self.result).shape) == kept, f"expects a result of shape {kept}")
+        _check_product(self)
+
+
+class ScoresOp(Dialect.Operation, name="scores", traits=[Pure]):
+    """A `contract` along one short dimension, which each kernel that needs it computes again.
+
+    What pointwise ops make of it may stay in f32. A sum over its elements may skip those whose
+    terms a mask makes zero, and so miss a NaN in the other factor.
+    """
+
+    left: Operand
+    right: Operand
+    dims: Array
+    precision: String
+    product: Result
+
+    def check(self) -> None:
+        _check_product(self)
+        require(len(ir.get(self, "dims")) == 1, "expects one dimension")
 
 
 class ScanOp(Dialect.Operation, name="scan", traits=[Pure]):

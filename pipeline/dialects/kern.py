@@ -401,6 +401,7 @@ class ContractOp(Dialect.Operation, name="contract", traits=[Pure]):
     """The sum of its first two operands' product over all points of `axes`, live or not.
 
     A third operand is added to that. Types and `precision` are those of `graph.contract`.
+    `scores = true` allows what `graph.scores` does.
     """
 
     inputs: Operands

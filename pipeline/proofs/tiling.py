@@ -32,6 +32,14 @@ class Place:
 
 
 @dataclass(frozen=True)
+class Skip:
+    """Points that a reduction may leave out, because the `masks` make their terms its identity."""
+
+    where: Term
+    masks: Sequence[tuple[ir.Value, Term, bool]]  # each, where it is constant, and its value there
+
+
+@dataclass(frozen=True)
 class Site:
     """One copy of an op of the untiled kernel. `operands` are the copies of its operands."""
 
@@ -42,6 +50,7 @@ class Site:
     copy: ir.Op | None = None  # of an op with an effect
     lanes: Sequence[int] = ()  # those that a reduction combines
     sweep: Hashable = None  # a reduction may be computed again in another
+    skips: Sequence[Skip] = ()
 
 
 @dataclass(frozen=True)
@@ -53,6 +62,7 @@ class _Part:
     point: dict[str, Term]
     lane_of: dict[str, Term]
     takes: Term
+    skipped: Term  # the points that it may leave out
 
 
 def check(untiled: ir.Op, tiled: ir.Op, sites: Sequence[Site], ledger: Ledger) -> None:
@@ -149,6 +159,12 @@ class _Tiling:
             raise UnmodelledError(site.op, "a reduction across the lanes of another axis")
         runs = self.new.values[site.result] & every(live[axis] for axis in others)
         self._add_part(site, [*others, *own], [*kept, *combined], runs, positions)
+        for mask, where, truth in (claim for skip in site.skips for claim in skip.masks):
+            premise, value = self.old.premises[site.op] & where, self.old.values[mask]
+            claim = "its mask is decided in each tile that it skips"
+            self.obligations.append(
+                Obligation("mask", site.op, claim, premise, value if truth else ~value)
+            )
 
     def _add_part(
         self, site: Site, axes: list[str], lanes: list[str], runs: Term, positions: dict[str, Term]
@@ -164,7 +180,8 @@ class _Tiling:
         lane_of = {name: lane_of[name] if name in variables else ZERO for name in names}
         point = {axis: positions[axis] for axis in axes}
         takes = every(site.place.takes.get(axis, TRUE) for axis in axes)
-        part = _Part(variables, exists & runs, point, lane_of, takes)
+        skipped = ~every(~skip.where for skip in site.skips)
+        part = _Part(variables, exists & runs, point, lane_of, takes, skipped)
         self.parts[site.op, site.sweep].append(part)
 
     def check_coverage(self) -> None:
@@ -196,5 +213,6 @@ class _Tiling:
             there = (equal(substitute(part.point[x], part.lane_of), point[x]) for x in point)
             require("each point has a live lane", self._inside(point) & runs, there)
             reached.append(runs)
-        once = equal(terms.count(reached), 1)
+        times = terms.count(reached)
+        once = equal(times, 1) | (parts[0].skipped & equal(times, 0))
         require("each point lies in exactly one tile", self._inside(point), [once])

@@ -30,6 +30,7 @@ from pipeline.frontend.importer.call_importer import ITEM, OFFSET, CallImporter,
 from pipeline.frontend.importer.rehearsal import rehearse
 from pipeline.frontend.importer.unused_indices import assert_unused_indices
 from pipeline.frontend.importer.values import Values, is_strided, shares_memory
+from pipeline.frontend.rules.attention import scores
 from pipeline.frontend.rules.products import GENERATED  # which registers all the rules
 from pipeline.torch_private import is_mutating
 
@@ -88,7 +89,7 @@ class Importer:
         for node in self.gm.graph.nodes:
             self.build.location = _location(node)
             if "why" in node.meta and (
-                is_library(node.target) or node.target in GENERATED.values()
+                is_library(node.target) or node.target in (scores, *GENERATED.values())
             ):
                 _, file, line = ir.source_of(self.build.location)
                 target = str(node.target) if is_library(node.target) else "generated"

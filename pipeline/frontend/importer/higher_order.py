@@ -44,7 +44,7 @@ def describe_call(name: str, args: Any, kwargs: Any, compile: Any = None) -> Cal
     if name == "flex_attention":
         message = "pipeline: flex_attention is not fused; PyTorch computes all of its scores"
         warnings.warn(message, stacklevel=1)
-    library = name.startswith("flex_attention") or name in _USERS_OWN
+    library = name in _USERS_OWN
     if name in _REPLAYS:
         op = args[_REPLAYS[name]]
         label, library = f"{label}({op})", is_library(op)

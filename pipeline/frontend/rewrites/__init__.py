@@ -10,11 +10,13 @@ from torch.fx import GraphModule
 
 from pipeline.frontend import fx_compile
 from pipeline.frontend.rewrites.alignment import align_products
-from pipeline.frontend.rewrites.attention import simplify_attention
+from pipeline.frontend.rewrites.attention import fuse_attention
+from pipeline.frontend.rewrites.attention.arguments import simplify_attention
+from pipeline.frontend.rewrites.attention.decoding import split_attention
+from pipeline.frontend.rewrites.attention.steps import Policy
 from pipeline.frontend.rewrites.channels_last import use_channels_last
 from pipeline.frontend.rewrites.convolutions import embed_patches, split_biases
 from pipeline.frontend.rewrites.counters import gather_counters
-from pipeline.frontend.rewrites.decoding import split_attention
 from pipeline.frontend.rewrites.duplicates import merge_duplicates
 from pipeline.frontend.rewrites.epilogues import fuse_activations, split_matrix_biases
 from pipeline.frontend.rewrites.folding import fold_constants, fold_uploads
@@ -29,9 +31,10 @@ def before_tracing(gm: GraphModule) -> None:
         gm.recompile()
 
 
-def for_training(joint: GraphModule) -> None:
+def for_training(joint: GraphModule, options: Options) -> None:
     """Before the graph is partitioned, so that what is saved suits the backward pass too."""
     fold_uploads(joint)
+    _fuse_attention(joint, options)
     if _suits_gpu_libraries(joint):
         recompute_relu_masks(joint.graph)
         slim_max_pools(joint.graph)
@@ -48,6 +51,7 @@ def after_partition(gm: GraphModule, options: Options) -> None:
 def for_inference(gm: GraphModule, options: Options) -> None:
     merge_duplicates(gm.graph)  # such as each layer's conversion of one mask
     fold_uploads(gm)
+    _fuse_attention(gm, options)
     if _suits_gpu_libraries(gm):
         _arrange_library_calls(gm, _target_of(gm), options)
         fuse_activations(gm.graph)
@@ -62,6 +66,7 @@ def for_export(gm: GraphModule, target: str, options: Options) -> None:
     simplify_attention(gm.graph, is_exported=True)
     fold_uploads(gm)
     if _is_on_one_device(gm):
+        fuse_attention(gm, Policy(options.products, fx_compile.main_device(gm), is_exported=True))
         _arrange_library_calls(gm, target, options)
     fold_constants(gm)
 
@@ -80,6 +85,12 @@ def _is_on_one_device(gm: GraphModule) -> bool:
 
 def _target_of(gm: GraphModule) -> str:
     return fx_compile.target_of(fx_compile.main_device(gm))
+
+
+def _fuse_attention(gm: GraphModule, options: Options) -> None:
+    if fx_compile.has_kernels_on(device := fx_compile.main_device(gm), options):
+        is_wanted = options.products == "generate" or _suits_gpu_libraries(gm)
+        fuse_attention(gm, Policy(options.products if is_wanted else "library", device))
 
 
 def _choose_products(gm: GraphModule, target: str, options: Options, is_for_gpu: bool) -> None:

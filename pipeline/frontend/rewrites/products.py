@@ -45,7 +45,8 @@ def choose_products(graph: Graph, device: torch.device, target: Target, wish: st
             ours, theirs = predicted_us(node, device, target)
             generates = _MARGIN * ours < theirs
             why = f"with its neighbours it should take {ours:.0f} µs, or {theirs:.0f} in a library"
-        node.meta["why"] = why
+        unfused = node.meta.get("unfused")
+        node.meta["why"] = f"{why}; its attention is not fused, since {unfused}" if unfused else why
         node.target = GENERATED[node.target] if generates else node.target
 
 

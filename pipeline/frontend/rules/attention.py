@@ -1,56 +1,143 @@
-"""Attention of a few queries, as in decoding, split over the keys so that it fills the GPU.
+"""The steps of fused attention. Each is a plain function, followed by its rule.
 
-One kernel gives each part of the keys its own maximum, sum and result. Another joins the parts.
+`rewrites/attention` puts them into a graph. The ops that change the scores stay as they are. A
+softmax is taken apart: its `exponentials` meet the values, and only that product is divided.
 """
 
-from math import inf
+from math import e, log2
 from typing import Any
 
 import torch
 
-from pipeline import symbolic
+from pipeline import cost
 from pipeline.dialects.graph import position
 from pipeline.frontend.building.builder import Builder
+from pipeline.frontend.building.positions import coordinate
 from pipeline.frontend.building.tensor import Tensor
 from pipeline.frontend.fx.registry import rule
-from pipeline.frontend.rules.products import contract
+from pipeline.frontend.rules.products import contract, mm
 
-KEYS_IN_PART = 128
-
-
-def attention(q: Any, k: Any, v: Any, bias: Any, scale: float) -> torch.Tensor:
-    attend = torch.nn.functional.scaled_dot_product_attention
-    return attend(q, k, v, bias, scale=scale, enable_gqa=True)
+_LOWEST = torch.finfo(torch.float32).min
 
 
-@rule(attention)
-def _attention(
-    g: Builder, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float
+def scores(a: Any, b: Any) -> torch.Tensor:
+    return a.float() @ b.float()
+
+
+@rule(scores)
+def _scores(g: Builder, a: Tensor, b: Tensor) -> Tensor:
+    op = "scores" if g.bounds.less(a.shape[-1], cost.LONGEST_HELD_AXIS + 1) else "contract"
+    return contract(a.unsqueeze(-1), b.unsqueeze(-3), [a.ndim - 1], op=op).squeeze(-2)
+
+
+def weighted(weights: Any, values: Any) -> torch.Tensor:
+    return weights.to(values.dtype).float() @ values.float()
+
+
+@rule(weighted)
+def _weighted(g: Builder, weights: Tensor, values: Tensor) -> Tensor:
+    return mm(g, weights.to(values.dtype), values)
+
+
+def shift(x: Any) -> torch.Tensor:
+    """The maximum of each row. It is finite where nothing is kept, so the weights there are 0."""
+    return x.float().amax(-1, keepdim=True).clamp(min=_LOWEST)
+
+
+@rule(shift)
+def _shift(g: Builder, x: Tensor) -> Tensor:
+    return g.reduce("max", [x.widen()], [x.ndim - 1])[0].maximum(_LOWEST)
+
+
+def exponentials(x: Any, shift: Any, is_fast: bool) -> torch.Tensor:
+    return (x.float() - shift).exp()
+
+
+@rule(exponentials)
+def _exponentials(g: Builder, x: Tensor, shift: Tensor, is_fast: bool) -> Tensor:
+    below = x.widen() - shift
+    return (below * log2(e)).apply("fast_exp2") if is_fast else below.apply("exp")
+
+
+def inverse_total(weights: Any, is_safe: bool) -> torch.Tensor:
+    """If it `is_safe`, a row with nothing kept gets 0, and else infinity, which makes it NaN."""
+    total = weights.sum(-1, keepdim=True)
+    return torch.where((total == 0) & (is_safe or not weights.size(-1)), 0, 1 / total)
+
+
+@rule(inverse_total)
+def _inverse_total(g: Builder, weights: Tensor, is_safe: bool) -> Tensor:
+    total, keys = g.reduce("sum", [weights], [weights.ndim - 1])[0], weights.shape[-1]
+    if not is_safe and g.bounds.less(0, keys):
+        return 1 / total
+    return (total if is_safe else g.tensor(keys, total.dtype)).eq(0).where(0, 1 / total)
+
+
+def scale_rows(x: Any, factors: Any, dtype: torch.dtype) -> torch.Tensor:
+    return (x * factors.reshape(*x.shape[:-1], 1)).to(dtype)
+
+
+@rule(scale_rows)
+def _scale_rows(g: Builder, x: Tensor, factors: Tensor, _: torch.dtype) -> Tensor:
+    return x * factors.reshape([*x.shape[:-1], 1])
+
+
+def softmax_slopes(grad: Any, weights: Any, out_grad: Any, out: Any) -> torch.Tensor:
+    """The gradient of a softmax. The sum of `grad * weights` is that of `out_grad * out`."""
+    mean = (out_grad.float() * out).sum(-1).reshape(*grad.shape[:-1], 1)
+    return (weights * (grad - mean)).to(grad.dtype)
+
+
+@rule(softmax_slopes)
+def _softmax_slopes(
+    g: Builder, grad: Tensor, weights: Tensor, out_grad: Tensor, out: Tensor
 ) -> Tensor:
-    """The queries of all the heads of a group are the rows of one product."""
-    (batch, heads, queries, width), (_, groups, keys, _) = q.shape, k.shape
-    rows, parts = heads // groups * queries, symbolic.ceildiv(keys, KEYS_IN_PART)
-    item, group, part, row, lane, column = position(6)
-    key, head = part * KEYS_IN_PART + lane, group * (heads // groups) + row // queries
-
-    def in_parts(x: Tensor) -> Tensor:
-        shape = [batch, groups, parts, 1, KEYS_IN_PART, x.shape[3]]
-        return x.pad(shape, [item, group, key, column], 0)
-
-    scores = contract(q.reshape([batch, groups, 1, rows, 1, width]), in_parts(k), [5]) * scale
-    bias = (g.tensor(0, q.dtype) if bias is None else bias).expand([batch, heads, queries, keys])
-    scores += bias.pad(scores.shape, [item, head, row % queries, key], -inf).widen()
-    top = scores.reduce("max", [4])
-    weights = _below(scores, top)
-    results = contract(weights.to(v.dtype), in_parts(v), [4])
-
-    top = top.expand(results.shape)
-    share = _below(top, g.reduce("max", [top], [2])[0])
-    total, joined = (g.reduce("sum", [share * x], [2])[0] for x in (weights.sum([4]), results))
-    joined = total.eq(0).where(0, joined / total)
-    return joined.reshape([batch, heads, queries, v.shape[3]])
+    mean = (out_grad.widen() * out.widen()).sum(-1).reshape([*grad.shape[:-1], 1])
+    return weights.widen() * (grad.widen() - mean)
 
 
-def _below(x: Tensor, top: Tensor) -> Tensor:
-    """`exp(x - top)`, or 0 in a row that keeps nothing."""
-    return (x - top.eq(-inf).where(0, top)).apply("exp")
+def stored(x: Any) -> torch.Tensor:
+    """For an op that would read scores in no order that a tile of a product has."""
+    return x.clone()
+
+
+@rule(stored)
+def _stored(g: Builder, x: Tensor) -> Tensor:
+    g.write(memory := g.allocate(g.out), x)
+    return memory
+
+
+def for_heads(x: Any, queries: Any) -> torch.Tensor:
+    """Keys or values, with a head and a batch entry for each of the queries'."""
+    heads = x.repeat_interleave(queries.size(1) // x.size(1), 1)
+    return heads.expand(*queries.shape[:2], -1, -1)
+
+
+@rule(for_heads)
+def _for_heads(g: Builder, x: Tensor, queries: Tensor) -> Tensor:
+    item, head, *rest = position(4)
+    each = queries.shape[1] // x.shape[1]
+    return x.view(g.out.shape, [0 if x.shape[0] == 1 else item, head // each, *rest])
+
+
+def of_heads(grad: Any, x: Any) -> torch.Tensor:
+    """The gradient of `for_heads`."""
+    return grad.unflatten(1, (x.size(1), -1)).sum(2).sum_to_size(x.shape).to(x.dtype)
+
+
+@rule(of_heads)
+def _of_heads(g: Builder, grad: Tensor, x: Tensor) -> Tensor:
+    each, (item, group, member, *rest) = grad.shape[1] // x.shape[1], position(5)
+    shape = [grad.shape[0], x.shape[1], each, *grad.shape[2:]]
+    members = grad.view(shape, [item, group * each + member, *rest])
+    return members.sum([0, 2] if x.shape[0] == 1 else [2]).squeeze(2)
+
+
+def positions(x: Any, dim: int) -> torch.Tensor:
+    shape = [size if at == dim else 1 for at, size in enumerate(x.shape)]
+    return torch.arange(x.size(dim), dtype=torch.int32, device=x.device).view(shape)
+
+
+@rule(positions)
+def _positions(g: Builder, x: Tensor, dim: int) -> Tensor:
+    return coordinate(g, x.shape, position(x.ndim)[dim])

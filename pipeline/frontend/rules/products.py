@@ -43,7 +43,9 @@ def takes_tf32(device: torch.device | None, is_convolution: bool) -> bool:
     return device is not None and device.type == "cuda" and precision == "tf32"
 
 
-def contract(a: Tensor, b: Tensor, dims: Sequence[int], is_convolution: bool = False) -> Tensor:
+def contract(
+    a: Tensor, b: Tensor, dims: Sequence[int], is_convolution: bool = False, op: str = "contract"
+) -> Tensor:
     """The sum of `a * b` over `dims`, which both have, in float32 or int32. They keep size 1."""
     g, dims = a.g, [dim for dim in dims if a.shape[dim] != 1]
     # Sizes that are equal by a guard may be spelt differently.
@@ -54,7 +56,7 @@ def contract(a: Tensor, b: Tensor, dims: Sequence[int], is_convolution: bool = F
     in_tf32 = a.dtype == torch.float32 and takes_tf32(g.device, is_convolution)
     dtype = torch.float32 if a.dtype.is_floating_point else torch.int32
     kept = [1 if dim in dims else size for dim, size in enumerate(shape)]
-    return g.op("contract", [a, b], kept, dtype, dims=dims, precision="tf32" if in_tf32 else "ieee")
+    return g.op(op, [a, b], kept, dtype, dims=dims, precision="tf32" if in_tf32 else "ieee")
 
 
 @_twin_of(aten.mm.default, aten.bmm.default, aten._int_mm.default)

@@ -50,10 +50,11 @@ def partition(
 ) -> tuple[GraphModule, GraphModule]:
     state = unsaved_state(joint.graph)
     merge_duplicates(joint.graph)
-    rewrites.for_training(joint)
     device = fx_compile.main_device(joint)
-    if fx_compile.has_kernels_on(device, options):
+    if has_kernels := fx_compile.has_kernels_on(device, options):
         random.split_seeds(joint, device)
+    rewrites.for_training(joint, options)
+    if has_kernels:
         statistics.split_statistics(joint.graph, device)
         _bound_weights(joint, cost.longest_nested_row(describe(fx_compile.target_of(device))))
     nodes = [node for node in joint.graph.nodes if node.op == "call_function"]

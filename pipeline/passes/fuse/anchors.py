@@ -6,6 +6,7 @@ compares the users' time with it and without it.
 
 from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import ceil
@@ -13,7 +14,7 @@ from math import ceil
 from pipeline import cost, symbolic
 from pipeline.dialects import graph
 from pipeline.dialects.base import ELEMENT_BYTES
-from pipeline.passes.fuse.program import Anchored, Def, HostOp, Program
+from pipeline.passes.fuse.program import PRODUCTS, Anchored, Def, HostOp, Program
 from pipeline.symbolic import INF, Bounds
 from pipeline.targets.target import Target
 
@@ -27,6 +28,7 @@ _OWN_INSTRUCTIONS = {
 }
 _PRODUCT_TILE = 128
 _LONGEST_PROLOGUE = 20  # instructions
+_BIAS_ROOM = 4  # times L2
 _MAX_DEPTH = 64  # bounds the recursion in `evaluator`
 _MAX_COPIES = 16  # of a value in one nest, where the ops that repeat it are themselves repeated
 _LEAVES = ("read", "constant", "scalar", "iota")
@@ -91,6 +93,7 @@ class _Chooser:
         self.calls = [*(item.order for item in program.items if isinstance(item, HostOp)), INF]
         self.uses, self.reach = _count_uses(defs, self.bounds)
         self.recipes: dict[Def, _Recipe] = {}
+        self.scores, self.biases = _around_scores(defs)
 
     def visit(self, value: Def) -> None:
         for result in value.results:
@@ -111,14 +114,30 @@ class _Chooser:
             return None
         if len(recipe.inputs) > cost.MOST_STREAMS:
             return Anchored.WIDE
+        if value in self.scores:
+            return None
+        if value in self.biases:
+            return Anchored.OPERAND if self._is_slow_bias(value, recipe) else None
         is_repeated = self.reach[value] >= 2 * _elements(value, self.bounds)
         is_slow = is_repeated or recipe.instructions > _LONGEST_PROLOGUE
-        if is_slow and _meets_tensor_cores(value) and recipe.bytes >= _bytes(value, self.bounds):
+        is_operand = is_slow and _meets(value, lambda user: user.kind in PRODUCTS)
+        if is_operand and recipe.bytes >= _bytes(value, self.bounds):
             return Anchored.OPERAND  # unless it saves traffic, as a quantised weight does
         if is_repeated:
             return Anchored.BROADCAST if self._pays_when_broadcast(value, recipe) else None
         is_shared = self.uses[value] > 1
         return Anchored.SHARED if is_shared and self._pays_when_shared(value, recipe) else None
+
+    def _is_slow_bias(self, value: Def, recipe: _Recipe) -> bool:
+        """It is stored where it meets the scores, unless its memory would outgrow all else."""
+        is_slow = recipe.instructions > _LONGEST_PROLOGUE
+        is_slow |= any(op.kind == "gather" for op in recipe.ops)
+        room = max(recipe.bytes, _BIAS_ROOM * self.target.l2_bytes)
+        return (
+            is_slow
+            and _meets(value, self.scores.__contains__)
+            and _bytes(value, self.bounds) <= room
+        )
 
     def _running_us(self, moved: float, points: int = 0, instructions: float = 0) -> float:
         return cost.running_us(cost.Work(moved, points, instructions), self.target)
@@ -185,11 +204,22 @@ def _passes_on(value: Def) -> bool:
     return value.kind == "view"
 
 
-def _meets_tensor_cores(value: Def) -> bool:
-    return any(
-        user.kind == "contract" or (_passes_on(user) and _meets_tensor_cores(user))
-        for user in value.users
-    )
+def _meets(value: Def, is_wanted: Callable[[Def], bool]) -> bool:
+    return any(is_wanted(u) or (_passes_on(u) and _meets(u, is_wanted)) for u in value.users)
+
+
+def _around_scores(defs: list[Def]) -> tuple[set[Def], set[Def]]:
+    """The scores with what is made of them, and the matrices that go into those, as masks do."""
+    scores, biases = set[Def](), set[Def]()
+    for value in defs:
+        if value.kind == "scores" or (value.dtype and not scores.isdisjoint(value.operands)):
+            scores.add(value)
+    for value in reversed(defs if scores else []):
+        users = (user for user in value.users if user.kind != "scores")
+        is_matrix = sum(size != 1 for size in value.shape[-2:]) == 2
+        if is_matrix and value.dtype and any(user in scores or user in biases for user in users):
+            biases.add(value)
+    return scores, biases
 
 
 def _is_factor(value: Def) -> bool:
@@ -203,7 +233,9 @@ def _is_factor(value: Def) -> bool:
 def _points(value: Def, user: Def, bounds: Bounds) -> int:
     """A product computes its operand once for each tile along the other operand."""
     points, elements = _elements(user, bounds), max(1, _elements(value, bounds))
-    return elements * ceil(points / elements / _PRODUCT_TILE) if user.kind == "contract" else points
+    if user.kind == "scores":
+        points *= bounds.hint(value.shape[user.attributes["dims"][0]])
+    return elements * ceil(points / elements / _PRODUCT_TILE) if user.kind in PRODUCTS else points
 
 
 def _count_uses(defs: list[Def], bounds: Bounds) -> tuple[dict[Def, int], dict[Def, int]]:

@@ -54,7 +54,7 @@ def _row_lengths(kernel: Kernel) -> list[int]:
 
 def _label(kernel: Kernel) -> str:
     """The PyTorch ops behind the kernel's work, products and reductions first."""
-    ranks: dict[type, int] = {steps.Contract: -1, steps.Reduce: 0, steps.Scan: 0}
+    ranks: dict[type, int] = {steps.Scores: -2, steps.Contract: -1, steps.Reduce: 0, steps.Scan: 0}
     ranks |= {steps.Indirect: 1, steps.Guard: 1, steps.Pointwise: 2}
     ranked = [(op, at) for (op, *_), at in zip(kernel.body, kernel.locations) if type(op) in ranks]
     ranked.sort(key=lambda step: ranks[type(step[0])] + (step[0] == steps.Pointwise("cast")))
@@ -110,6 +110,10 @@ class _Emitter:
                 return build.value("arith.index_cast", [self.index(value)], "i64")
             case steps.Pointwise("lt" | "le" | "gt" | "ge" as fn) if sides := self._positions(step):
                 return compare(build, f"s{fn}", *map(self.index, sides))
+            case steps.Pointwise("eq" | "ne" as fn) if sides := self._positions(step):
+                a, b = map(self.index, sides)
+                both, *orders = ("andi", "sle", "sge") if fn == "eq" else ("ori", "slt", "sgt")
+                return build.arith(both, *(compare(build, order, a, b) for order in orders))
             case steps.Pointwise(fn):
                 source = self.kernel.body[step.args[-1]].dtype
                 return scalars.pointwise(build, fn, args, source, dtype)
@@ -130,7 +134,9 @@ class _Emitter:
                 build.op("kern.assert", [*args, conjunction(build, mask)], [], {"message": text})
             case steps.Contract(precision, axes):
                 type, own = graph.CONTRACTED[ir.type_of(args[0])], AXIS.numbers(axes)
-                return [build.value("kern.contract", args, type, axes=own, precision=precision)]
+                flags = {"scores": True} if isinstance(op, steps.Scores) else {}
+                attributes = {"axes": own, "precision": precision, **flags}
+                return build.op("kern.contract", args, [type], attributes).results
             case steps.Combine(kind, axes):
                 name = "reduce" if isinstance(op, steps.Reduce) else "scan"
                 return across_lanes(build, kind, args, AXIS.numbers(axes), name)

@@ -58,11 +58,13 @@ def _length(index: Index) -> int:
 class Evaluator:
     """Collects the steps of one node in `steps`, each after those that it needs.
 
-    It makes an anchor of a value that it reaches by a very long index.
+    It makes an anchor of a value that it reaches by a very long index. It adds to the node's `axes`
+    where scores need one for their depth.
     """
 
-    def __init__(self, symbols: Symbols) -> None:
+    def __init__(self, symbols: Symbols, axes: Iterable[str] = ()) -> None:
         self.steps: list[Step] = []
+        self.axes = list(axes)
         self.symbols, self._bounds = symbols, symbols.bounds
         self._known: dict[tuple[Any, ...], Step] = {}
         self._indices: dict[tuple[Any, ...], str] = {}
@@ -99,6 +101,8 @@ class Evaluator:
             return self.add(steps.Load(value.place, address), value, dtype, mask=mask)
         if kind == "cat":
             return self._cat(value, index, mask)
+        if kind == "scores":
+            return self._scores(value, index, mask)
         moved = self.mapped(value, value.operands[1:] if kind == "gather" else [], index, mask)
         if kind == "iota":
             return self.add(steps.Position(moved[0]), value, dtype)
@@ -123,6 +127,18 @@ class Evaluator:
             values[f"i{number}"] = symbolic.symbol(self._indices[key])
         entries = symbolic.parse_list(op.attributes["map"])
         return tuple(self._bounds.simplify(entry.substitute(values)) for entry in entries)
+
+    def _scores(self, value: Def, index: Index, mask: Step | None) -> Step:
+        """The depth shares an axis that the scores lack, so that one tile of keys serves twice."""
+        (dim,), taken = value.attributes["dims"], self.symbols.axes_in(index)
+        size = value.operands[0].shape[dim]
+        spare = (a for a in self.axes if a not in taken and self.symbols.sizes[a] == size)
+        if (axis := next(spare, None)) is None:
+            self.axes.append(axis := self.symbols.new(size))
+        at = (*index[:dim], symbolic.symbol(axis), *index[dim + 1 :])
+        factors = (self.operand(operand, at, mask) for operand in value.operands)
+        how = steps.Scores(value.attributes["precision"], frozenset([axis]))
+        return self.add(steps.Result(0), value, value.dtype, self.add(how, value, "", *factors))
 
     def _cat(self, value: Def, index: Index, mask: Step | None) -> Step:
         dim, start = value.attributes["dim"], symbolic.expr(0)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from pipeline import cost, symbolic
-from pipeline.passes.fuse import products
+from pipeline.passes.fuse import attention, products
 from pipeline.passes.fuse.nest import Access, Nest, Touched, split_axis
 from pipeline.passes.fuse.steps import Axes, Combine, Contract, Define, Fetch, Load, Step, Store
 from pipeline.symbolic import Expr
@@ -135,6 +135,8 @@ class Match:
         every = frozenset(self.axes[0] + self.free[1])
         if self.a.parts and self.b.parts and self.a.parts != self.b.parts:
             return "they are split into different parts"
+        if self.a.attends or self.b.attends:
+            return attention.obstacle(self.a.nodes + self.b.nodes, every, self._names, self.symbols)
         if any(self.a.ops(Contract)) or any(self.b.ops(Contract)):
             return products.obstacle(self.a.nodes + self.b.nodes, every, self._names, self.symbols)
         if all(self.free):

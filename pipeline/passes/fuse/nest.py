@@ -20,7 +20,9 @@ from pipeline.passes.fuse.steps import (
     Index,
     Load,
     Op,
+    Position,
     Scan,
+    Scores,
     Step,
     Store,
 )
@@ -124,6 +126,10 @@ class Nest:
         self.parts = max(self.parts, other.parts)
         self.multiplies |= other.multiplies
 
+    @property
+    def attends(self) -> bool:
+        return any(self.ops(Scores))
+
     def combined(self) -> Axes:
         return frozenset().union(*(op.axes for op in self.ops(Combine)))
 
@@ -144,7 +150,9 @@ class Nest:
             self.substitute({axis: whole})
 
     def _cuts(self) -> Iterator[tuple[str, Expr]]:
-        for step in self.steps():
+        # A loop skips the blocks of a mask only along one whole axis.
+        kept = Position if self.attends else ()
+        for step in (step for step in self.steps() if not isinstance(step.op, kept)):
             for atom in (atom for e in step.op.exprs for atom in e.atoms()):
                 if atom.kind not in ("//", "%"):
                     continue

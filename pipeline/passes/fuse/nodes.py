@@ -8,6 +8,7 @@ from pipeline import symbolic
 from pipeline.dialects import host
 from pipeline.dialects.symbols import PART
 from pipeline.passes.fuse import steps
+from pipeline.passes.fuse.attention import without_rounding
 from pipeline.passes.fuse.dag import Dag, Vertex
 from pipeline.passes.fuse.evaluator import Evaluator, Symbols, broadcast, message
 from pipeline.passes.fuse.nest import Nest, Node, new_axes
@@ -36,8 +37,10 @@ def build_nodes(program: Program, target: Target) -> Dag:
             priority = item.operands[0].order + 0.5 if is_home else item.order
             if not item.results:
                 note_inner_dimensions(nest)
-            nest.parts = parts_of_product(item, program.bounds, target)
-            split = nest.parts > 1 or (item.kind == "reduce" and wants_split(nest, target))
+            split = False
+            if not nest.attends:
+                nest.parts = parts_of_product(item, program.bounds, target)
+                split = nest.parts > 1 or (item.kind == "reduce" and wants_split(nest, target))
             for part in [nest, _split(nest, item, target)] if split else [nest]:
                 order.add_nest(part, priority)
     order.dag.schedule()
@@ -64,7 +67,7 @@ def _live_nests(program: Program, symbols: Symbols) -> dict[Def, Nest]:
 
 def _nest(op: Def, symbols: Symbols) -> Nest:
     axes, index = new_axes(op.shape, symbols)
-    body = Evaluator(symbols)
+    body = Evaluator(symbols, axes)
     if op.results:
         dims = [op.attributes["dim"]] if op.kind == "scan" else op.attributes["dims"]
         _combine(body, op, op.operands, index, dims)
@@ -83,10 +86,10 @@ def _nest(op: Def, symbols: Symbols) -> Nest:
         body.add(store, op, value.dtype, value, mask=mask)
     else:
         body.add(steps.Define(op, index), op, op.dtype, body.compute(op, index))
-    nest = Nest(symbols, axes, [Node(op.order, steps.needed(body.steps), frozenset(axes))])
-    nest.multiplies = op.is_product
+    node = Node(op.order, steps.needed(without_rounding(body.steps)), frozenset(axes))
+    nest = Nest(symbols, body.axes, [node], multiplies=op.is_product)
     nest.refine()
-    if op.kind == "contract":
+    if op.kind == "contract" and not nest.attends:
         unpack_depth(nest)
     return nest
 

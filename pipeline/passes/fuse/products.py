@@ -4,7 +4,8 @@ Such a kernel has one or two groups of combined axes. A loop runs over one, and 
 the other. Each value in it is a matrix: an operand of a product, or something like its result.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from math import ceil, log2, prod
 from typing import NamedTuple
 
@@ -33,10 +34,7 @@ def obstacle(nodes: Sequence[Node], every: Axes, rename: Rename, symbols: Symbol
     whole = [axes for axes, is_split in groups if not is_split]
     combined = [axis for axes, _ in groups for axis in axes]
 
-    def fits(axes: Axes) -> bool:
-        most = (min(max(symbols.bounds.interval(symbols.sizes[a])[1], 1), 2**62) for a in axes)
-        return prod(2 ** ceil(log2(size)) for size in most) <= cost.LONGEST_HELD_AXIS
-
+    fits = partial(is_held, symbols)
     is_thin = all(product.rows <= cost.FEW_ROWS for product in products.values())
     if len(products) > (_MOST_THIN_PRODUCTS if is_thin else _MOST_PRODUCTS):
         return "registers would not hold the results of so many products"
@@ -64,18 +62,29 @@ def obstacle(nodes: Sequence[Node], every: Axes, rename: Rename, symbols: Symbol
     return None if columns.isdisjoint(combined) else "they combine along different axes"
 
 
-def _product(node: Node, rename: Rename, symbols: Symbols) -> _Product:
+def is_held(symbols: Symbols, axes: Axes) -> bool:
+    """Whether a tile can have all of these axes, at any size."""
+    most = (min(max(symbols.bounds.interval(symbols.sizes[a])[1], 1), 2**62) for a in axes)
+    return prod(2 ** ceil(log2(size)) for size in most) <= cost.LONGEST_HELD_AXIS
+
+
+def operand_axes(node: Node, symbols: Symbols) -> Iterator[tuple[Contract, Axes, Axes]]:
+    """Each product of a node, with the axes that its two operands vary along."""
     varies: dict[Step | None, Axes] = {None: frozenset()}
     indices: dict[str, Axes] = {}
     for step in node.steps:
-        if isinstance(step.op, Contract):
-            left, right = (varies[operand] for operand in step.args)
-            own, batch = step.op.axes, left & right - step.op.axes
-            sizes = ([symbols.sizes[axis] for axis in side - own - batch] for side in (left, right))
-            rows = min(prod(map(symbols.bounds.hint, each)) for each in sizes)
-            return _Product(rename(own), rename(node.domain), rename(batch), rows)
         named = (indices.get(name, {name}) for name in symbols.axes_in(step.op.exprs))
         varies[step] = varies[step.mask].union(*map(varies.__getitem__, step.args), *named)
-        if isinstance(step.op, Indirect):
+        if isinstance(step.op, Contract):
+            yield step.op, varies[step.args[0]], varies[step.args[1]]
+            varies[step] -= step.op.axes
+        elif isinstance(step.op, Indirect):
             indices[step.op.name] = varies[step]
-    raise AssertionError("the node has no product")
+
+
+def _product(node: Node, rename: Rename, symbols: Symbols) -> _Product:
+    op, left, right = next(operand_axes(node, symbols))
+    own, batch = op.axes, left & right - op.axes
+    sizes = ([symbols.sizes[axis] for axis in side - own - batch] for side in (left, right))
+    rows = min(prod(map(symbols.bounds.hint, each)) for each in sizes)
+    return _Product(rename(own), rename(node.domain), rename(batch), rows)

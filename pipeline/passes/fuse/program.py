@@ -11,6 +11,7 @@ from pipeline.dialects import graph, host
 from pipeline.symbolic import Expr
 
 EFFECTS = ("write", "scatter", "assert")
+PRODUCTS = ("contract", "scores")
 
 
 @dataclass(eq=False)
@@ -70,7 +71,7 @@ class Def:
     def is_product(self) -> bool:
         """One with a vector is the sum of a matrix times that vector."""
         if self.kind != "reduce" or self.attributes["kind"] != "sum":
-            return self.kind == "contract"
+            return self.kind in PRODUCTS
         term, dims = self.operands[0], self.attributes["dims"]
         vector = tuple(size if dim in dims else 1 for dim, size in enumerate(term.shape))
         has_vector = vector != term.shape and any(x.shape == vector for x in term.operands)

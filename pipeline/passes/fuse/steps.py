@@ -137,6 +137,10 @@ class Contract(Reduce):
     """Sums the product of its two arguments. Its `kind` is the precision."""
 
 
+class Scores(Contract):
+    """A product that its node computes on the way to something else."""
+
+
 class Scan(Combine):
     pass
 

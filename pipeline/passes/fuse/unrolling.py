@@ -25,7 +25,7 @@ _TRUTH: dict[steps.Op, bool] = {Constant("0"): False, Constant("1"): True}
 
 def match_unrolled(a: Nest, b: Nest, target: Target) -> Match | None:
     """A match of nests that do what these do. Neither is changed."""
-    if not a.multiplies and not b.multiplies:
+    if not (a.multiplies or b.multiplies) or a.attends or b.attends:
         return None
     nests = _halved(a, b)
     match = Match(*nests)

@@ -19,6 +19,7 @@ from pipeline.passes.tile.plan import (
     Loop,
     Node,
     Plan,
+    Rescale,
     Scope,
     Sweep,
     Tile,
@@ -81,7 +82,7 @@ class Emitter:
 
     def _body(self, frame: _Frame, body: list[Node]) -> None:
         for node in body:
-            if isinstance(node, Copy | Collect | Carry | Finish):
+            if isinstance(node, Copy | Collect | Carry | Rescale | Finish):
                 frame.build.location = node.op.location
             match node:
                 case Copy():
@@ -99,10 +100,10 @@ class Emitter:
                     self._note(frame, node, live)
                 case Carry(op) if op.name == "kern.contract":
                     frame.carried[op], self._carried_lanes[op] = self._partials[op].pop().state, []
-                case Carry(op):
-                    new, kind = self._fold(frame, op, self._partials[op].pop()), ir.get(op, "kind")
-                    frame.carried[op] = accumulate(frame.build, kind, frame.carried[op], new)
-                    self._carried_lanes[op] = list(new.axes)
+                case Carry(op, across):
+                    self._carry(frame, op, across)
+                case Rescale():
+                    self._rescale(frame, node)
                 case Finish(op):
                     frame.values.update(zip(op.results, self._finish(frame, op)))
                 case Barrier():
@@ -114,6 +115,20 @@ class Emitter:
                     self._loop(frame, node)
                 case Sweep(inner):
                     self._body(frame, inner)
+
+    def _carry(self, frame: _Frame, op: ir.Op, across: bool) -> None:
+        new, kind = self._fold(frame, op, self._partials[op].pop()), ir.get(op, "kind")
+        new = Partial(finish(frame.build, kind, [new], None), ()) if across else new
+        frame.carried[op] = accumulate(frame.build, kind, frame.carried[op], new)
+        self._carried_lanes[op] = list(new.axes)
+
+    def _rescale(self, frame: _Frame, leaf: Rescale) -> None:
+        (old,), op = frame.carried[leaf.op], Arithmetic(frame.build)
+        self._carry(frame, leaf.op, across=True)
+        frame.values[leaf.op.result] = new = frame.carried[leaf.op][0]
+        fade = op("fast_exp", op("sub", op("max", old, leaf.floor), op("max", new, leaf.floor)))
+        for total in leaf.sums:
+            frame.carried[total] = [op("mul", frame.carried[total][0], fade)]
 
     def _note(
         self, frame: _Frame, leaf: Copy | Collect, value: ir.Value | None, copy: ir.Op | None = None

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from pipeline import ir
+from pipeline.analysis.bands import Band
 from pipeline.analysis.uniformity import UNIFORM, Axes
 from pipeline.dialects.symbols import in_words
 from pipeline.passes.tile.layout import Binding, Layout
@@ -56,9 +57,22 @@ class Collect:
 
 @dataclass(frozen=True, eq=False)
 class Carry:
-    """Combines the part that was just collected with the state that the loops carry."""
+    """Combines the part that was just collected with the state that the loops carry.
+
+    The state has one value for each lane, unless it is combined `across` them at once.
+    """
 
     op: ir.Op
+    across: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Rescale:
+    """Carries a maximum, and gives it its value so far. The `sums` are brought to that value."""
+
+    op: ir.Op
+    floor: float
+    sums: tuple[ir.Op, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,6 +101,7 @@ class Loop:
     scope: Scope
     limits: tuple[Expr, Expr, Expr]  # the counter's start, end and step
     carried: list[ir.Op]
+    band: Band | None = None  # it skips the tiles that lie outside
     body: list[Node] = field(default_factory=list)
 
 
@@ -97,7 +112,7 @@ class Sweep:
     body: list[Node] = field(default_factory=list)
 
 
-Node: TypeAlias = Copy | Collect | Carry | Finish | Barrier | Tile | Loop | Sweep
+Node: TypeAlias = Copy | Collect | Carry | Rescale | Finish | Barrier | Tile | Loop | Sweep
 
 
 @dataclass(eq=False)
@@ -115,7 +130,7 @@ def _lines(node: Node, name: Callable[[ir.Value], str], new: list[Binding]) -> I
     if isinstance(node, Copy) and node.op.name in ("arith.constant", "kern.axis"):
         return
     words = [type(node).__name__.lower()]
-    if isinstance(node, Copy | Collect | Carry | Finish):
+    if isinstance(node, Copy | Collect | Carry | Rescale | Finish):
         named = node.op.results or list(node.op.operands)[:1]
         words += [", ".join(map(name, named)), f"({node.op.name})"]
     if isinstance(node, Copy) and node.masked:

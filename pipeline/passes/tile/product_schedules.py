@@ -51,8 +51,14 @@ def _tiles(draft: Draft) -> Iterator[tuple[Dim, ...]]:
     kept = [_kept(draft, axes) for axes in _by_role(kernel, draft.parallel)]
     groups = list(dict.fromkeys(crossing.own for crossing in kernel.crossings))
 
-    def need_of_loop(own: Axes) -> tuple[bool, int]:
-        return own == kernel.split, prod(ceil2(draft.most([axis])) for axis in own)
+    depths = [product.own for product in kernel.products if product.is_scores]
+
+    def need_of_loop(own: Axes) -> tuple[bool, bool, int]:
+        return (
+            own not in depths,
+            own == kernel.split,
+            prod(ceil2(draft.most([axis])) for axis in own),
+        )
 
     looped = max(groups, key=need_of_loop)
     instances = [draft.dim([axis], "grid", 1) for axis in sorted(kernel.picked)]
@@ -93,6 +99,9 @@ def _combined(draft: Draft, axes: Axes, lanes: int) -> list[Dim]:
     kernel, dims = draft.kernel, list[Dim]()
     least = max([_LEAST, *(p.least_depth for p in kernel.products if p.own == axes)])
     for role in _by_role(kernel, axes):
+        if _is_batch(kernel, role[0]):
+            dims.insert(0, draft.dim(role, "loop", 1))
+            continue
         room = max(lanes, least) if lanes else 1 << 30
         groups, own = _flattened(kernel, role), list[Dim]()
         for group in reversed(groups):

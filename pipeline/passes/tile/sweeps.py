@@ -3,6 +3,7 @@
 Dimensions that one tile covers are bound once, at the root. The others are swept: the body is
 repeated for each of their pieces, perhaps in loops. A sweep computes the reductions whose inputs
 are known by then, and later sweeps recompute what they need, unless the program still holds it.
+Attention takes one sweep, since its softmax is `online`, and only over the `band` of its mask.
 """
 
 from collections.abc import Iterable
@@ -10,11 +11,13 @@ from dataclasses import dataclass
 from itertools import count
 
 from pipeline import ir, symbolic
+from pipeline.analysis.bands import Band, band_of
 from pipeline.analysis.ranges import Ranges
 from pipeline.analysis.uniformity import Axes, Uniformity
 from pipeline.dialects.lanes import DeadLanes, cross_lane
 from pipeline.dialects.symbols import AXIS, COUNTER, LANE, PART
 from pipeline.passes.tile.layout import Layout, Piece
+from pipeline.passes.tile.online import online_softmaxes
 from pipeline.passes.tile.plan import (
     Barrier,
     Carry,
@@ -54,6 +57,9 @@ class Planner:
         # An operand of a product must stay a matrix, so only its own axes may mask its loads.
         self.has_product = any(op.name == "kern.contract" for op in crossing)
         self.masked = frozenset() if self.has_product else layout.grid_axes
+        self.attends = any(ir.get(op, "scores") for op in crossing)
+        softmaxes = online_softmaxes(self.ops) if self.attends else []
+        self.online = [s for s in softmaxes if self.swept.intersection(ir.get(s.op, "axes"))]
         self.stage: dict[ir.Value, int] = {}  # how many sweeps must end before a value is known
         self.final = True  # no later sweep loads again
         self.held: dict[Piece, _Cursor] = {}
@@ -91,6 +97,8 @@ class Planner:
         last = []
         for op in self.ops:
             stage = max((self.stage.get(operand, 0) for operand in op.operands), default=0)
+            for softmax in self.online:
+                stage = self.stage[softmax.op.result] - 1 if op in softmax.sums else stage
             ends_sweep = op in self.reductions and bool(self.swept & set(ir.get(op, "axes")))
             if ends_sweep or (op.name in _EFFECTS and self.swept & self._axes(op)):
                 tasks.append((stage, op))
@@ -118,8 +126,12 @@ class Planner:
         return self._needs(at, (operand for op in users for operand in op.operands))
 
     def _sweep(self, root: _Cursor, sweep: Sweep, tasks: list[ir.Op]) -> None:
-        needed = self._inputs(root, tasks)
-        self._build(root, [op for op in needed if not self.swept & self._axes(op)])
+        needed, online = self._inputs(root, tasks), [s for s in self.online if s.op in tasks]
+        running = {softmax.op for softmax in online}
+        for op in needed if online else ():
+            running.update([op] * any(ir.definition(x) in running for x in op.operands))
+        fixed = (op for op in needed if not self.swept & self._axes(op) and op not in running)
+        self._build(root, list(fixed))
         reductions = [op for op in tasks if op in self.reductions]
         scans = [op for op in needed if op in self.scans and self.swept & self._axes(op)]
         *outer, inner = [self.layout.pieces[dim] for dim in self.layout.swept]
@@ -134,16 +146,25 @@ class Planner:
             if nest[0].loops:
                 at = _Cursor(root.scope, sweep.body, set(root.built))
                 for piece in nest:
-                    at = self._enter(at, piece, reductions + scans)
+                    at = self._enter(at, piece, reductions + scans, self._band(piece, tasks))
             else:
                 at = self._hold(root, sweep, nest[0])
-            self._build(at, self._inputs(at, reductions))
+            for softmax in online:
+                self._build(at, self._inputs(at, [softmax.op]))
+                at.body += [Collect(softmax.op), softmax]
+                at.built.add(softmax.op)
+            others = [op for op in reductions if op not in at.built]
+            self._build(at, self._inputs(at, others))
             self._effects(at, [op for op in tasks if op.name in _EFFECTS])
-            at.body += map(Collect, reductions)
-            at.body += map(Carry, reductions if nest[0].loops else [])
+            at.body += map(Collect, others)
+            at.body += [Carry(op, bool(online)) for op in others if nest[0].loops]
         sweep.body = [node for node in sweep.body if not isinstance(node, Tile) or node.body]
         sweep.body += map(Finish, reductions)
         root.built.update(reductions)
+
+    def _band(self, piece: Piece, tasks: list[ir.Op]) -> Band | None:
+        is_plain = self.attends and len(piece.dim.axes) == 1 and len(self.layout.swept) == 1
+        return band_of(tasks, piece.dim.axes[0], self.ops, self.ranges) if is_plain else None
 
     def _hold(self, root: _Cursor, sweep: Sweep, piece: Piece) -> _Cursor:
         """Returns to a piece outside any loop, whose values last from sweep to sweep."""
@@ -156,15 +177,20 @@ class Planner:
         sweep.body.append(tile)
         return held
 
-    def _enter(self, at: _Cursor, piece: Piece, carried: list[ir.Op]) -> _Cursor:
+    def _enter(self, at: _Cursor, piece: Piece, carried: list[ir.Op], band: Band | None) -> _Cursor:
         dim, layout, positions = piece.dim, self.layout, at.scope.positions
         node: Tile | Loop
         if piece.loops:
             counter, length = COUNTER(next(self._counters)), layout.head(dim, positions)[1]
             self.ranges.bounds.declare(counter, 0, dim.size - 1)
             end = dim.size if LANE.numbers(length.symbols) else length  # the same in all lanes
-            limits = layout.program[dim] * piece.width, end, symbolic.expr(dim.parts * piece.width)
-            node = Loop(at.scope.inside(layout.bind(piece, positions, counter)), limits, carried)
+            start, step = layout.program[dim] * piece.width, symbolic.expr(dim.parts * piece.width)
+            if band:
+                low, high = band.of_tile(positions, layout.tile, self.ranges.bounds)
+                start = start if low is None else symbolic.maximum(low, 0) // step * step
+                end = end if high is None else symbolic.minimum(high, end)
+            scope = at.scope.inside(layout.bind(piece, positions, counter))
+            node = Loop(scope, (start, end, step), carried, band)
         else:
             node = Tile(at.scope.inside(layout.bind(piece, positions)))
         at.body.append(node)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from pipeline import ir
+from pipeline.analysis.bands import Band
 from pipeline.analysis.ranges import Ranges
 from pipeline.dialects.symbols import AXIS, COUNTER, LANE, PART, PROGRAM
 from pipeline.passes.tile.emit import INDICES, Built, Emitter
@@ -10,12 +11,19 @@ from pipeline.passes.tile.layout import Binding, Dim, program_count
 from pipeline.passes.tile.plan import Collect, Copy, Loop, Node, Plan, Scope, Sweep, Tile
 from pipeline.proofs import reading, terms
 from pipeline.proofs.terms import ZERO, Term
-from pipeline.proofs.tiling import Place, Site
+from pipeline.proofs.tiling import Place, Site, Skip
 from pipeline.symbolic import Expr
 
 
 def _term(value: Expr) -> Term:
     return terms.parse(str(value))[0]
+
+
+def _skips(band: Band | None) -> list[Skip]:
+    return [
+        Skip(_term(tail.margin) >= 0, [(v, _term(m) >= 0, truth) for v, m, truth in tail.masks])
+        for tail in (band.tails if band else ())
+    ]
 
 
 class Witness:
@@ -28,11 +36,14 @@ class Witness:
         emitter = Emitter(kernel, ranges, plan, self._built)
         self.tiled = emitter.run()
         self._counters = {name: v for name, v in emitter.symbols.items() if name in COUNTER}
+        self._bands: dict[Sweep | None, Band] = {}
         self.sites = list(self._sites(plan.root, plan.root.scope, None))
 
     def _sites(self, node: Node, scope: Scope, sweep: Sweep | None) -> Iterator[Site]:
         match node:
             case Tile() | Loop():
+                if isinstance(node, Loop) and node.band:
+                    self._bands[sweep] = node.band
                 for inner in node.body:
                     yield from self._sites(inner, node.scope, sweep)
             case Sweep():
@@ -46,7 +57,8 @@ class Witness:
                     self._built[node],
                     scope.lanes(ir.get(op, "axes")),
                 )
-                yield Site(op, self._place(scope, block), operands, live, None, lanes, sweep)
+                place, skips = self._place(scope, block), _skips(self._bands.get(sweep))
+                yield Site(op, place, operands, live, None, lanes, sweep, skips)
 
     def _place(self, scope: Scope, block: ir.Block) -> Place:
         if scope in self._places:

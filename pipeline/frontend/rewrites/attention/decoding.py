@@ -8,31 +8,23 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true as prove
 from pipeline import cost
 from pipeline.frontend.fx.editing import insert, replace
 from pipeline.frontend.fx.nodes import HALVES, calls_of, fake_of, fakes_in, hint_of, is_plain
-from pipeline.frontend.fx.registry import aten
-from pipeline.frontend.rules.attention import KEYS_IN_PART, attention
+from pipeline.frontend.rewrites.attention.calls import CALLS, arguments, has_only_bias
+from pipeline.frontend.rules.decoding import KEYS_IN_PART, attention
 
-_CALLS = (
-    aten._scaled_dot_product_cudnn_attention.default,
-    aten._scaled_dot_product_efficient_attention.default,
-    aten._scaled_dot_product_flash_attention.default,
-    aten._scaled_dot_product_flash_attention_for_cpu.default,
-)
 _WIDEST_HEAD = 128  # whose keys and values fit in any GPU's shared memory
 
 
 def split_attention(graph: Graph, wish: str) -> None:
     """`wish` is the option "products"."""
-    for node in calls_of(graph, *_CALLS) if wish != "library" else ():
-        names = (argument.name for argument in node.target._schema.arguments)
-        given: dict[str, Any] = {**dict(zip(names, node.args)), **node.kwargs}
+    for node in calls_of(graph, *CALLS) if wish != "library" else ():
+        given = arguments(node)
         q, k, v = given["query"], given["key"], given["value"]
         if not _is_plain_attention(node, given) or not _has_few_queries(*map(fake_of, (q, k, v))):
             continue
         if wish == "generate" or hint_of(fake_of(k).size(2)) > 2 * KEYS_IN_PART:
             scale = given.get("scale")
             scale = fake_of(q).size(3) ** -0.5 if scale is None else scale
-            bias = given.get("attn_bias", given.get("attn_mask"))
-            new = insert(node, attention, (q, k, v, bias, scale), fakes_in(node)[0])
+            new = insert(node, attention, (q, k, v, given["bias"], scale), fakes_in(node)[0])
             for result in list(node.users):
                 replace(result, new)
             graph.erase_node(node)
@@ -40,7 +32,7 @@ def split_attention(graph: Graph, wish: str) -> None:
 
 def _is_plain_attention(node: Node, given: dict[str, Any]) -> bool:
     """With no dropout and no causal mask, and with nothing read but its result."""
-    if given.get("dropout_p", 0) != 0 or given.get("is_causal", False) is not False:
+    if not has_only_bias(given):
         return False
     tensors = fakes_in(node.all_input_nodes)
     is_read_whole = all(user.args[1:] == (0,) for user in node.users)

@@ -18,7 +18,8 @@ from pipeline.frontend.fx.nodes import HALVES, calls_of, fake_of, is_plain, name
 from pipeline.frontend.fx.registry import aten
 from pipeline.frontend.fx.strides import are_equal
 from pipeline.frontend.fx.writes import Writes
-from pipeline.frontend.rewrites import evaluation, masks
+from pipeline.frontend.rewrites import evaluation
+from pipeline.frontend.rewrites.attention import masks
 
 _TARGETS = (
     torch.nn.functional.scaled_dot_product_attention,

@@ -1,4 +1,4 @@
-"""Proves that an attention mask keeps every score, or exactly the causal ones."""
+"""Proves that an attention mask keeps every score, the causal ones, or some of each row."""
 
 from collections.abc import Sequence
 from enum import Enum, auto
@@ -11,7 +11,9 @@ from torch.fx import Graph, GraphModule, Node
 from pipeline import ir, torch_private
 from pipeline.analysis.positions import Fact, Positions
 from pipeline.dialects.graph import position
-from pipeline.frontend.fx.nodes import fake_of
+from pipeline.frontend.fx.editing import emit
+from pipeline.frontend.fx.nodes import fake_of, fakes_in, hint_of, is_plain, leaves, packet_of
+from pipeline.frontend.fx.registry import aten, rule_for
 from pipeline.frontend.fx.writes import Writes
 from pipeline.frontend.importer import Importer
 from pipeline.frontend.rewrites import evaluation
@@ -19,6 +21,7 @@ from pipeline.symbolic import Expr
 
 # Added to a score, anything up to this leaves it a weight of exactly zero.
 _DROPS = -1e38
+_LONGEST_RECIPE = 256  # nodes
 
 
 class Pattern(Enum):
@@ -41,6 +44,57 @@ def pattern_of(mask: Node, writes: Writes) -> Pattern | None:
         return None
     with torch_private.unset_fake_temporarily():
         return _pattern_of_values(values)
+
+
+def from_positions(mask: Node) -> list[Node]:
+    """The steps of a matrix that is made from positions and from far smaller tensors, in order."""
+    fake = fake_of(mask)
+    if not is_plain(fake) or fake.ndim < 2 or not all(map(hint_of, fake.stride()[-2:])):
+        return []
+    steps, pending, size = set[Node](), {mask}, hint_of(fake.size(-2)) * hint_of(fake.size(-1))
+    while pending and len(steps) < _LONGEST_RECIPE:
+        pending.remove(node := max(pending))
+        if evaluation.is_deterministic(node.target) and rule_for(node.target):
+            steps.add(node)
+            pending.update(evaluation.sources(node))
+        elif any(2 * hint_of(x.numel()) >= size for x in fakes_in(node) if is_plain(x)):
+            return []
+    has_positions = any(packet_of(step) in (aten.arange, aten.tril, aten.triu) for step in steps)
+    return sorted(steps) if has_positions and not pending else []
+
+
+def with_infinities(mask: Node) -> Node:
+    """An added mask whose lowest numbers are -inf, if each row keeps a score that outweighs them.
+
+    A kernel can then skip their blocks.
+    """
+    if "with_infinities" not in mask.meta:
+        mask.meta["with_infinities"] = mask.name
+        if fake_of(mask).dtype in (torch.bfloat16, torch.float32) and _keeps_each_row(mask):
+            after = mask.next
+            is_low = emit(after, aten.le.Scalar, mask, _DROPS)
+            new = emit(after, aten.masked_fill.Scalar, mask, is_low, -torch.inf)
+            for node in (is_low, new):
+                node.meta = mask.meta | {"val": fake_of(node)}
+            mask.meta["with_infinities"] = new.name
+    return next(u for u in (mask, *mask.users) if u.name == mask.meta["with_infinities"])
+
+
+def _keeps_each_row(mask: Node) -> bool:
+    """False too if it has no such number. It must be in a functional graph."""
+    try:
+        steps = evaluation.recipe(mask)
+        numbers = (x for step in steps for x in leaves(step.args) if isinstance(x, float))
+        if not any(-torch.inf < number <= _DROPS for number in numbers):
+            return False
+        fact = _analysed(*_recorded(steps))
+        if fact and _pattern_of_fact(fact, fake_of(mask)):
+            return True
+        values = evaluation.evaluate(steps)
+    except evaluation.NotConstant:
+        return False
+    with torch_private.unset_fake_temporarily():
+        return bool((values == 0).any(-1).all())
 
 
 def _keeps(x: Any, is_boolean: bool) -> Any:

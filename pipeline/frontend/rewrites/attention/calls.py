@@ -1,0 +1,65 @@
+"""Takes `scaled_dot_product_attention` from the library, where its mask is made from positions.
+
+The library would read that mask from memory, and visit every block of it.
+"""
+
+from typing import Any
+
+from torch.fx import Graph, Node
+
+from pipeline.frontend.fx.nodes import calls_of, fake_of, results
+from pipeline.frontend.fx.registry import aten
+from pipeline.frontend.rewrites.attention import masks
+from pipeline.frontend.rewrites.attention.steps import (
+    Heads,
+    Policy,
+    again,
+    backward_of,
+    emitter,
+    replace_results,
+)
+from pipeline.frontend.rules import attention as rules
+
+CALLS = (
+    aten._scaled_dot_product_cudnn_attention.default,
+    aten._scaled_dot_product_efficient_attention.default,
+    aten._scaled_dot_product_flash_attention.default,
+    aten._scaled_dot_product_flash_attention_for_cpu.default,
+)
+
+
+def arguments(call: Any) -> dict[str, Any]:
+    """By name. Each kernel has its own word for the mask."""
+    names = (argument.name for argument in call.target._schema.arguments)
+    given = {**dict(zip(names, call.args)), **call.kwargs}
+    return given | {"bias": given.get("attn_bias", given.get("attn_mask"))}
+
+
+def has_only_bias(given: dict[str, Any]) -> bool:
+    return given.get("dropout_p", 0) == 0 and given.get("is_causal", False) is False
+
+
+def fuse_masked_calls(graph: Graph, policy: Policy) -> None:
+    for call in calls_of(graph, *CALLS):
+        given, backwards = arguments(call), backward_of(call)
+        q, k, v, bias = (given[name] for name in ("query", "key", "value", "bias"))
+        if not has_only_bias(given) or not bias or not masks.from_positions(bias):
+            continue
+        wants_bias = any(number > 2 for each in backwards for number, _ in results(each))
+        is_read = any(n and pick.users and not backwards for n, pick in results(call))
+        if wants_bias or is_read or policy.obstacle(fake_of(q), fake_of(v)):
+            continue
+        scale = given.get("scale")
+        scale = int(fake_of(q).size(3)) ** -0.5 if scale is None else scale
+        _fuse(call, backwards, Heads(q, k, v, scale), masks.with_infinities(bias))
+
+
+def _fuse(call: Node, backwards: list[Node], heads: Heads, bias: Node) -> None:
+    at = emitter(call)
+    out, rows = heads.forward(at, at(aten.add.Tensor, heads.scores(at), bias))
+    for backward in backwards:
+        at, grad, saved = emitter(backward), backward.args[0], arguments(backward)["out"]
+        weights = rows.weights(at, at(aten.add.Tensor, heads.scores(at), again(bias, backward)))
+        slopes = at(rules.softmax_slopes, heads.weight_slopes(at, grad), weights, grad, saved)
+        replace_results(backward, heads.gradients(at, grad, weights, slopes))
+    replace_results(call, [out])

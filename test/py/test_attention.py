@@ -1,0 +1,317 @@
+"""Attention in plain ops, in PyTorch's own call and in `flex_attention`, as kernels of ours."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import check, recording
+from torch.nn.attention import flex_attention as flex
+from torch.utils.checkpoint import checkpoint
+
+import pipeline
+from pipeline import ir
+from pipeline.passes.verify_masks import VerifyMasks
+
+GENERATE = {"products": "generate"}
+
+
+def heads(device, queries=70, keys=150, width=24, value_width=None, groups=3, dtype=torch.bfloat16):
+    shapes = (
+        (2, 3, queries, width),
+        (2, groups, keys, width),
+        (2, groups, keys, value_width or width),
+    )
+    return [torch.randn(shape, device=device, dtype=dtype) for shape in shapes]
+
+
+def with_gradients(tensors):
+    return [x.requires_grad_() for x in tensors]
+
+
+def products(record):
+    """How many the tensor cores run in each kernel that has any, before its loops are cut."""
+    return [n for k in record.kernels if (n := k.lower.untiled.count('"kern.contract"'))]
+
+
+def fused(fn, *args, options=(), **settings):
+    """Checks `fn`. Each of its products must be in a kernel that computes the scores."""
+    record = check(fn, *args, options=GENERATE | dict(options), **settings)
+    assert not record.calls
+    assert all("scores = true" in k.lower.untiled for k in record.kernels if "tt.dot" in k.ttir)
+    return record
+
+
+def distance(q, k):
+    rows, columns = (torch.arange(x.size(-2), device=x.device) for x in (q, k))
+    return rows[:, None] - columns
+
+
+def attend(change):
+    def fn(q, k, v, *others):
+        scores = change(q @ k.mT * 0.2, distance(q, k), *others)
+        return scores.softmax(-1, dtype=torch.promote_types(q.dtype, torch.float32)).to(q.dtype) @ v
+
+    return fn
+
+
+CHANGES = {
+    "none": lambda s, d: s,
+    "causal": lambda s, d: s.masked_fill(d < 0, -torch.inf),
+    "capped": lambda s, d: (s / 3).tanh().mul(3).masked_fill(d < 0, -torch.inf),
+    "window": lambda s, d: torch.where((d >= 0) & (d < 20), s, -torch.inf),
+    "slopes": lambda s, d: s - d.abs().to(s.dtype) / 16,
+    "lowest": lambda s, d: s + torch.where(d >= 0, 0, torch.finfo(torch.bfloat16).min).to(s.dtype),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_plain_attention_is_one_kernel_and_its_gradient_two(device, name):
+    args = with_gradients(heads(device))
+    record = fused(attend(CHANGES[name]), *args, backward=True)
+    assert sorted(products(record)) == [2, 3, 4]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("sizes", [(9, 3, 2, 5), (33, 300, 40, 16), (300, 17, 80, 130)], ids=str)
+def test_odd_lengths_and_widths(device, sizes, dtype):
+    args = with_gradients(heads(device, *sizes, dtype=dtype))
+    assert len(products(fused(attend(CHANGES["causal"]), *args, backward=True))) == 3
+
+
+@pytest.mark.parametrize("schedule", [0, 2, 11, 40, 150])
+def test_any_schedule_with_dynamic_sizes(device, schedule):
+    args = with_gradients(heads(device, 140, 140))
+    fn, options = attend(CHANGES["window"]), {"schedule": schedule}
+    assert len(products(fused(fn, *args, backward=True, dynamic=True, options=options))) == 3
+
+
+MASKS = {
+    "causal": (lambda i, j: i >= j, 0.6),
+    "window": (lambda i, j: (i >= j) & (i - j < 40), 0.3),
+    "prefix": (lambda i, j: (i >= j) | (j < 200), 0.7),
+    "chunks": (lambda i, j: i // 128 == j // 128, 0.2),
+    "stripes": (lambda i, j: (i + j) % 2 == 0, 1),
+}
+
+
+def masked(keeps, hidden=-torch.inf):
+    def fn(q, k, v):
+        i, j = (torch.arange(x.size(-2), device=x.device) for x in (q, k))
+        return (q @ k.mT + torch.where(keeps(i[:, None], j), 0, hidden).to(q.dtype)).softmax(-1) @ v
+
+    return fn
+
+
+@pytest.mark.parametrize("hidden", [-torch.inf, torch.finfo(torch.bfloat16).min])
+@pytest.mark.parametrize("name", MASKS)
+def test_blocks_that_a_mask_hides_are_never_read(device, name, hidden):
+    """A NaN among the values reaches only the rows whose blocks include it."""
+    keeps, share = MASKS[name]
+    q, k, v = (torch.randn(1, 1024, 16, device=device, dtype=torch.bfloat16) for _ in range(3))
+    v[:, 700] = torch.nan
+    compiled = pipeline.compile(masked(keeps, hidden), fullgraph=True, options=GENERATE)
+    spoilt, rows = compiled(q, k, v)[0, :, 0].isnan(), torch.arange(1024, device=device)
+    assert spoilt[keeps(rows, 700)].all()
+    assert spoilt.float().mean() <= max(share, 0.5)
+    assert spoilt.all() == (share == 1)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("name", list(MASKS)[:4])
+def test_the_skipping_is_proved(name, dynamic):
+    args = with_gradients(torch.randn(1, 600, 16, dtype=torch.bfloat16) for _ in range(3))
+    options = {"interpret": True}
+    record = fused(masked(MASKS[name][0]), *args, backward=True, dynamic=dynamic, options=options)
+    for kernel in record.kernels:
+        with ir.session():
+            (function,) = ir.ops((module := ir.parse(kernel.lower.untiled)).body)
+            assert not [finding.message for finding in VerifyMasks().prove(function).findings]
+            del function, module
+
+
+@pytest.mark.parametrize("hidden", [-torch.inf, torch.finfo(torch.bfloat16).min])
+def test_rows_that_keep_nothing(device, hidden):
+    """Infinity gives NaN, and the lowest number the mean of all the values."""
+    record = fused(masked(lambda i, j: i - 9 > j, hidden), *heads(device))
+    assert record.output[..., :10, :].isnan().all() == (hidden == -torch.inf)
+
+
+def grouped(q, k, v):
+    k, v = (x[:, :, None].expand(-1, -1, 3, -1, -1).flatten(1, 2) for x in (k, v))
+    return ((q @ k.mT).softmax(-1) @ v).transpose(1, 2).flatten(2)
+
+
+def by_einsum(q, k, v):
+    scores = torch.einsum("bgrqd,bgkd->bgrqk", q.unflatten(1, (1, 3)), k)
+    return torch.einsum("bgrqk,bgkd->bgrqd", (scores / 5).softmax(-1), v)
+
+
+def in_two_parts(q, k, v):
+    scores = q[..., :16] @ k[..., :16].mT - q[..., 16:] @ k[..., 16:].mT
+    return scores.softmax(-1) @ v
+
+
+def with_baddbmm(q, k, v):
+    q, k, v = q[:, 0], k[:, 0], v[:, 0]
+    return torch.baddbmm(q[..., :1], q, k.mT, beta=2, alpha=0.1).softmax(-1).bmm(v)
+
+
+FORMS = [
+    *(grouped, by_einsum, in_two_parts, with_baddbmm),
+    lambda q, k, v: (q[0, 0] @ k[0, 0].T).softmax(1) @ v[0, 0],
+    lambda q, k, v: (q @ q.mT / 9).softmax(-1) @ q + k.sum() + v.sum(),
+    lambda q, k, v: ((q @ k.mT).softmax(-1) * q[..., :1].detach()).tril() @ v,
+]
+
+
+@pytest.mark.parametrize("fn", FORMS)
+def test_it_is_found_however_it_is_written(device, fn):
+    args = with_gradients(heads(device, groups=1))
+    forward, _ = fused(fn, *args, backward=True).graphs
+    assert sum("scores = true" in k.lower.untiled for k in forward.kernels.values()) == 1
+
+
+@pytest.mark.parametrize(
+    "shape", [(3, 70, 150), (2, 3, 70, 150), (2, 1, 1, 150), (3, 1, 1), ()], ids=str
+)
+def test_gradients_of_a_learned_bias_and_gain(device, shape):
+    learned = (torch.randn(shape, device=device) for _ in range(2))
+    args = with_gradients([*heads(device, dtype=torch.float32), *learned])
+    fused(attend(lambda s, _, gain, bias: s * gain + bias), *args, backward=True)
+
+
+def test_a_bias_from_a_table(device):
+    def change(scores, distance, table, by_row):
+        shifted = by_row[..., 1:].gather(3, distance.abs().expand_as(scores))
+        return scores + table[distance.clamp(-4, 4)].permute(2, 0, 1) + shifted
+
+    tables = (torch.randn(shape, device=device) for shape in [(9, 3), (2, 3, 70, 151)])
+    args = with_gradients([*heads(device, dtype=torch.float32), *tables])
+    fused(attend(change), *args, backward=True)
+
+
+def test_the_backward_pass_drops_the_weights_that_the_forward_one_did(device):
+    def fn(q, k, v):
+        return F.dropout((q @ k.mT).softmax(-1), 0.3) @ v
+
+    def run(options):
+        torch.manual_seed(1)
+        out = pipeline.compile(fn, fullgraph=True, options=options)(*args)
+        return out, *torch.autograd.grad(out.sin().sum(), args)
+
+    args = with_gradients(heads(device, dtype=torch.float32))
+    with recording() as record:
+        actual = run(GENERATE)
+    assert sorted(products(record)) == [2, 3, 4]
+    torch.testing.assert_close(actual, run({"products": "library"}), atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("checkpoints", [False, True])
+def test_training_saves_nothing_as_large_as_the_scores(device, checkpoints):
+    fn, sizes = attend(CHANGES["capped"]), []
+    model = partial(checkpoint, fn, use_reentrant=False) if checkpoints else fn
+    args = with_gradients(heads(device, 200, 200))
+    fused(lambda *xs: model(*xs), *args, backward=True)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel()), id):
+        pipeline.compile(lambda *xs: model(*xs), fullgraph=True, options=GENERATE)(*args)
+    assert max(sizes) == args[0].numel()
+
+
+def test_weights_that_are_returned_are_stored_and_explain_says_so(device):
+    def fn(q, k, v):
+        weights = (q @ k.mT).softmax(-1)
+        return weights @ v, weights
+
+    args = heads(device)
+    check(fn, *args, options=GENERATE)
+    text = str(pipeline.explain(pipeline.compile(fn, options=GENERATE), *args))
+    assert "not fused, since its weights do not go straight to one product" in " ".join(
+        text.split()
+    )
+
+
+def test_multihead_attention_whose_weights_nothing_reads(device):
+    layer = torch.nn.MultiheadAttention(48, 2, device=device).requires_grad_(False)
+    x = torch.randn(70, 2, 48, device=device)
+    record = check(lambda x: layer(x, x, x)[0], x, options=GENERATE)
+    assert sum("scores = true" in kernel.lower.untiled for kernel in record.kernels) == 1
+
+
+@pytest.mark.parametrize("groups", [1, 3])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_pytorchs_call_with_a_mask_from_positions(device, groups, dynamic):
+    def fn(q, k, v, lengths):
+        kept = (distance(q, k) > 2) & (torch.arange(k.size(2), device=device) < lengths)
+        k, v = (x.repeat_interleave(3 // groups, 1) for x in (k, v))
+        return F.scaled_dot_product_attention(q, k, v, kept, scale=0.2)
+
+    lengths = torch.tensor([9, 100], device=device).view(2, 1, 1, 1)
+    args = with_gradients(heads(device, groups=groups))
+    record = fused(fn, *args, lengths, backward=True, dynamic=dynamic)
+    assert sorted(products(record)) == [2, 3, 4]
+    assert not record.output[..., :3, :].any()
+
+
+def test_an_exported_program_serves_every_length(device):
+    fn, (queries, keys) = attend(CHANGES["causal"]), torch.export.dims("m", "n", max=400)
+    sizes, args = [{2: queries}, {2: keys}, {2: keys}], tuple(heads(device, dtype=torch.float32))
+    program = pipeline.export(
+        lambda q, k, v: fn(q, k, v), args, dynamic_shapes=sizes, options=GENERATE
+    )
+    assert len(program.kernels) == 1
+    for lengths in [(1, 1), (300, 2), (5, 400), (4, 0)]:
+        args = heads(device, *lengths, dtype=torch.float32)
+        torch.testing.assert_close(program(*args), fn(*args), atol=1e-4, rtol=1e-4)
+
+
+@pytest.fixture
+def flex_anywhere(monkeypatch):
+    """PyTorch refuses gradients on the CPU."""
+    monkeypatch.setattr(flex, "_validate_device", lambda *_: None)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(("queries", "groups"), [(150, 3), (150, 1), (1, 3)])
+def test_flex_attention_with_captured_tensors(device, queries, groups, dynamic, flex_anywhere):
+    document, fixed = torch.arange(150, device=device) // 40, torch.randn(3, 150, device=device)
+
+    def keeps(b, h, i, j):
+        return (i >= j) & (document[i] == document[j])
+
+    def modified(gain, table, s, b, h, i, j):
+        return (s * gain[h]).tanh() + table[(i - j).abs() % 7] + fixed[h][j]
+
+    def fn(q, k, v, gain, table):
+        change = partial(modified, gain.exp(), table)
+        out, logs = flex.flex_attention(
+            q, k, v, lambda *at: change(*at), mask, enable_gqa=True, return_lse=True
+        )
+        return out + logs[..., None]
+
+    def plain(q, k, v, gain, table):
+        h, i, j = torch.meshgrid(
+            [torch.arange(n, device=device) for n in (3, queries, 150)], indexing="ij"
+        )
+        scores = (q @ k.mT / 4 * gain.exp()[h]).tanh() + table[(i - j).abs() % 7] + fixed[h, j]
+        scores = scores.masked_fill(~keeps(0, h, i, j), -torch.inf)
+        return scores.softmax(-1) @ v + scores.logsumexp(-1, True)
+
+    mask = flex.create_block_mask(keeps, None, None, queries, 150, device)
+    learned = torch.randn(3, device=device), torch.randn(7, device=device)
+    args = with_gradients(
+        [*heads(device, queries, 150, 16, groups=groups, dtype=torch.float32), *learned]
+    )
+    compiled = pipeline.compile(fn, fullgraph=True, dynamic=dynamic, options={"fallback": "error"})
+    with recording() as record:
+        got, want = (
+            (y := f(*args), *torch.autograd.grad(y.sin().sum(), args)) for f in (compiled, plain)
+        )
+    assert not record.calls
+    torch.testing.assert_close(got, want, atol=1e-3, rtol=1e-3)
+
+
+def test_flex_attention_that_cannot_be_fused_is_a_fallback(device):
+    args = heads(device, 16, 16, 16, dtype=torch.float64)
+    with pytest.raises(Exception, match="flex_attention"), pytest.warns(match="is not fused"):
+        pipeline.compile(flex.flex_attention, fullgraph=True, options={"fallback": "error"})(*args)
