@@ -21,10 +21,19 @@ _LAYERS: dict[str, Callable[..., torch.Tensor]] = {
     "normed": lambda times, x, skip: times(rms_norm(x, x[0]), 0),
     "maximum": lambda times, x, skip: times(x, 0).amax(1),
 }
+# Each takes the scores of attention, the distance from each key to its query, and a bias.
+_SCORES: list[Callable[..., torch.Tensor]] = [
+    lambda s, distance, bias: s,
+    lambda s, distance, bias: s + bias,
+    lambda s, distance, bias: s.masked_fill(distance < 0, -torch.inf),
+    lambda s, distance, bias: (30 * (s / 30).tanh()).masked_fill(distance.abs() > 256, -torch.inf),
+]
 
 
 def any_product(rng: Dice) -> Callable[..., Any]:
-    return rng.choice([_few_rows, _few_rows, _many_rows, _many_rows, _many_rows, _chain])(rng)
+    return rng.choice(
+        [_few_rows, _few_rows, _many_rows, _many_rows, _many_rows, _chain, _attention]
+    )(rng)
 
 
 def _few_rows(rng: Dice) -> Callable[..., Any]:
@@ -57,6 +66,17 @@ def _layer(rng: Dice, rows: int, depth: int, columns: int, stored: Any) -> Calla
         return fn, [t(rows, depth), *weights, t(rows if name == "residual" else 1, columns)]
 
     return build
+
+
+def _attention(rng: Dice) -> Callable[..., Any]:
+    width, length = rng.choice([32, 64, 64, 80, 128]), rng.choice([196, 512, 1024, 2048, 4096])
+    heads, change = max(8, round(rng.elements * 2 / length**2 / 8) * 8), rng.choice(_SCORES)
+
+    def fn(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
+        at = torch.arange(length, device=q.device)
+        return change(q @ k.mT / 8, at[:, None] - at, bias).softmax(-1) @ v
+
+    return lambda t: (fn, [*(t(heads // 8, 8, length, width) for _ in "qkv"), t(length, length)])
 
 
 def _chain(rng: Dice) -> Callable[..., Any]:

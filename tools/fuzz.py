@@ -28,7 +28,7 @@ from typing import Any, NamedTuple
 TESTS = Path(__file__).resolve().parents[1] / "test" / "py"
 KINDS = (
     *("inference", "gradients", "checkpoints", "buffers", "sizes"),
-    *("overlaps", "aliases", "attention", "indices", "export"),
+    *("overlaps", "aliases", "attention", "indices", "export", "softmax"),
 )
 SECONDS_PER_PROGRAM = 120  # after which a process prints its stack and ends
 SECONDS_PER_REPORT = 15

@@ -2,7 +2,8 @@
 
 Far enough along the axis, a comparison of indices is constant. So is all that it decides: a
 `select`, a sum with -inf, its exponential, and a product with zero. A NaN or an infinity in the
-other operand of those is overlooked, which only `graph.scores` allows.
+other operand of those is overlooked, which only `graph.scores` allows. A position may also be
+compared with a limit from data.
 """
 
 import operator
@@ -14,14 +15,15 @@ from typing import Any, NamedTuple
 
 from pipeline import ir, symbolic
 from pipeline.analysis.ranges import Ranges
-from pipeline.dialects.symbols import ARGUMENT, AXIS, LANE, only
+from pipeline.analysis.uniformity import Uniformity
+from pipeline.dialects.symbols import ARGUMENT, AXIS, LANE, LIMIT, only
 from pipeline.symbolic import Bounds, Expr
 
 _FLOAT_COMPARISONS = dict(
     zip((1, 2, 3, 4, 5, 13), map(vars(operator).get, ("eq", "gt", "ge", "lt", "le", "ne")))
 )
 _FOLDED: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(("extf", "truncf"), lambda x: x),
+    **dict.fromkeys(("extf", "truncf", "implied"), lambda x: x),
     **{"andi": min, "ori": max, "xori": operator.ne, "negf": operator.neg},
     **{"addf": operator.add, "subf": operator.sub, "mulf": operator.mul},
 }
@@ -52,6 +54,7 @@ class Tail:
     start: Expr
     margin: Expr  # not negative there
     masks: list[tuple[ir.Value, Expr, bool]]  # what it rests on: each with its margin and its value
+    limits: dict[str, ir.Value]  # the data that `start` names. It rises with `sign` times each.
 
 
 @dataclass(frozen=True)
@@ -61,7 +64,10 @@ class Band:
     def of_tile(
         self, positions: Mapping[str, Expr], tile: Sequence[int], bounds: Bounds
     ) -> tuple[Expr | None, Expr | None]:
-        """The first position that any lane needs and the end, as far as they are known."""
+        """The first position that any lane needs and the end, as far as they are known.
+
+        Each of the `limits` then stands for its extreme over the tile.
+        """
         starts = {
             tail.sign: _extreme(bounds.simplify(tail.start.substitute(positions)), tile, 1)
             for tail in self.tails
@@ -69,22 +75,28 @@ class Band:
         return None if (low := starts.get(-1)) is None else 1 - low, starts.get(1)
 
 
-def band_of(tasks: Iterable[ir.Op], axis: int, ops: list[ir.Op], ranges: Ranges) -> Band | None:
+def band_of(
+    tasks: Iterable[ir.Op], axis: int, ops: list[ir.Op], ranges: Ranges, varies: Uniformity
+) -> Band | None:
     """For the `tasks` together, among the `ops` of their kernel."""
     tails = []
     for sign in (-1, 1):
-        known = _constants(ops, axis, sign, ranges)
+        known = _constants(ops, axis, sign, ranges, varies)
         ends = [_idle_from(task, known) for task in tasks]
         if None in ends or (start := _latest(*filter(None, ends))) is None:
             continue
         position = AXIS.symbol(axis) * sign
         conditions = (op.operands[0] for op in ops if op.name == "arith.select")
+        compared = (ops[number].operands[1] for number in LIMIT.numbers(start.symbols))
+        limits = dict(zip(map(LIMIT, LIMIT.numbers(start.symbols)), compared))
         masks = [
             (mask, position - own, bool(known[mask].number))
             for mask in dict.fromkeys(conditions)
-            if mask in known and (own := known[mask].start) is not None
+            if mask in known
+            and (own := known[mask].start) is not None
+            and not LIMIT.numbers(own.symbols)
         ]
-        tails.append(Tail(sign, start, position - start, masks))
+        tails.append(Tail(sign, start, position - start, masks, limits))
     return Band(tails) if tails else None
 
 
@@ -100,17 +112,32 @@ def _latest(*constants: _Constant) -> Expr | None:
     return reduce(symbolic.maximum, starts) if starts else None
 
 
-def _constants(ops: list[ir.Op], axis: int, sign: int, ranges: Ranges) -> dict[ir.Value, _Constant]:
+def _constants(
+    ops: list[ir.Op], axis: int, sign: int, ranges: Ranges, varies: Uniformity
+) -> dict[ir.Value, _Constant]:
     known: dict[ir.Value, _Constant] = {}
-    for op in ops:
+    for number, op in enumerate(ops):
         if op.name == "arith.constant":
             known[op.result] = _Constant(ir.get(op, "value"))
         elif op.name == "arith.cmpi" and (margin := ranges.margin(op.result)) is not None:
             if found := _comparison(ranges.bounds.simplify(margin), axis, sign, ranges.bounds):
                 known[op.result] = found
+        elif _is_limited(op, axis, ranges, varies):
+            edge, is_rising = LIMIT.symbol(number), ir.predicate(op) == "sge"
+            if is_rising != (sign > 0):  # only where it turns false
+                known[op.result] = _Constant(False, edge if sign > 0 else 1 - edge)
         elif len(op.results) == 1 and (found := _folded(op, list(map(known.get, op.operands)))):
             known[op.result] = found
     return known
+
+
+def _is_limited(op: ir.Op, axis: int, ranges: Ranges, varies: Uniformity) -> bool:
+    """Whether it is `position < limit` or the opposite, for one limit along the whole axis."""
+    if op.name != "arith.cmpi" or ir.predicate(op) not in ("slt", "sge"):
+        return False
+    position = ir.made_by(op.operands[0], "arith.index_cast")
+    is_position = position is not None and ranges[position.operands[0]] == AXIS.symbol(axis)
+    return is_position and axis not in varies[op.operands[1]]
 
 
 def _comparison(margin: Expr, axis: int, sign: int, bounds: Bounds) -> _Constant | None:

@@ -37,9 +37,10 @@ FAST = {"fast_div": 2, "fast_exp": 1, "fast_exp2": 1, "fast_tanh": 1}
 # Integers wrap, and `div` and `rem` truncate and give 0 for a divisor of 0.
 # `min` and `max` propagate NaN. Shifting by the width or more is undefined.
 # `mulhi` is the upper half of an unsigned product.
+# `implied` of a boolean may be that boolean or true: the program gives the same result either way.
 # `philox(key, low, high, n)`, on i64, is word n of Philox4x32-10 for the counter (low, high).
 POINTWISE = {
-    **dict.fromkeys(("cast", "bitcast", "neg", "abs", "not"), 1),
+    **dict.fromkeys(("cast", "bitcast", "neg", "abs", "not", "implied"), 1),
     **dict.fromkeys(("add", "sub", "mul", "div", "rem", "min", "max"), 2),
     **dict.fromkeys(("and", "or", "xor", "shl", "shr", "mulhi", *COMPARISONS), 2),
     "fma": 3,

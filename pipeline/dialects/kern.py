@@ -313,8 +313,8 @@ class AdvanceOp(Dialect.Operation, name="advance", traits=[Pure]):
 class MathOp(Dialect.Operation, name="math", traits=[Pure]):
     """A scalar function that `arith` and `math` lack, or that they would fold inexactly.
 
-    `fn` is one of `graph.MATH` or `graph.FAST`, "mulhi", or "int_to_float" or "uint_to_float",
-    which round once to f32.
+    `fn` is one of `graph.MATH` or `graph.FAST`, "mulhi", "implied", or "int_to_float" or
+    "uint_to_float", which round once to f32. `tile` makes "implied" true.
     """
 
     inputs: Operands
@@ -323,7 +323,8 @@ class MathOp(Dialect.Operation, name="math", traits=[Pure]):
 
     def check(self) -> None:
         fn = ir.get(self, "fn")
-        known = {**graph.MATH, **graph.FAST, "mulhi": 2, "int_to_float": 1, "uint_to_float": 1}
+        known = {**graph.MATH, **graph.FAST, "mulhi": 2}
+        known |= dict.fromkeys(("implied", "int_to_float", "uint_to_float"), 1)
         require(fn in known, f"has the unknown function '{fn}'")
         require(len(self.operands) == known[fn], f"expects {known[fn]} operands for '{fn}'")
 

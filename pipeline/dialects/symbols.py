@@ -34,9 +34,12 @@ PROGRAM = Kind("p", "program")  # along a dimension of the grid
 LANE = Kind("l", "lane")  # along a dimension of the tile
 COUNTER = Kind("k", "counter")  # of a loop
 OPAQUE = Kind("u", "index")  # one that only its limits describe, such as an index from memory
+LIMIT = Kind("e", "limit")  # of a loop, which data gives
 PART = "part"  # the value of `kern.part`
 
-_WORDS = {kind.letter: kind.word for kind in (ARGUMENT, AXIS, PROGRAM, LANE, COUNTER, OPAQUE)}
+_WORDS = {
+    kind.letter: kind.word for kind in (ARGUMENT, AXIS, PROGRAM, LANE, COUNTER, OPAQUE, LIMIT)
+}
 
 
 def only(names: Iterable[str], *kinds: Kind) -> bool:

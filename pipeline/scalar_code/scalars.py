@@ -97,7 +97,7 @@ def _integer(build: ir.Builder, fn: str, args: Sequence[ir.Value], dtype: str) -
             return _integer(build, "add", [_integer(build, "mul", args[:2], dtype), args[2]], dtype)
         case "philox":
             return philox.word(build, *args)
-        case "mulhi":
+        case "mulhi" | "implied":
             return build.value("kern.math", args, type, fn=fn)
     return build.value(_INTEGER_OPS[fn], args, type)
 

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import pipeline
 from pipeline import ir
+from pipeline.analysis.bands import Band
 from pipeline.passes.verify_masks import VerifyMasks
 
 GENERATE = {"products": "generate"}
@@ -117,17 +118,57 @@ def test_blocks_that_a_mask_hides_are_never_read(device, name, hidden):
     assert spoilt.all() == (share == 1)
 
 
+def in_documents(q, k, v, document):
+    hidden = (document[:, None] != document) | (distance(q, k) < 0)
+    return (q @ k.mT).masked_fill(hidden, -torch.inf).softmax(-1) @ v
+
+
+def in_documents_by_call(q, k, v, document):
+    kept = (document[:, None] == document) & (distance(q, k) >= 0)
+    return F.scaled_dot_product_attention(q, k, v, kept, scale=1.0)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("fn", [in_documents, in_documents_by_call])
+def test_blocks_that_data_hides_are_skipped_in_both_passes(device, fn, dynamic):
+    args, document = (
+        with_gradients(heads(device, 800, 800, 16)),
+        torch.arange(800, device=device) // 90,
+    )
+    record = fused(fn, *args, document, backward=True, dynamic=dynamic)
+    assert not unproved(record)
+    with torch.no_grad():
+        for x in args:
+            x[:, :, 400] = torch.nan
+    out = pipeline.compile(fn, fullgraph=True, dynamic=dynamic, options=GENERATE)(*args, document)
+    for x in (out, *torch.autograd.grad(out.sum(), args)):
+        assert x[:, :, 400].isnan().all()
+        assert not x[:, :, :128].isnan().any() and not x[:, :, 768:].isnan().any()
+
+
+def unproved(record):
+    with ir.session():
+        modules = [ir.parse(k.lower.untiled) for k in record.kernels if "tt.dot" in k.ttir]
+        ledgers = [VerifyMasks().prove(ir.ops(module.body)[0]) for module in modules]
+        return [finding.message for ledger in ledgers for finding in ledger.findings]
+
+
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("name", list(MASKS)[:4])
 def test_the_skipping_is_proved(name, dynamic):
     args = with_gradients(torch.randn(1, 600, 16, dtype=torch.bfloat16) for _ in range(3))
     options = {"interpret": True}
     record = fused(masked(MASKS[name][0]), *args, backward=True, dynamic=dynamic, options=options)
-    for kernel in record.kernels:
-        with ir.session():
-            (function,) = ir.ops((module := ir.parse(kernel.lower.untiled)).body)
-            assert not [finding.message for finding in VerifyMasks().prove(function).findings]
-            del function, module
+    assert not unproved(record)
+
+
+def test_a_loop_that_ends_too_soon_is_refuted(monkeypatch):
+    of_tile = Band.of_tile
+    monkeypatch.setattr(Band, "of_tile", lambda *args: (None, of_tile(*args)[1] - 16))
+    args = tuple(torch.randn(1, 600, 16, dtype=torch.bfloat16) for _ in range(3))
+    with recording() as record:
+        pipeline.export(masked(MASKS["causal"][0]), args, options=GENERATE)
+    assert "each point lies in exactly one tile" in unproved(record)[0]
 
 
 @pytest.mark.parametrize("hidden", [-torch.inf, torch.finfo(torch.bfloat16).min])

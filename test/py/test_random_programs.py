@@ -1,12 +1,20 @@
 """Random programs equal eager. tools/fuzz.py checks many more, and shrinks those that fail."""
 
 import pytest
+from random_attention import attentions
 from random_programs import drawn, search
 
 
 @pytest.mark.parametrize("seed", range(32))
 def test_random_program(device, seed):
     program = drawn(seed)
+    print(program)
+    program.check(device)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_attention(device, seed):
+    program = drawn(seed, attentions)
     print(program)
     program.check(device)
 

@@ -6,6 +6,7 @@ from functools import partial
 from typing import NamedTuple
 from unittest import mock
 
+import random_attention
 import random_programs
 import random_scenarios
 import torch
@@ -17,6 +18,7 @@ from pipeline.runtime.interpreter import InterpreterError
 
 STRATEGIES = {
     "inference": random_programs.programs,
+    "softmax": random_attention.attentions,
     **{kind: partial(random_scenarios.scenarios, kind) for kind in random_scenarios.KINDS},
 }
 # Wrong results of PyTorch's tracing, each with a pattern for the program and what differs.

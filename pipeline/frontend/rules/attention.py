@@ -4,7 +4,7 @@
 softmax is taken apart: its `exponentials` meet the values, and only that product is divided.
 """
 
-from math import e, log2
+from math import e, inf, log2
 from typing import Any
 
 import torch
@@ -96,6 +96,31 @@ def _softmax_slopes(
     return weights.widen() * (grad.widen() - mean)
 
 
+def kept_range(kept: Any, at: Any, dim: int, is_end: bool) -> torch.Tensor:
+    """The first of the positions `at` that a mask keeps, or the one after the last."""
+    if is_end:
+        return (kept * (at + 1)).amax(dim, keepdim=True)
+    return at.where(kept, at.size(dim)).amin(dim, keepdim=True)
+
+
+@rule(kept_range)
+def _kept_range(g: Builder, kept: Tensor, at: Tensor, dim: int, is_end: bool) -> Tensor:
+    if is_end:
+        return kept.where(at + 1, 0).reduce("max", [dim], final=True)
+    return kept.where(at, at.shape[dim]).reduce("min", [dim], final=True)
+
+
+def within(x: Any, first: Any, end: Any, dim: int) -> torch.Tensor:
+    """Scores that are -inf outside a `kept_range`, which a kernel then need not visit."""
+    return x.clone()
+
+
+@rule(within)
+def _within(g: Builder, x: Tensor, first: Tensor, end: Tensor, dim: int) -> Tensor:
+    at = coordinate(g, x.shape, position(x.ndim)[dim])
+    return ((at >= first.to(at.dtype)) & (at < end.to(at.dtype))).apply("implied").where(x, -inf)
+
+
 def stored(x: Any) -> torch.Tensor:
     """For an op that would read scores in no order that a tile of a product has."""
     return x.clone()
@@ -131,13 +156,3 @@ def _of_heads(g: Builder, grad: Tensor, x: Tensor) -> Tensor:
     shape = [grad.shape[0], x.shape[1], each, *grad.shape[2:]]
     members = grad.view(shape, [item, group * each + member, *rest])
     return members.sum([0, 2] if x.shape[0] == 1 else [2]).squeeze(2)
-
-
-def positions(x: Any, dim: int) -> torch.Tensor:
-    shape = [size if at == dim else 1 for at, size in enumerate(x.shape)]
-    return torch.arange(x.size(dim), dtype=torch.int32, device=x.device).view(shape)
-
-
-@rule(positions)
-def _positions(g: Builder, x: Tensor, dim: int) -> Tensor:
-    return coordinate(g, x.shape, position(x.ndim)[dim])

@@ -16,6 +16,7 @@ from pipeline.passes.tile.plan import (
     Collect,
     Copy,
     Finish,
+    Limit,
     Loop,
     Node,
     Plan,
@@ -106,6 +107,8 @@ class Emitter:
                     self._rescale(frame, node)
                 case Finish(op):
                     frame.values.update(zip(op.results, self._finish(frame, op)))
+                case Limit():
+                    self._limit(frame, node)
                 case Barrier():
                     frame.build.op("kern.barrier")
                 case Tile(scope, inner):
@@ -129,6 +132,12 @@ class Emitter:
         fade = op("fast_exp", op("sub", op("max", old, leaf.floor), op("max", new, leaf.floor)))
         for total in leaf.sums:
             frame.carried[total] = [op("mul", frame.carried[total][0], fade)]
+
+    def _limit(self, frame: _Frame, leaf: Limit) -> None:
+        build, live = frame.build, conjunction(frame.build, self._live(frame, leaf.axes))
+        lanes = Partial([frame.values[leaf.value]], frame.scope.lanes(leaf.axes), live)
+        operands = *finish(build, leaf.kind, [lanes], None), self._index(build, leaf.size + 1)
+        self.symbols[leaf.name] = build.value("kern.clamp", operands, "index")
 
     def _note(
         self, frame: _Frame, leaf: Copy | Collect, value: ir.Value | None, copy: ir.Op | None = None
@@ -177,6 +186,8 @@ class Emitter:
             return self._note(frame, leaf, frame.values[op.result])
         if name == "kern.scan":
             return frame.values.update(zip(op.results, self._scan(frame, op)))
+        if name == "kern.math" and ir.get(op, "fn") == "implied":
+            return frame.values.update({op.result: conjunction(frame.build, ())})
         if name in CROSS_LANE:
             raise ir.error(op, "has no rule for tiling")
         operands = [frame.values[operand] for operand in op.operands]

@@ -82,6 +82,17 @@ class Finish:
     op: ir.Op
 
 
+@dataclass(frozen=True, eq=False)
+class Limit:
+    """Names the "min" or "max" of an integer in the live lanes of `axes`, cut to `[0, size]`."""
+
+    name: str
+    value: ir.Value
+    kind: str
+    axes: Axes
+    size: Expr
+
+
 class Barrier:
     """Waits for all threads, so that none stores over what another has yet to load."""
 
@@ -112,7 +123,7 @@ class Sweep:
     body: list[Node] = field(default_factory=list)
 
 
-Node: TypeAlias = Copy | Collect | Carry | Rescale | Finish | Barrier | Tile | Loop | Sweep
+Node: TypeAlias = Copy | Collect | Carry | Rescale | Finish | Limit | Barrier | Tile | Loop | Sweep
 
 
 @dataclass(eq=False)
@@ -135,6 +146,8 @@ def _lines(node: Node, name: Callable[[ir.Value], str], new: list[Binding]) -> I
         words += [", ".join(map(name, named)), f"({node.op.name})"]
     if isinstance(node, Copy) and node.masked:
         words.append(f"masked along {sorted(node.masked)}")
+    if isinstance(node, Limit):
+        words.append(f"{node.name} = {node.kind} of {name(node.value)}")
     if isinstance(node, Loop):
         words.append("{} from {} to {} by {},".format(new[0].counter, *node.limits))
     if isinstance(node, Tile | Loop) and new:

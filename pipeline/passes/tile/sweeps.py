@@ -24,6 +24,7 @@ from pipeline.passes.tile.plan import (
     Collect,
     Copy,
     Finish,
+    Limit,
     Loop,
     Node,
     Plan,
@@ -164,7 +165,11 @@ class Planner:
 
     def _band(self, piece: Piece, tasks: list[ir.Op]) -> Band | None:
         is_plain = self.attends and len(piece.dim.axes) == 1 and len(self.layout.swept) == 1
-        return band_of(tasks, piece.dim.axes[0], self.ops, self.ranges) if is_plain else None
+        return (
+            band_of(tasks, piece.dim.axes[0], self.ops, self.ranges, self.varies)
+            if is_plain
+            else None
+        )
 
     def _hold(self, root: _Cursor, sweep: Sweep, piece: Piece) -> _Cursor:
         """Returns to a piece outside any loop, whose values last from sweep to sweep."""
@@ -185,6 +190,11 @@ class Planner:
             self.ranges.bounds.declare(counter, 0, dim.size - 1)
             end = dim.size if LANE.numbers(length.symbols) else length  # the same in all lanes
             start, step = layout.program[dim] * piece.width, symbolic.expr(dim.parts * piece.width)
+            for tail in band.tails if band else ():
+                for name, value in tail.limits.items():
+                    self.ranges.bounds.declare(name, 0, dim.size)
+                    kind = "max" if tail.sign > 0 else "min"
+                    at.body.append(Limit(name, value, kind, self.varies[value], dim.size))
             if band:
                 low, high = band.of_tile(positions, layout.tile, self.ranges.bounds)
                 start = start if low is None else symbolic.maximum(low, 0) // step * step

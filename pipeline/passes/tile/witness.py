@@ -20,8 +20,12 @@ def _term(value: Expr) -> Term:
 
 
 def _skips(band: Band | None) -> list[Skip]:
+    """A limit from data is beyond the proofs, so any point may be skipped for its sake."""
     return [
-        Skip(_term(tail.margin) >= 0, [(v, _term(m) >= 0, truth) for v, m, truth in tail.masks])
+        Skip(
+            terms.TRUE if tail.limits else _term(tail.margin) >= 0,
+            [(v, _term(m) >= 0, truth) for v, m, truth in tail.masks],
+        )
         for tail in (band.tails if band else ())
     ]
 

@@ -3,6 +3,7 @@
 The library would read that mask from memory, and visit every block of it.
 """
 
+from math import inf
 from typing import Any
 
 from torch.fx import Graph, Node
@@ -11,12 +12,14 @@ from pipeline.frontend.fx.nodes import calls_of, fake_of, results
 from pipeline.frontend.fx.registry import aten
 from pipeline.frontend.rewrites.attention import masks
 from pipeline.frontend.rewrites.attention.steps import (
+    Emit,
     Heads,
     Policy,
     again,
     backward_of,
     emitter,
     replace_results,
+    skipping,
 )
 from pipeline.frontend.rules import attention as rules
 
@@ -51,15 +54,24 @@ def fuse_masked_calls(graph: Graph, policy: Policy) -> None:
             continue
         scale = given.get("scale")
         scale = int(fake_of(q).size(3)) ** -0.5 if scale is None else scale
-        _fuse(call, backwards, Heads(q, k, v, scale), masks.with_infinities(bias))
+        _fuse(call, backwards, Heads(q, k, v, scale), masks.with_infinities(bias), policy)
 
 
-def _fuse(call: Node, backwards: list[Node], heads: Heads, bias: Node) -> None:
-    at = emitter(call)
-    out, rows = heads.forward(at, at(aten.add.Tensor, heads.scores(at), bias))
+def _unexpanded(x: Any) -> Node:
+    return _unexpanded(x.args[0]) if x.target is aten.expand.default else x
+
+
+def _fuse(call: Node, backwards: list[Node], heads: Heads, bias: Node, policy: Policy) -> None:
+    def masked(at: Emit, bias: Node, dims: list[int]) -> Node:
+        scores = at(aten.add.Tensor, heads.scores(at), bias)
+        if not policy.searches(shared := _unexpanded(bias), scores):
+            return scores
+        return skipping(at, scores, at(aten.ne.Scalar, shared, -inf), dims)
+
+    out, rows = heads.forward(at := emitter(call), masked(at, bias, [-1]))
     for backward in backwards:
         at, grad, saved = emitter(backward), backward.args[0], arguments(backward)["out"]
-        weights = rows.weights(at, at(aten.add.Tensor, heads.scores(at), again(bias, backward)))
+        weights = rows.weights(at, masked(at, again(bias, backward), [-1, -2]))
         slopes = at(rules.softmax_slopes, heads.weight_slopes(at, grad), weights, grad, saved)
         replace_results(backward, heads.gradients(at, grad, weights, slopes))
     replace_results(call, [out])

@@ -19,7 +19,9 @@ from pipeline.frontend.rewrites.attention.steps import (
     Policy,
     backward_of,
     emitter,
+    positions,
     replace_results,
+    skipping,
     summed,
 )
 from pipeline.frontend.rules import attention as rules
@@ -120,22 +122,24 @@ def _fuse(gm: GraphModule, call: Any, backwards: list[Any], policy: Policy) -> N
     for operand in (q, v):
         policy.is_short(fake_of(operand).size(3))  # else the scores are stored
 
-    def modified(at: Emit) -> tuple[list[Node], Node, Node]:
+    def modified(at: Emit, dims: list[int]) -> tuple[list[Node], Node, Node]:
         scores = heads.scores(at)
-        where = [at(rules.positions, scores, dim) for dim in range(4)]
+        where = [positions(at, scores, dim) for dim in range(4)]
         (changed,) = leaves(
             _applied(at, getattr(gm, score_mod.target), [scores, *where, *for_scores])
         )
         (kept,) = leaves(_applied(at, getattr(gm, mask_mod.target), [*where, *for_mask]))
         lowest = at(aten.full_like.default, scores, -inf)
-        return [scores, *where], kept, at(aten.where.self, kept, changed, lowest)
+        changed = at(aten.where.self, kept, changed, lowest)
+        is_searched = for_mask and policy.searches(kept, scores)
+        return [scores, *where], kept, skipping(at, changed, kept, dims) if is_searched else changed
 
     at = emitter(call)
-    out, rows = heads.forward(at, modified(at)[-1])
+    out, rows = heads.forward(at, modified(at, [-1])[-1])
     for backward in backwards:
         back, (saved, _, grad, for_log, _, joint) = emitter(backward), backward.args[3:9]
         grad = grad or back(aten.zeros_like.default, saved)
-        inputs, kept, scores = modified(back)
+        inputs, kept, scores = modified(back, [-1, -2])
         weights, slopes = rows.weights(back, scores), heads.weight_slopes(back, grad)
         if for_log:
             slopes = back(

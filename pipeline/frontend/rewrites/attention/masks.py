@@ -63,6 +63,13 @@ def from_positions(mask: Node) -> list[Node]:
     return sorted(steps) if has_positions and not pending else []
 
 
+def depends_on_data(mask: Node) -> bool:
+    try:
+        return not evaluation.recipe(mask)
+    except evaluation.NotConstant:
+        return True
+
+
 def with_infinities(mask: Node) -> Node:
     """An added mask whose lowest numbers are -inf, if each row keeps a score that outweighs them.
 

@@ -7,6 +7,7 @@ backward pass gets copies of these steps, so that it saves no scores.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from math import inf
 from typing import Any
 
 import torch
@@ -26,6 +27,7 @@ from pipeline.frontend.rewrites.attention.steps import (
     copied,
     emitter,
     pinned,
+    skipping,
     softmax,
     summed,
 )
@@ -61,7 +63,7 @@ def fuse_plain(graph: Graph, policy: Policy) -> None:
         if second.target not in _PRODUCTS or second.args[0] is not [node, *after][-1]:
             obstacle: str | None = "its weights do not go straight to one product"
         elif not (obstacle := _obstacle(found := _Attention(before, node, after, second), policy)):
-            _fuse(found)
+            _fuse(found, policy)
         for product in (x for x in before if obstacle and x.target in _PRODUCTS):
             product.meta["unfused"] = obstacle
 
@@ -160,10 +162,12 @@ def _obstacle(found: _Attention, policy: Policy) -> str | None:
 # Rewriting it
 
 
-def _fuse(found: _Attention) -> None:
+def _fuse(found: _Attention, policy: Policy) -> None:
     old, second, values = found.softmax, found.second, found.second.args[1]
     before = [new for node in found.before for new in _as_scores(node)]
     _let_masks_drop(before)
+    masked = [step for step in _last_steps(before) if _hides_by_data(step, policy)]
+    before += [new for step in masked for new in _skipping(step, -1)]
     at, is_safe = emitter(old), old.target is aten._safe_softmax.default
     below, rows = softmax(at, old.args[0], fake_of(values).dtype in HALVES, is_safe)
     fake = fake_of(old)
@@ -175,7 +179,9 @@ def _fuse(found: _Attention) -> None:
     replace(second, out := insert(second, rules.scale_rows, (sums, rows.inverse, fake.dtype), fake))
     aliases = _with_aliases([*before, old, *found.after])
     if readers := sorted({u for node in aliases for u in node.users if is_backward(u)}):
-        _fuse_backward(aliases, old, readers, rows, out)
+        copies = _fuse_backward(aliases, old, readers, rows, out)
+        for step in masked:
+            _skipping(copies[step], -2)
     for node in reversed(aliases):
         if not node.users:
             node.graph.erase_node(node)
@@ -201,10 +207,47 @@ def _let_masks_drop(before: list[Node]) -> None:
     """If one added mask is all that changes the scores, its lowest numbers may be infinite."""
     others = [(node, x) for node in before[1:] for x in node.all_input_nodes if x not in before]
     tensors = [(node, x) for node, x in others if getattr(fake_of(x), "ndim", 0)]
-    if len(tensors) == 1 and (node := tensors[0][0]).target is aten.add.Tensor and not node.kwargs:
-        later = before[before.index(node) + 1 :]
-        if all(packet_of(step) in (*_RESHAPES, *_CASTS) for step in later):
-            node.replace_input_with(tensors[0][1], masks.with_infinities(tensors[0][1]))
+    for node, mask in tensors if len(tensors) == 1 else ():
+        if node.target is aten.add.Tensor and not node.kwargs and node in _last_steps(before):
+            node.replace_input_with(mask, masks.with_infinities(mask))
+
+
+def _last_steps(before: list[Node]) -> list[Node]:
+    """Those after which a score of -inf stays so, since only views, casts and masks follow."""
+    steps = [before[-1]]
+    while packet_of(step := steps[-1]) in (*_RESHAPES, *_CASTS) or _hidden_by(step):
+        steps.append(next(x for x in step.all_input_nodes if x in before))
+    return steps
+
+
+def _hidden_by(step: Any) -> Node | None:
+    """The condition by which a step makes scores -inf."""
+    if packet_of(step) is aten.masked_fill:
+        return step.args[1] if _is_lowest(step.args[2]) else None
+    is_mask = step.target is aten.where.self and any(map(_is_lowest, step.args[1:]))
+    return step.args[0] if is_mask else None
+
+
+def _is_lowest(x: Any) -> bool:
+    return (
+        x.target is aten.scalar_tensor.default and x.args[0] == -inf
+        if isinstance(x, Node)
+        else x == -inf
+    )
+
+
+def _hides_by_data(step: Node, policy: Policy) -> bool:
+    return bool(mask := _hidden_by(step)) and policy.searches(mask, step)
+
+
+def _skipping(step: Any, dim: int) -> list[Node]:
+    users, at, kept = list(step.users), emitter(step.next), _hidden_by(step)
+    if packet_of(step) is aten.masked_fill or _is_lowest(step.args[1]):
+        kept = at(aten.logical_not.default, kept)
+    new = skipping(at, step, kept, [dim])
+    for user in users:
+        user.replace_input_with(step, new)
+    return [new]
 
 
 def _with_aliases(nodes: list[Node]) -> list[Node]:
@@ -217,7 +260,7 @@ def _with_aliases(nodes: list[Node]) -> list[Node]:
 
 def _fuse_backward(
     forward: list[Node], old: Any, readers: list[Any], rows: Rows, out: Node
-) -> None:
+) -> dict[Node, Node]:
     first, copies = readers[0], dict[Node, Node]()
     for node in forward:
         if node is old:
@@ -238,6 +281,7 @@ def _fuse_backward(
         for operand in (x for x in node.all_input_nodes if x not in scored and not is_backward(x)):
             copies[operand] = copies.get(operand) or again(operand, node)
             node.replace_input_with(operand, copies[operand])
+    return copies
 
 
 def _with_views(node: Node) -> list[Node]:

@@ -21,6 +21,7 @@ from pipeline.frontend.rules.products import takes_tf32
 FUSED = "it is attention, whose scores are never stored"
 _LEAST_SCORES = 1 << 20
 _LEAST_SIDE = 16  # queries and keys
+_LEAST_SEARCHED = 1024
 _MOST_STORED = 1 << 30  # scores in float32, which the library multiplies much faster
 
 Emit = Callable[..., Any]
@@ -35,6 +36,14 @@ class Policy:
     def is_short(self, width: Any) -> bool:
         holds = proved if self.is_exported else guard_or_false
         return hint_of(width) > 1 and holds(width <= cost.LONGEST_HELD_AXIS)
+
+    def searches(self, mask: Node, scores: Node) -> bool:
+        """Whether a pass over a mask, to find what it keeps, is likely to pay."""
+        (*shared, _, _), (*batch, queries, keys) = (
+            [1, 1, *map(hint_of, fake_of(x).shape)] for x in (mask, scores)
+        )
+        is_large = min(queries, keys) >= _LEAST_SEARCHED and prod(batch) >= 4 * prod(shared)
+        return (is_large or self.wish == "generate") and masks.depends_on_data(mask)
 
     def can_compute(self, fakes: Iterable[Any]) -> bool:
         fakes = list(fakes)
@@ -59,6 +68,23 @@ class Policy:
         if not self.is_short(q.size(-1)) or not self.is_short(v.size(-1)):
             return f"its heads are not 2 to {cost.LONGEST_HELD_AXIS} wide"
         return None
+
+
+def positions(at: Emit, scores: Node, dim: int) -> Node:
+    """Along one dimension, in int32. They read nothing of the scores but a size."""
+    fake = fake_of(scores)
+    size = fake.size(dim) if isinstance(fake.size(dim), int) else at(aten.sym_size.int, scores, dim)
+    steps = at(aten.arange.default, size, dtype=torch.int32, device=fake.device)
+    return at(aten.view.default, steps, [-1 if own == dim else 1 for own in range(fake.ndim)])
+
+
+def skipping(at: Emit, scores: Node, kept: Node, dims: Iterable[int]) -> Node:
+    """Finds at run time where a mask from data keeps anything, along the last two `dims`."""
+    for dim in (fake_of(scores).ndim + dim for dim in dims):
+        where = positions(at, scores, dim)
+        ends = [at(rules.kept_range, kept, where, dim, is_end) for is_end in (False, True)]
+        scores = at(rules.within, scores, *ends, dim)
+    return scores
 
 
 class Rows(NamedTuple):
