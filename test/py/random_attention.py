@@ -28,7 +28,7 @@ TOLERANCES = {torch.float32: 2e-4, torch.float16: 6e-3, torch.bfloat16: 5e-2}
 
 
 def compare(fn, shapes, dtype, layout, backward, dynamic, schedule, device):
-    """With float64, relative to the largest element of each result."""
+    """With float64, allowing twice eager's error and a share of each result's largest element."""
     generator = torch.Generator().manual_seed(0)
     args = [torch.randn(shape, generator=generator).to(device, dtype) for shape in shapes]
     if layout == "by_token":
@@ -51,8 +51,9 @@ def compare(fn, shapes, dtype, layout, backward, dynamic, schedule, device):
         actual = results(
             pipeline.compile(fn, fullgraph=True, dynamic=dynamic, options=options), dtype
         )
-    for got, want in zip(actual, results(fn, torch.float64)):
+    for got, eager, want in zip(actual, results(fn, dtype), results(fn, torch.float64)):
         limit = TOLERANCES[dtype] * max(1, want.abs().max().item())
+        limit += 2 * (eager - want).abs().max().item()
         torch.testing.assert_close(got.double(), want, atol=limit, rtol=0)
     assert any("scores = true" in kernel.lower.untiled for kernel in record.kernels), "not fused"
 
@@ -107,5 +108,5 @@ def attentions(draw):
     ]
     settings = pick(*TOLERANCES), pick("by_head", "by_token"), pick(False, True)
     return Attention(
-        tuple(lines), (shapes, *settings, pick(False, False, True), pick(0, 0, 1, 5, 30))
+        tuple(lines), (tuple(shapes), *settings, pick(False, False, True), pick(0, 0, 1, 5, 30))
     )

@@ -168,7 +168,7 @@ def test_effects_keep_their_order(device):
     assert events == [("first", 4), ("second", 8), ("third", 0)] * 2
 
 
-def test_flex_attention_runs_unfused_with_one_warning(device):
+def test_flex_attention_in_float64_runs_unfused_with_one_warning(device):
     def plain(q, k, v):
         at = torch.arange(16, device=device)
         scores = q @ k.mT / 4 + (at[:, None] - at) * slopes[:, None, None]
@@ -181,11 +181,12 @@ def test_flex_attention_runs_unfused_with_one_warning(device):
     mask = create_block_mask(lambda b, h, i, j: i >= j, None, None, 16, 16, device)
     # PyTorch has its backward op only on GPUs.
     args = [
-        torch.randn(1, 2, 16, 16, device=device).requires_grad_(device == "cuda") for _ in "qkv"
+        torch.randn(1, 2, 16, 16, device=device).double().requires_grad_(device == "cuda")
+        for _ in "qkv"
     ]
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        got, want = pipeline.compile(fn, **STRICT)(*args), plain(*args)
+        got, want = pipeline.compile(fn, fullgraph=True)(*args), plain(*args)
         assert_equal(got, want)
         if got.requires_grad:
             for ours, theirs in zip(*(torch.autograd.grad(y.sum(), args) for y in (got, want))):
@@ -194,8 +195,9 @@ def test_flex_attention_runs_unfused_with_one_warning(device):
 
 
 @pytest.mark.filterwarnings("ignore:.*flex_attention")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["fused", "unfused"])
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_gradients_of_what_flex_attention_captures(device, dynamic, monkeypatch):
+def test_gradients_of_what_flex_attention_captures(device, dynamic, dtype, monkeypatch):
     def plain(q, k, v, w):
         scores = q @ k.mT / 4 * w.exp()[:, None, None] + q.sum((0, 1, 3))[:, None]
         return (scores + w.detach().sin()[:, None, None]).softmax(-1) @ v
@@ -207,8 +209,8 @@ def test_gradients_of_what_flex_attention_captures(device, dynamic, monkeypatch)
     # PyTorch refuses gradients on the CPU, though its unfused op works there.
     monkeypatch.setattr(torch.nn.attention.flex_attention, "_validate_device", lambda *_: None)
     shapes = [(1, 2, 24, 16)] * 3 + [(2,)]
-    args = [(torch.randn(shape, device=device) / 2).requires_grad_() for shape in shapes]
-    compiled = pipeline.compile(fn, dynamic=dynamic, **STRICT)
+    args = [(torch.randn(shape, device=device) / 2).to(dtype).requires_grad_() for shape in shapes]
+    compiled = pipeline.compile(fn, dynamic=dynamic, fullgraph=True)
     got, want = (torch.autograd.grad(f(*args).sin().sum(), args) for f in (compiled, plain))
     torch.testing.assert_close(got, want, atol=1e-3, rtol=1e-3)
 

@@ -15,7 +15,6 @@ from benchmarks import models, shrunken
 from benchmarks.agreement import disagreement, observe, prepared
 from benchmarks.step_cases import FineTuning, Generation, Setting
 
-STRICT = {"fullgraph": True, "options": {"fallback": "error"}}
 SLOW = {models.convnext, models.deberta, models.gemma2, models.swin2sr}
 CASES = [
     pytest.param(
@@ -29,15 +28,23 @@ CASES = [
 ]
 
 
-def check_model(build, training, device, dtype, reference):
+def check_model(build, training, device, dtype, reference, products="auto"):
     """The compiled model is as close as eager to a run in the wider type `reference`."""
     model, inputs = prepared(build, training, device, dtype)
+    options = {"fallback": "error", "products": products}
     with recording() as record:
-        actual = observe(pipeline.compile(deepcopy(model), **STRICT), inputs, training)
+        actual = observe(
+            pipeline.compile(deepcopy(model), fullgraph=True, options=options), inputs, training
+        )
     eager = observe(deepcopy(model), inputs, training)
     precise = observe(model.to(reference), inputs, training)
     assert disagreement(actual, eager, precise) is None
     assert record.launches and not record.fallbacks
+    return record
+
+
+def attends(record):
+    return any("scores = true" in kernel.lower.untiled for kernel in record.kernels)
 
 
 @pytest.fixture
@@ -51,6 +58,40 @@ def true_float32():
 @pytest.mark.parametrize(("name", "training"), CASES)
 def test_shrunken_model(name, training, dtype, device):
     check_model(getattr(shrunken, name), training, device, dtype, torch.float64)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "training"), [("gemma2", True), ("deberta", True), ("swin2sr", False)]
+)
+def test_shrunken_model_with_its_attention_fused(name, training, device):
+    build = getattr(shrunken, name)
+    assert attends(check_model(build, training, device, torch.bfloat16, torch.float64, "generate"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    "name",
+    ["distilbert/distilgpt2", "google-t5/t5-small", "sentence-transformers/all-MiniLM-L6-v2"],
+)
+def test_pretrained_model_with_its_attention_fused(name, dtype):
+    """Trained weights have outliers that random ones lack."""
+    text = "A compiler translates a program from one language into another. " * 6
+    inputs = {
+        "input_ids": hf.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids
+    }
+    inputs |= {"decoder_input_ids": inputs["input_ids"].clone()} if "t5" in name else {}
+    model = hf.AutoModel.from_pretrained(name, attn_implementation="eager", use_cache=False).eval()
+    options = {"fallback": "error", "products": "generate", "interpret": True}
+    with torch.no_grad(), recording() as record:
+        precise = deepcopy(model).double()(**inputs)[0]
+        eager = model.to(dtype)(**inputs)[0]
+        actual = pipeline.compile(model, fullgraph=True, options=options)(**inputs)[0]
+    assert attends(record)
+    ours, theirs = ((x - precise).abs().max() for x in (actual, eager))
+    print(f"{name}, {dtype}: {ours / theirs:.2f} times eager's error")
+    assert ours <= 2 * theirs
 
 
 @pytest.fixture
@@ -117,7 +158,6 @@ def check_loss_curve(device, steps):
     config = hf.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0, use_cache=False)
     model, _ = prepared(lambda: (hf.GPT2LMHeadModel(config), {}), True, device, torch.float32)
     model.loss_type = "ForCausalLM"  # else it logs a warning, which Dynamo cannot trace
-    model.loss_type = "ForCausalLM"  # else it logs a warning, which breaks the graph
     starts = torch.randint(131, (steps, 16, 1), device=device)
     batches = (starts + 7 * torch.arange(32, device=device)) % 131  # a token decides the next
 

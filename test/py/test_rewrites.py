@@ -200,6 +200,16 @@ def operands(record, target):
     ]
 
 
+@pytest.mark.parametrize("is_joined", [False, True])
+def test_a_residual_joins_the_library_call_unless_a_kernel_follows(device, as_on_gpu, is_joined):
+    def fn(x, w, skip):
+        return skip + x @ w if is_joined else (skip + x @ w).relu()
+
+    record = check(fn, *(half(32, 32, device=device) for _ in range(3)))
+    assert record.calls == ["aten.addmm.default" if is_joined else "aten.mm.default"]
+    assert record.launches == (not is_joined)
+
+
 class Block(nn.Module):
     def __init__(self):
         super().__init__()

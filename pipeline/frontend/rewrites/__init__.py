@@ -18,7 +18,11 @@ from pipeline.frontend.rewrites.channels_last import use_channels_last
 from pipeline.frontend.rewrites.convolutions import embed_patches, split_biases
 from pipeline.frontend.rewrites.counters import gather_counters
 from pipeline.frontend.rewrites.duplicates import merge_duplicates
-from pipeline.frontend.rewrites.epilogues import fuse_activations, split_matrix_biases
+from pipeline.frontend.rewrites.epilogues import (
+    fuse_activations,
+    join_residuals,
+    split_matrix_biases,
+)
 from pipeline.frontend.rewrites.folding import fold_constants, fold_uploads
 from pipeline.frontend.rewrites.products import choose_products
 from pipeline.frontend.rewrites.training import recompute_relu_masks, slim_max_pools
@@ -55,6 +59,7 @@ def for_inference(gm: GraphModule, options: Options) -> None:
     if _suits_gpu_libraries(gm):
         _arrange_library_calls(gm, _target_of(gm), options)
         fuse_activations(gm.graph)
+        join_residuals(gm.graph)
         gather_counters(gm.graph)
     else:
         _choose_products(gm, _target_of(gm), options, False)

@@ -8,8 +8,16 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from pipeline.frontend.fx.editing import emit, insert, replace
-from pipeline.frontend.fx.nodes import HALVES, calls_of, fake_of, is_fused, is_plain, packet_of
-from pipeline.frontend.fx.registry import aten
+from pipeline.frontend.fx.nodes import (
+    HALVES,
+    calls_of,
+    fake_of,
+    is_fused,
+    is_plain,
+    is_view,
+    packet_of,
+)
+from pipeline.frontend.fx.registry import aten, rule_for
 
 _RESHAPES = (aten.view.default, aten._unsafe_view.default)
 _MOST_GELU_OPS = 16
@@ -31,6 +39,25 @@ def split_matrix_biases(graph: Graph) -> None:
         if is_matrix and not node.kwargs and is_fused(node):
             product = emit(node, aten.mm.default, a, b)
             replace(node, insert(node, aten.add.Tensor, (product, bias), fake_of(node)))
+
+
+def join_residuals(graph: Graph) -> None:
+    """That copy moves less than a kernel would that only adds a matrix to the product."""
+    for node in calls_of(graph, aten.mm.default):
+        total, *others = node.users or [node]
+        if total.target is not aten.add.Tensor or total.kwargs or others or is_fused(total):
+            continue
+        for residual in (x for x in total.all_input_nodes if x is not node):
+            is_alike = is_plain(fake_of(residual)) and _same_layout(residual, node)
+            if is_alike and _same_layout(total, node) and _is_in_memory(residual):
+                replace(
+                    total, insert(total, aten.addmm.default, (residual, *node.args), fake_of(total))
+                )
+                graph.erase_node(node)
+
+
+def _is_in_memory(node: Any) -> bool:
+    return _is_in_memory(node.args[0]) if is_view(node) else not rule_for(node.target)
 
 
 def fuse_activations(graph: Graph) -> None:

@@ -48,10 +48,15 @@ def _schedules(tile: ProductTile) -> Iterator[Schedule]:
 
 def _tiles(draft: Draft) -> Iterator[tuple[Dim, ...]]:
     kernel = draft.kernel
-    kept = [_kept(draft, axes) for axes in _by_role(kernel, draft.parallel)]
     groups = list(dict.fromkeys(crossing.own for crossing in kernel.crossings))
-
     depths = [product.own for product in kernel.products if product.is_scores]
+    kept = []
+    for axes in _by_role(kernel, draft.parallel):
+        # A mask of attention is decided tile by tile only where the tile follows one axis.
+        longest = max(axes, key=lambda axis: draft.most([axis]))
+        own = [longest] if depths and draft.most([longest]) >= _WIDTHS[-1] else axes
+        kept += [[draft.dim([axis], "grid", 1)] for axis in axes if axis not in own]
+        kept.append(_kept(draft, own))
 
     def need_of_loop(own: Axes) -> tuple[bool, bool, int]:
         return (
@@ -85,12 +90,23 @@ def _is_batch(kernel: Footprint, axis: int) -> bool:
     return any(axis in p.left & p.right - p.own for p in kernel.products)
 
 
+def _has_reduced_neighbour(kernel: Footprint, axis: int) -> bool:
+    """Whether its side of each product has the lanes of a reduction too, as that over a head."""
+    reduced = frozenset().union(*kernel.combined)
+    sides = (side - p.own for p in kernel.products for side in (p.left, p.right) if axis in side)
+    return all(not reduced.isdisjoint(side) for side in sides)
+
+
 def _kept(draft: Draft, axes: list[int]) -> list[Dim]:
     """The ways to cover them."""
     kernel, whole = draft.kernel, max(_LEAST, ceil2(draft.most(axes)))
     if any(axes[0] not in access.shape for access in kernel.accesses if access.stores):
         return [draft.dim(axes, "grid", whole)]  # a second program would repeat a store
-    widths = [1] if _is_batch(kernel, axes[0]) else [w for w in _WIDTHS if w <= whole]
+    widths = [w for w in _WIDTHS if w <= whole]
+    if _is_batch(kernel, axes[0]):
+        widths = [1]
+    elif _has_reduced_neighbour(kernel, axes[0]):
+        widths = [w for w in (1, 2, 4, 8, *widths) if w <= ceil2(draft.most(axes))]
     return [draft.dim(axes, "grid", width) for width in widths]
 
 

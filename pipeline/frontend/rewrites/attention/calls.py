@@ -7,8 +7,10 @@ from math import inf
 from typing import Any
 
 from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true as proved
 
-from pipeline.frontend.fx.nodes import calls_of, fake_of, results
+from pipeline import cost
+from pipeline.frontend.fx.nodes import HALVES, calls_of, fake_of, results
 from pipeline.frontend.fx.registry import aten
 from pipeline.frontend.rewrites.attention import masks
 from pipeline.frontend.rewrites.attention.steps import (
@@ -29,6 +31,7 @@ CALLS = (
     aten._scaled_dot_product_flash_attention.default,
     aten._scaled_dot_product_flash_attention_for_cpu.default,
 )
+_WIDEST_HEAD = 128  # of few queries, whose keys and values fit in any GPU's shared memory
 
 
 def arguments(call: Any) -> dict[str, Any]:
@@ -42,11 +45,24 @@ def has_only_bias(given: dict[str, Any]) -> bool:
     return given.get("dropout_p", 0) == 0 and given.get("is_causal", False) is False
 
 
+def has_few_queries(q: Any, k: Any, v: Any) -> bool:
+    fixed = q.size(1), k.size(1), q.size(2), q.size(3), v.size(3)
+    if q.dtype not in HALVES or not all(type(size) is int and size > 0 for size in fixed):
+        return False
+    heads, groups, queries, *widths = fixed
+    are_alike = proved(q.size(0) == k.size(0)) and k.shape[:2] == v.shape[:2]
+    if not are_alike or heads % groups or not proved(k.size(2) > 0):
+        return False
+    return 1 < heads // groups * queries <= cost.FEW_ROWS and max(widths) <= _WIDEST_HEAD
+
+
 def fuse_masked_calls(graph: Graph, policy: Policy) -> None:
     for call in calls_of(graph, *CALLS):
         given, backwards = arguments(call), backward_of(call)
         q, k, v, bias = (given[name] for name in ("query", "key", "value", "bias"))
         if not has_only_bias(given) or not bias or not masks.from_positions(bias):
+            continue
+        if not backwards and has_few_queries(*map(fake_of, (q, k, v))):
             continue
         wants_bias = any(number > 2 for each in backwards for number, _ in results(each))
         is_read = any(n and pick.users and not backwards for n, pick in results(call))
