@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pipeline import ir, symbolic
+from pipeline.analysis.runs import broken_runs
 from pipeline.analysis.uniformity import UNIFORM, Axes, Uniformity
 from pipeline.dialects import graph, kern, tt
 from pipeline.dialects.base import is_float
@@ -60,6 +61,7 @@ class Lowering:
         self.kernel, self.target, self.launch = kernel, target, kern.launch_of(kernel)
         self.varies, self.tile = Uniformity(kernel), self.launch.tile
         self.build = ir.Builder(kernel, kernel.location)
+        self.broken = broken_runs(kernel, self.varies)
         self.lowered: dict[ir.Value, tuple[ir.Value, Axes]] = {}
         self.ahead: dict[ir.Value, ir.Value] = {}  # the sums that an earlier one has taken along
 
@@ -112,8 +114,16 @@ class Lowering:
                 raise ir.error(op, "has a value of type index; run lower-indices first")
             if name not in RULES and not name.startswith(("arith.", "math.")):
                 raise ir.error(op, "has no lowering to Triton IR")
-            self.define(op.results, RULES.get(name, _same_op)(self, op))
+            results = RULES.get(name, _same_op)(self, op)
+            if len(results) == 1 and op.results[0] in self.broken:
+                results = [self.disguised(results[0], self.varies[op.result])]
+            self.define(op.results, results)
         self.build = outer
+
+    def disguised(self, value: ir.Value, axes: Axes) -> ir.Value:
+        """`-1 - ~value`, of which Triton knows no divisor. LLVM folds it back."""
+        ones = self.constant(-1, tt.element_of(value), axes)
+        return self.build.arith("subi", ones, self.build.arith("xori", value, ones))
 
     def define(self, old: Iterable[ir.Value], new: Iterable[ir.Value]) -> None:
         for value, lowered in zip(old, new):
