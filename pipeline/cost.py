@@ -11,13 +11,14 @@ from typing import NamedTuple, TypeAlias
 from pipeline.dialects.kern import ALIGNMENT, SIZE_MULTIPLE
 from pipeline.symbolic import INF
 from pipeline.targets.prices import OVERLAP, PRICES
-from pipeline.targets.product_prices import GENERATED, LIBRARY, Shares
+from pipeline.targets.product_prices import GENERATED, LATE_LOADS, LIBRARY, Shares
 from pipeline.targets.target import Target
 
 INDEXED_INSTRUCTIONS = 6  # for an element of a pad, a `cat` or a gather: its address and its mask
 MOST_STREAMS = 24  # tensors of which a thread's registers hold 8 elements each
 FEW_ROWS = 32  # of a product that only waits for its weights
 LONGEST_HELD_AXIS = 256  # of a product, whose tile has all of it while a loop takes another
+LONGEST_CHAINED_AXIS = 128  # beside which registers still hold the rows of a second product
 
 _DEEPEST = 1 << 15  # of a layer. A deeper product with few rows is a gradient of weights.
 _TILE = 128  # rows and columns, of a typical product
@@ -145,14 +146,15 @@ def flops_per_us(target: Target, element: int, on_tensor_cores: bool) -> float:
     return target.multiprocessors * 128 * 2 * 1700
 
 
-def product_us(product: Product, moved: int, target: Target) -> float:
-    """Of a generated kernel that moves so many bytes in all."""
+def product_us(product: Product, moved: int, target: Target, late: int = 0) -> float:
+    """Of a generated kernel that moves so many bytes, and then waits for the `late` ones."""
     kind, is_thin = product.kind, product.rows <= 2 * FEW_ROWS and product.batch == 1
     kind = "few rows" if is_thin and kind == "cores" and product.depth <= _DEEPEST else kind
     shares = GENERATED["vector" if is_thin and product.rows == 1 else kind]
     narrowing = min(1, product.alignment / 8) if kind in ("cores", "few rows") else 1
     slowed = shares._replace(misaligned=shares.misaligned * narrowing)
-    return _product_us(product, moved, target, slowed)
+    waiting = late / target.bytes_per_us * LATE_LOADS[product.depth > LONGEST_HELD_AXIS]
+    return _product_us(product, moved, target, slowed) + waiting
 
 
 def library_us(product: Product, moved: int, target: Target) -> float:

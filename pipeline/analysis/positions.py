@@ -184,6 +184,8 @@ class Positions:
         facts = [self._broadcast(operand, rank) for operand in op.operands]
         if fn in graph.COMPARISONS and None not in (sides := [fact.expr for fact in facts]):
             return _compared(fn, *sides)  # type: ignore[arg-type]
+        if fn == "and" and all(fact[:2] == (_ONE, _ZERO) for fact in facts):
+            return Fact(_ONE, _ZERO, tuple(dict.fromkeys(facts[0].margins + facts[1].margins)))
         choices = {fact.margins for fact in facts if fact.margins}
         yes, no = (self._applied(fn, [fact[side] for fact in facts], op) for side in (0, 1))
         if len(choices) > 1 or yes is None or no is None:

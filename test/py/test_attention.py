@@ -74,7 +74,7 @@ def test_plain_attention_is_one_kernel_and_its_gradient_two(device, name):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
-@pytest.mark.parametrize("sizes", [(9, 3, 2, 5), (33, 300, 40, 16), (300, 17, 80, 130)], ids=str)
+@pytest.mark.parametrize("sizes", [(90, 3, 2, 5), (33, 300, 40, 16), (300, 17, 80, 130)], ids=str)
 def test_odd_lengths_and_widths(device, sizes, dtype):
     args = with_gradients(heads(device, *sizes, dtype=dtype))
     assert len(products(fused(attend(CHANGES["causal"]), *args, backward=True))) == 3
@@ -104,7 +104,7 @@ def masked(keeps, hidden=-torch.inf):
     return fn
 
 
-@pytest.mark.parametrize("hidden", [-torch.inf, torch.finfo(torch.bfloat16).min])
+@pytest.mark.parametrize("hidden", [-torch.inf, -65504.0])
 @pytest.mark.parametrize("name", MASKS)
 def test_blocks_that_a_mask_hides_are_never_read(device, name, hidden):
     """A NaN among the values reaches only the rows whose blocks include it."""
@@ -229,7 +229,11 @@ def test_a_bias_from_a_table(device):
 
     tables = (torch.randn(shape, device=device) for shape in [(9, 3), (2, 3, 70, 151)])
     args = with_gradients([*heads(device, dtype=torch.float32), *tables])
-    fused(attend(change), *args, backward=True)
+    compiled = pipeline.compile(attend(change), fullgraph=True, options=GENERATE)
+    with recording() as record:
+        got, want = (torch.autograd.grad(f(*args).sum(), args) for f in (compiled, attend(change)))
+    assert not record.calls
+    torch.testing.assert_close(got, want, atol=1e-3, rtol=1e-3)
 
 
 def test_the_backward_pass_drops_the_weights_that_the_forward_one_did(device):
@@ -283,7 +287,7 @@ def test_multihead_attention_whose_weights_nothing_reads(device):
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_pytorchs_call_with_a_mask_from_positions(device, groups, dynamic):
     def fn(q, k, v, lengths):
-        kept = (distance(q, k) > 2) & (torch.arange(k.size(2), device=device) < lengths)
+        kept = (distance(q, k) >= 0) & (torch.arange(k.size(2), device=device) < lengths)
         k, v = (x.repeat_interleave(3 // groups, 1) for x in (k, v))
         return F.scaled_dot_product_attention(q, k, v, kept, scale=0.2)
 
@@ -291,7 +295,18 @@ def test_pytorchs_call_with_a_mask_from_positions(device, groups, dynamic):
     args = with_gradients(heads(device, groups=groups))
     record = fused(fn, *args, lengths, backward=True, dynamic=dynamic)
     assert sorted(products(record)) == [2, 3, 4]
-    assert not record.output[..., :3, :].any()
+
+
+def test_pytorchs_call_gives_zero_where_nothing_is_kept(device):
+    def fn(q, k, v):
+        bias = torch.where(distance(q, k) > 2, 0, -torch.inf).to(q.dtype)
+        return F.scaled_dot_product_attention(q, k, v, bias)
+
+    with recording() as record:
+        result = pipeline.compile(fn, options=GENERATE)(*heads(device))
+    assert products(record) == [2]
+    assert not result[..., :3, :].any()
+    assert result[..., 3:, :].isfinite().all()
 
 
 def test_an_exported_program_serves_every_length(device):

@@ -63,6 +63,8 @@ EPILOGUES = {
     "sum of all": lambda x, w, v: (x @ w).float().square().sum(),
     "norm": lambda x, w, v: F.layer_norm(x @ w, (48,)),
     "chain": lambda x, w, v: (x @ w.repeat(1, 7)).relu() @ v.repeat(7, 1) + x,
+    "chain to twice the width": lambda x, w, v: (x @ w).relu() @ v.repeat(1, 2),
+    "norms of heads": lambda x, w, v: F.normalize((x @ w).float().unflatten(1, (2, 24)), dim=2),
     "chain of other widths": lambda x, w, v: (x @ w).relu() @ v[:, :20],
 }
 
@@ -71,6 +73,13 @@ EPILOGUES = {
 def test_what_follows_a_product_shares_its_kernel(device, name):
     record = generated(EPILOGUES[name], *whole(device, (100, 48), (48, 48), (48, 48)))
     assert dots(record) == [True]
+
+
+def test_a_chain_is_cut_where_its_middle_is_stored(device):
+    def fn(x, w, v):
+        return (hidden := (x @ w).relu()) @ v, hidden
+
+    assert dots(generated(fn, *whole(device, (100, 48), (48, 64), (64, 48)))) == [True, True]
 
 
 def test_a_product_that_is_only_reduced_is_never_stored(device):
@@ -172,8 +181,12 @@ def test_attention_of_few_queries_is_split_over_the_keys(device, keys, queries, 
 
 def test_attention_gives_zero_where_nothing_is_kept(device):
     q, k = whole(device, (1, 2, 3, 16), (1, 2, 200, 16))
-    kept = torch.zeros(3, 200, device=device, dtype=torch.bool)
-    assert dots(generated(F.scaled_dot_product_attention, q, k, k, kept, exact=True))[0]
+    bias = torch.full((3, 200), -torch.inf, device=device, dtype=q.dtype)
+    options = {"fallback": "error", **GENERATE}
+    with recording() as record:
+        result = pipeline.compile(F.scaled_dot_product_attention, options=options)(q, k, k, bias)
+    assert dots(record)[0]
+    assert not result.any()
 
 
 def int8_linear(x, w, scale):

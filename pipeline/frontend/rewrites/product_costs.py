@@ -1,6 +1,7 @@
 """Predicts a product's time in a library and in a kernel of ours, with the ops around it."""
 
 from math import gcd, prod
+from operator import getitem
 from typing import Any, NamedTuple
 
 import torch
@@ -37,6 +38,7 @@ class _Spared(NamedTuple):
     bytes: int = 0  # that another kernel would write and ours read, or the reverse
     instead: int = 0  # the bytes that ours moves in their place
     is_apart: bool = True  # the library would need a kernel for it
+    beside: int = 0  # the bytes of other matrices that its ops read
 
 
 def predicted_us(node: Node, device: torch.device, target: Target) -> tuple[float, float]:
@@ -49,12 +51,13 @@ def predicted_us(node: Node, device: torch.device, target: Target) -> tuple[floa
         spared += [_before(x, node) for x, n in others if n <= cost.LONGEST_HELD_AXIS // 2]
         spared += [_after(node, product), _Spared(node.meta.get("chained", 0), 0, False)]
     moved = sum(map(bytes_of, [node, *operands]))
-    kernels = (cost.Work(s.bytes + s.instead) for s in spared if s.bytes and s.is_apart)
+    kernels = (cost.Work(s.bytes + s.instead + s.beside) for s in spared if s.bytes and s.is_apart)
     theirs = cost.library_us(product, moved, target) + sum(
         cost.kernel_us(k, target) for k in kernels
     )
     moved += sum(s.instead - s.bytes for s in spared)
-    return cost.product_us(product, max(moved, 0), target), theirs
+    late = sum(s.beside for s in spared)
+    return cost.product_us(product, max(moved, 0), target, late), theirs
 
 
 def bytes_of(node: Node) -> int:
@@ -111,6 +114,10 @@ def _before(operand: Node, product: Node) -> _Spared:
     return _Spared(size, instead) if not pending and instead < size else _Spared()
 
 
+def _base(node: Any) -> Node:
+    return _base(node.args[0]) if is_view(node) or node.target is getitem else node
+
+
 def _after(product: Node, sizes: cost.Product) -> _Spared:
     """For a result that pointwise ops turn into one that must be in memory, or a reduction.
 
@@ -118,20 +125,26 @@ def _after(product: Node, sizes: cost.Product) -> _Spared:
     """
     inside, pending, size = {product}, set(readers(product)), bytes_of(product)
     is_shallow, is_apart = sizes.depth <= cost.LONGEST_HELD_AXIS, not activation_of(product)
+    others: set[Node] = set()
     while pending and len(inside) < _LONGEST_CHAIN:
         pending.remove(node := min(pending))
         inside.add(node)
+        others.update(x for x in node.all_input_nodes if _base(x) not in inside)
+        beside = sum(n for n in map(bytes_of, others) if 2 * n >= size)
         if packet_of(node) in _REDUCTIONS and not pending:
             is_held = is_shallow or sizes.columns <= cost.LONGEST_HELD_AXIS
-            return _Spared(size, bytes_of(node)) if is_held else _Spared()
+            return _Spared(size, bytes_of(node), True, beside) if is_held else _Spared()
         if not _is_among(node, _AFTER):
             break
         if not pending and not is_fused(node):
-            following, *others = readers(node) or [node]
-            is_chain = following.target in _MATRICES and is_shallow and not others
-            if is_chain and hint_of(fake_of(following).size(1)) <= cost.LONGEST_HELD_AXIS:
-                following.meta["chained"] = bytes_of(node)
-                return _Spared(size, 0, is_apart)
-            return _Spared(size, bytes_of(node), is_apart)
+            following, *more = readers(node) or [node]
+            if any(packet_of(x) in _REDUCTIONS for x in (following, *more)):
+                break  # a kernel reads all of it in any case, and could do these ops too
+            if following.target in _MATRICES and not more:
+                columns = hint_of(fake_of(following).size(1))
+                if max(sizes.depth, columns) <= cost.LONGEST_CHAINED_AXIS:
+                    following.meta["chained"] = bytes_of(node)
+                    return _Spared(size, 0, is_apart, beside)
+            return _Spared(size, bytes_of(node), is_apart, beside)
         pending.update(readers(node))
     return _Spared()

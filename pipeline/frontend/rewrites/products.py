@@ -39,6 +39,8 @@ def choose_products(graph: Graph, device: torch.device, target: Target, wish: st
             generates, why = wish == "generate", f'the option "products" is "{wish}"'
         elif node.target is aten._weight_int4pack_mm.default:
             generates, why = False, "the library's kernel converts its weights in registers too"
+        elif node.target in CONVOLUTIONS and _is_strided_product(node):
+            generates, why = False, "the library gathers its pixels faster"
         elif sum(map(bytes_of, [node, *node.all_input_nodes])) < _LEAST_BYTES:
             generates, why = False, "it is too small for the cost model to judge"
         else:
@@ -48,6 +50,11 @@ def choose_products(graph: Graph, device: torch.device, target: Target, wish: st
         unfused = node.meta.get("unfused")
         node.meta["why"] = f"{why}; its attention is not fused, since {unfused}" if unfused else why
         node.target = GENERATED[node.target] if generates else node.target
+
+
+def _is_strided_product(node: Any) -> bool:
+    *_, stride, _, _, _, _, groups = node.args[: 9 + (node.target is CONVOLUTIONS[1])]
+    return groups == 1 and max(stride) > 1
 
 
 def _obstacle(node: Any, device: torch.device) -> str | None:

@@ -7,9 +7,10 @@ Those that combine along the same axes share a kernel, in which the copies becom
 from collections.abc import Sequence
 from dataclasses import replace
 
+from pipeline import cost
 from pipeline.passes.fuse.evaluator import Symbols
 from pipeline.passes.fuse.nest import Node
-from pipeline.passes.fuse.products import Rename, is_held, operand_axes
+from pipeline.passes.fuse.products import Rename, lanes, operand_axes
 from pipeline.passes.fuse.steps import Axes, Combine, Pointwise, Reduce, Scores, Step
 
 _HALVES = ("f16", "bf16")
@@ -72,7 +73,7 @@ def obstacle(nodes: Sequence[Node], every: Axes, rename: Rename, symbols: Symbol
     (matrix,), (loop,), depth = matrices, loops, frozenset().union(*depths)
     columns = every - matrix - depth
     are_apart = sum(map(len, depths)) == len(depth) and depth.isdisjoint(matrix)
-    if not are_apart or not is_held(symbols, columns) or (columns and not loop):
+    if not are_apart or lanes(symbols, columns) > cost.LONGEST_HELD_AXIS or (columns and not loop):
         return "a tile would not hold the widths of the heads"
     widths = {rename(node.domain) - matrix for node in nodes if node not in others}
     if not widths <= {frozenset(), columns, *depths}:

@@ -14,6 +14,7 @@ from pipeline.passes.fuse.dag import Dag, Vertex
 from pipeline.passes.fuse.estimates import Estimates
 from pipeline.passes.fuse.matching import Match, match_nests
 from pipeline.passes.fuse.nest import Access, Nest, Touched
+from pipeline.passes.fuse.products import is_chain
 from pipeline.passes.fuse.program import Def
 from pipeline.passes.fuse.unrolling import match_unrolled
 from pipeline.targets.target import Target
@@ -62,6 +63,8 @@ class _Merger:
             return self.refused.setdefault(state, match)
         if not self.dag.can_merge(a, b):
             return "a kernel or a call must run between them"
+        if self._stores_a_link(a.item, b.item, match):
+            return "a chain of products would still store what is between them"
         shared = {key: a.item.accesses[key][0] for key in match.shared}  # before any unrolling
         work = self.estimates.together(
             a.item, b.item, match.shared if match.a is a.item else shared
@@ -83,6 +86,16 @@ class _Merger:
         norm = next((x for x, y in ((a, b), (b, a)) if self._is_norm_for(x, y)), None)
         match = match_nests(a, b, self.target, norm)
         return match_unrolled(a, b, self.target) or match if isinstance(match, str) else match
+
+    def _stores_a_link(self, a: Nest, b: Nest, match: Match) -> bool:
+        """It would then save little, and both products would have poor tiles."""
+        if not (a.multiplies and b.multiplies) or a.attends or b.attends:
+            return False
+        if is_chain(a) or is_chain(b) or not is_chain(a, b):
+            return False
+        links = (key for key in match.shared if isinstance(key, Def))
+        made = (k for k in links if any(x.writes for nest in (a, b) for x in nest.accesses[k]))
+        return any(key.home or not self.estimates.is_private(key, a, b) for key in made)
 
     def _is_norm_for(self, nest: Nest, product: Nest) -> bool:
         """Whether it reduces one short row for `product` alone, whose programs can each do so."""

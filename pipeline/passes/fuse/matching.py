@@ -86,8 +86,14 @@ class Match:
                 yield strides[stride], axis
 
     def pair_leftovers(self, but: Axes = frozenset()) -> None:
+        depths = {
+            axis for nest in (self.a, self.b) for op in nest.ops(Contract) for axis in op.axes
+        }
         while all(free := [[axis for axis in own if axis not in but] for own in self.free]):
-            if not self._pair(free[0][-1], free[1][-1]):
+            left, right = free[0][-1], free[1][-1]
+            # The columns of a product stay whole beside the depth of another.
+            is_uneven = self.symbols.sizes[left] != self.symbols.sizes[right]
+            if (is_uneven and not depths.isdisjoint((left, right))) or not self._pair(left, right):
                 return
 
     def origin_of(self, free: str, nest: Nest) -> tuple[str, Expr | None]:

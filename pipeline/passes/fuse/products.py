@@ -5,14 +5,14 @@ the other. Each value in it is a matrix: an operand of a product, or something l
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from math import ceil, log2, prod
 from typing import NamedTuple
 
 from pipeline import cost
 from pipeline.passes.fuse.evaluator import Symbols
-from pipeline.passes.fuse.nest import Node
-from pipeline.passes.fuse.steps import Axes, Combine, Contract, Indirect, Scan, Step
+from pipeline.passes.fuse.nest import Nest, Node
+from pipeline.passes.fuse.program import Def
+from pipeline.passes.fuse.steps import Axes, Combine, Contract, Define, Fetch, Indirect, Scan, Step
 
 # Whose results registers hold: of any size, and with few rows.
 _MOST_PRODUCTS, _MOST_THIN_PRODUCTS = 4, 12
@@ -34,7 +34,13 @@ def obstacle(nodes: Sequence[Node], every: Axes, rename: Rename, symbols: Symbol
     whole = [axes for axes, is_split in groups if not is_split]
     combined = [axis for axes, _ in groups for axis in axes]
 
-    fits = partial(is_held, symbols)
+    depths = {product.own for product in products.values()}
+    longest = cost.LONGEST_CHAINED_AXIS if len(depths) > 1 else cost.LONGEST_HELD_AXIS
+
+    def fits(axes: Axes) -> bool:
+        results = sum(axes <= p.domain - p.own for p in products.values())  # that a tile holds
+        return lanes(symbols, axes) * max(1, results) <= longest
+
     is_thin = all(product.rows <= cost.FEW_ROWS for product in products.values())
     if len(products) > (_MOST_THIN_PRODUCTS if is_thin else _MOST_PRODUCTS):
         return "registers would not hold the results of so many products"
@@ -53,19 +59,32 @@ def obstacle(nodes: Sequence[Node], every: Axes, rename: Rename, symbols: Symbol
             return "one has an axis that the product's result lacks"
         repeated.add((every - domain).difference(*(a for a in whole if a.isdisjoint(domain))))
     # In a chain, the first product lacks the columns of the second. One tile must have them all.
-    is_chain = len({product.own for product in products.values()}) == 2 and len(repeated) == 2
+    are_chained = len(depths) == 2 and len(repeated) == 2
     columns = frozenset().union(*repeated)
     if columns and not (
-        is_chain and frozenset() in repeated and fits(columns) and not columns & batch
+        are_chained and frozenset() in repeated and fits(columns) and not columns & batch
     ):
         return "one would be repeated along an axis of the other"
     return None if columns.isdisjoint(combined) else "they combine along different axes"
 
 
-def is_held(symbols: Symbols, axes: Axes) -> bool:
-    """Whether a tile can have all of these axes, at any size."""
+def lanes(symbols: Symbols, axes: Axes) -> int:
+    """Of a tile that has all of these axes, at any size."""
     most = (min(max(symbols.bounds.interval(symbols.sizes[a])[1], 1), 2**62) for a in axes)
-    return prod(2 ** ceil(log2(size)) for size in most) <= cost.LONGEST_HELD_AXIS
+    return prod(2 ** ceil(log2(size)) for size in most)
+
+
+def is_chain(*nests: Nest) -> bool:
+    """Whether one of their products takes another's result, or what is made of it."""
+    made: set[Step | Def] = set()
+    for node in sorted((node for nest in nests for node in nest.nodes), key=lambda n: n.order):
+        for step in node.steps:
+            op, is_made = step.op, not made.isdisjoint(step.args)
+            if isinstance(op, Contract) and is_made:
+                return True
+            if is_made or isinstance(op, Contract) or (isinstance(op, Fetch) and op.anchor in made):
+                made.update([step, op.anchor] if isinstance(op, Define) else [step])
+    return False
 
 
 def operand_axes(node: Node, symbols: Symbols) -> Iterator[tuple[Contract, Axes, Axes]]:

@@ -224,10 +224,12 @@ class ProductTally:
         busy |= {"iterations": each * trips * schedule.warps, "programs": each * schedule.warps}
         floor = tile.memory["loads"] + tile.memory["stores"]
         in_flight = tile.stage * (schedule.stages - 1) / alone / _ENOUGH_BYTES
+        looped = work["looped arithmetic"] + work["looped functions"] + work["reduced"]
         exposed = {
             "idle": floor * (each * self.target.multiprocessors / tile.programs - 1),
             "lone program": tile.memory["outside"] * alone,
             "lone arithmetic": each * alone * (work["last arithmetic"] + work["last functions"]),
+            "lone loops": each * alone * looped * bool(work["wide products"]),
             "few bytes": floor / (1 + in_flight**2) * bool(tile.stage),
             "last wave": floor / waves,
             "spills": floor * max(0, registers / self.target.thread_registers - 0.9),

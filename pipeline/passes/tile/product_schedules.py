@@ -23,6 +23,7 @@ from pipeline.targets.target import Target
 
 _LEAST = 16  # lanes in each dimension of a product
 _WIDTHS = (16, 32, 64, 128, 256)
+_DEEP = 64  # lanes of the depth, beyond which a tile takes no second axis for more
 _STAGES = (2, 3, 4, 5)
 
 
@@ -39,8 +40,7 @@ def ranked(kernel: Footprint, target: Target) -> list[Schedule]:
 
 def _schedules(tile: ProductTile) -> Iterator[Schedule]:
     # Warps that share rows would each compute those rows' operand.
-    (rows, columns), least = tile.sides[0], 2 * tile.target.tensor_cores.rows
-    is_large = rows >= least or (columns >= least and len(tile.kernel.combined) == 1)
+    is_large = tile.sides[0][0] >= 2 * tile.target.tensor_cores.rows
     warps, prefetch = (4, 8)[: 1 + is_large], (False, True)[: 1 + bool(tile.late)]
     for settings in product(warps, prefetch, _STAGES if tile.looped else (1,)):
         yield Schedule(tile.dims, *settings)
@@ -102,11 +102,8 @@ def _kept(draft: Draft, axes: list[int]) -> list[Dim]:
     kernel, whole = draft.kernel, max(_LEAST, ceil2(draft.most(axes)))
     if any(axes[0] not in access.shape for access in kernel.accesses if access.stores):
         return [draft.dim(axes, "grid", whole)]  # a second program would repeat a store
-    widths = [w for w in _WIDTHS if w <= whole]
-    if _is_batch(kernel, axes[0]):
-        widths = [1]
-    elif _has_reduced_neighbour(kernel, axes[0]):
-        widths = [w for w in (1, 2, 4, 8, *widths) if w <= ceil2(draft.most(axes))]
+    is_alone = _is_batch(kernel, axes[0]) or _has_reduced_neighbour(kernel, axes[0])
+    widths = [1] if is_alone else [w for w in _WIDTHS if w <= whole]
     return [draft.dim(axes, "grid", width) for width in widths]
 
 
@@ -125,7 +122,7 @@ def _combined(draft: Draft, axes: Axes, lanes: int) -> list[Dim]:
             whole = max(whole, is_last * least // prod(dim.width for dim in own))
             is_held = whole <= room and not (is_last and axes == kernel.split)
             own.insert(0, draft.dim(group, "held" if is_held else "loop", min(whole, room)))
-            room //= own[0].width
+            room = 1 if lanes and own[0].width >= _DEEP else room // own[0].width
         dims += own
     loops = [dim for dim in dims if dim.kind == "loop"]
     shared = dict(zip(loops, draft.shared_out(loops))) if axes == kernel.split else {}

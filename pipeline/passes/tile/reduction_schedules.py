@@ -16,6 +16,7 @@ from pipeline.passes.tile.draft import (
     lanes_of,
 )
 from pipeline.passes.tile.layout import Dim, Schedule
+from pipeline.passes.tile.weights import starts_at_once, weights_of
 
 _MOST_TILES = 8  # of one row; each is a copy of the body
 _LEAST_BYTES = 2048  # that a program should move
@@ -43,10 +44,29 @@ def rows(draft: Draft) -> Schedule:
     if len(dims) > 1:  # an access may transpose the row, through shared memory
         holds = holds and lanes * kernel.widest_access <= draft.target.shared_bytes
     if not nested and (kernel.split or not holds):
-        return _long_rows(draft, groups)
+        return _sharing_a_vector(draft, _long_rows(draft, groups))
     if len(dims) == 1 and not kernel.scans:
         dims = [_in_tiles(draft, _with_ends(draft, dims[0]))]
-    return _held_rows(draft, dims)
+    return _sharing_a_vector(draft, _held_rows(draft, dims))
+
+
+def _sharing_a_vector(draft: Draft, schedule: Schedule) -> Schedule:
+    """A product with one row takes two rows of weights at once, where that saves waiting."""
+    kernel, (*outer, row) = draft.kernel, schedule.dims
+    if [dim.width for dim in outer] != [1] or kernel.split or row.start is not None:
+        return schedule
+    if row.width * row.tiles < _LEAST_BYTES or not (matrices := weights_of(kernel)):
+        return schedule
+    loads = [access for access in kernel.accesses if not access.stores]
+    vectors = sum(access.element for access in loads if access.axes in kernel.combined)
+    own = sum(access.element for access in loads if access.pointer in matrices)
+    programs = kernel.points(draft.parallel)
+    starts = (starts_at_once(matrices, n, draft.target) for n in (programs, programs // 2))
+    repeats_much = kernel.passes > 1 and vectors > own and row.kind == "held"
+    if not repeats_much and list(starts) != [False, True]:
+        return schedule
+    row = replace(row, width=row.width // 2) if row.kind == "loop" else row
+    return replace(schedule, dims=(replace(outer[0], width=2), row), warps=4)
 
 
 def _with_ends(draft: Draft, dim: Dim) -> Dim:

@@ -21,9 +21,8 @@ _FITTING, _ASKED = 0.7, 1 / 3  # shares of L2: the most weights, and the most th
 
 def early_requests(kernel: Footprint, layout: Layout, target: Target) -> list[int]:
     """For each weight: its argument, the programs, each one's share, and the bytes it asks for."""
-    weights, programs = _weights(kernel), kernel.most(symbolic.product(layout.grid))
-    fits = sum(weights.values()) <= _FITTING * target.l2_bytes
-    if layout.backwards or not fits or programs > _AT_ONCE * target.multiprocessors:
+    weights, programs = weights_of(kernel), kernel.most(symbolic.product(layout.grid))
+    if layout.backwards or not starts_at_once(weights, programs, target):
         return []
     requests = []
     for pointer, size in weights.items():
@@ -34,7 +33,12 @@ def early_requests(kernel: Footprint, layout: Layout, target: Target) -> list[in
     return requests
 
 
-def _weights(kernel: Footprint) -> dict[ir.Value, int]:
+def starts_at_once(weights: dict[ir.Value, int], programs: int, target: Target) -> bool:
+    fits = sum(weights.values()) <= _FITTING * target.l2_bytes
+    return fits and programs <= _AT_ONCE * target.multiprocessors
+
+
+def weights_of(kernel: Footprint) -> dict[ir.Value, int]:
     """The bytes of each large matrix that is read whole, if they are nearly all that is moved."""
     read: Counter[ir.Value] = Counter()
     spans: dict[ir.Value, float] = {}

@@ -3,9 +3,9 @@
 The library would read that mask from memory, and visit every block of it.
 """
 
-from math import inf
 from typing import Any
 
+import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true as proved
 
@@ -82,7 +82,11 @@ def _fuse(call: Node, backwards: list[Node], heads: Heads, bias: Node, policy: P
         scores = at(aten.add.Tensor, heads.scores(at), bias)
         if not policy.searches(shared := _unexpanded(bias), scores):
             return scores
-        return skipping(at, scores, at(aten.ne.Scalar, shared, -inf), dims)
+        top = at(
+            aten._to_copy.default, at(aten.amax.default, shared, [-1], True), dtype=torch.float32
+        )
+        is_low = at(aten.lt.Tensor, shared, at(aten.add.Tensor, top, masks.NEGLIGIBLE))
+        return skipping(at, scores, at(aten.logical_not.default, is_low), dims)
 
     out, rows = heads.forward(at := emitter(call), masked(at, bias, [-1]))
     for backward in backwards:

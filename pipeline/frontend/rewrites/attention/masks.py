@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true as proved
 
 from pipeline import ir, torch_private
 from pipeline.analysis.positions import Fact, Positions
@@ -21,6 +22,9 @@ from pipeline.symbolic import Expr
 
 # Added to a score, anything up to this leaves it a weight of exactly zero.
 _DROPS = -1e38
+# Fused attention takes a score to have no weight if its bias is this far below another's. cuDNN's
+# attention is given a boolean mask as the lowest float16.
+NEGLIGIBLE = -6e4
 _LONGEST_RECIPE = 256  # nodes
 
 
@@ -77,9 +81,9 @@ def with_infinities(mask: Node) -> Node:
     """
     if "with_infinities" not in mask.meta:
         mask.meta["with_infinities"] = mask.name
-        if fake_of(mask).dtype in (torch.bfloat16, torch.float32) and _keeps_each_row(mask):
+        if _keeps_each_row(mask):
             after = mask.next
-            is_low = emit(after, aten.le.Scalar, mask, _DROPS)
+            is_low = emit(after, aten.le.Scalar, mask, NEGLIGIBLE)
             new = emit(after, aten.masked_fill.Scalar, mask, is_low, -torch.inf)
             for node in (is_low, new):
                 node.meta = mask.meta | {"val": fake_of(node)}
@@ -91,17 +95,27 @@ def _keeps_each_row(mask: Node) -> bool:
     """False too if it has no such number. It must be in a functional graph."""
     try:
         steps = evaluation.recipe(mask)
-        numbers = (x for step in steps for x in leaves(step.args) if isinstance(x, float))
-        if not any(-torch.inf < number <= _DROPS for number in numbers):
+        numbers = (x for step in steps for x in leaves(step.args) if isinstance(x, int | float))
+        if not any(-torch.inf < number <= NEGLIGIBLE for number in numbers):
             return False
         fact = _analysed(*_recorded(steps))
-        if fact and _pattern_of_fact(fact, fake_of(mask)):
+        if fact and _keeps_diagonal(fact, fake_of(mask)):
             return True
         values = evaluation.evaluate(steps)
     except evaluation.NotConstant:
         return False
     with torch_private.unset_fake_temporarily():
         return bool((values == 0).any(-1).all())
+
+
+def _keeps_diagonal(fact: Fact, mask: Tensor) -> bool:
+    if mask.ndim < 2 or not proved(mask.size(-2) <= mask.size(-1)):
+        return False
+    *_, row, column = position(mask.ndim)
+    margins = [margin.substitute({str(column): row}).constant for margin in fact.margins]
+    if None in margins:
+        return False
+    return (fact.yes if all((margin or 0) >= 0 for margin in margins) else fact.no) == 0
 
 
 def _keeps(x: Any, is_boolean: bool) -> Any:
