@@ -18,7 +18,7 @@ INDEXED_INSTRUCTIONS = 6  # for an element of a pad, a `cat` or a gather: its ad
 MOST_STREAMS = 24  # tensors of which a thread's registers hold 8 elements each
 FEW_ROWS = 32  # of a product that only waits for its weights
 LONGEST_HELD_AXIS = 256  # of a product, whose tile has all of it while a loop takes another
-LONGEST_CHAINED_AXIS = 128  # beside which registers still hold the rows of a second product
+LONGEST_HELD_ROW = 128  # of results that something else needs whole: a norm, or a second product
 
 _DEEPEST = 1 << 15  # of a layer. A deeper product with few rows is a gradient of weights.
 _TILE = 128  # rows and columns, of a typical product

@@ -23,7 +23,7 @@ def heads(device, queries=70, keys=150, width=24, value_width=None, groups=3, dt
         (2, groups, keys, width),
         (2, groups, keys, value_width or width),
     )
-    return [torch.randn(shape, device=device, dtype=dtype) for shape in shapes]
+    return [torch.randn(shape).to(device, dtype) for shape in shapes]
 
 
 def with_gradients(tensors):
@@ -41,6 +41,18 @@ def fused(fn, *args, options=(), **settings):
     assert not record.calls
     assert all("scores = true" in k.lower.untiled for k in record.kernels if "tt.dot" in k.ttir)
     return record
+
+
+def fused_in_float32(fn, *args):
+    """A sum over many scores may differ from eager's in its last places, so there is a tolerance."""
+    compiled = pipeline.compile(fn, fullgraph=True, options=GENERATE)
+    with recording() as record:
+        got, want = (
+            (y := f(*args), *torch.autograd.grad(y.sin().sum(), args)) for f in (compiled, fn)
+        )
+    assert not record.calls
+    assert len(products(record)) >= 3
+    torch.testing.assert_close(got, want, atol=2e-4, rtol=2e-4)
 
 
 def distance(q, k):
@@ -73,11 +85,11 @@ def test_plain_attention_is_one_kernel_and_its_gradient_two(device, name):
     assert sorted(products(record)) == [2, 3, 4]
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize("sizes", [(90, 3, 2, 5), (33, 300, 40, 16), (300, 17, 80, 130)], ids=str)
-def test_odd_lengths_and_widths(device, sizes, dtype):
-    args = with_gradients(heads(device, *sizes, dtype=dtype))
-    assert len(products(fused(attend(CHANGES["causal"]), *args, backward=True))) == 3
+def test_odd_lengths_and_widths(device, sizes):
+    fn, args = attend(CHANGES["causal"]), heads(device, *sizes, dtype=torch.float16)
+    assert len(products(fused(fn, *with_gradients(args), backward=True))) == 3
+    fused_in_float32(fn, *with_gradients(heads(device, *sizes, dtype=torch.float32)))
 
 
 @pytest.mark.parametrize("schedule", [0, 2, 11, 40, 150])
@@ -217,9 +229,9 @@ def test_it_is_found_however_it_is_written(device, fn):
     "shape", [(3, 70, 150), (2, 3, 70, 150), (2, 1, 1, 150), (3, 1, 1), ()], ids=str
 )
 def test_gradients_of_a_learned_bias_and_gain(device, shape):
-    learned = (torch.randn(shape, device=device) for _ in range(2))
+    learned = (torch.randn(shape).to(device) for _ in range(2))
     args = with_gradients([*heads(device, dtype=torch.float32), *learned])
-    fused(attend(lambda s, _, gain, bias: s * gain + bias), *args, backward=True)
+    fused_in_float32(attend(lambda s, _, gain, bias: s * gain + bias), *args)
 
 
 def test_a_bias_from_a_table(device):
@@ -227,13 +239,9 @@ def test_a_bias_from_a_table(device):
         shifted = by_row[..., 1:].gather(3, distance.abs().expand_as(scores))
         return scores + table[distance.clamp(-4, 4)].permute(2, 0, 1) + shifted
 
-    tables = (torch.randn(shape, device=device) for shape in [(9, 3), (2, 3, 70, 151)])
+    tables = (torch.randn(shape).to(device) for shape in [(9, 3), (2, 3, 70, 151)])
     args = with_gradients([*heads(device, dtype=torch.float32), *tables])
-    compiled = pipeline.compile(attend(change), fullgraph=True, options=GENERATE)
-    with recording() as record:
-        got, want = (torch.autograd.grad(f(*args).sum(), args) for f in (compiled, attend(change)))
-    assert not record.calls
-    torch.testing.assert_close(got, want, atol=1e-3, rtol=1e-3)
+    fused_in_float32(attend(change), *args)
 
 
 def test_the_backward_pass_drops_the_weights_that_the_forward_one_did(device):

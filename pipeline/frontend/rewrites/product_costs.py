@@ -132,7 +132,7 @@ def _after(product: Node, sizes: cost.Product) -> _Spared:
         others.update(x for x in node.all_input_nodes if _base(x) not in inside)
         beside = sum(n for n in map(bytes_of, others) if 2 * n >= size)
         if packet_of(node) in _REDUCTIONS and not pending:
-            is_held = is_shallow or sizes.columns <= cost.LONGEST_HELD_AXIS
+            is_held = is_shallow or sizes.columns <= cost.LONGEST_HELD_ROW
             return _Spared(size, bytes_of(node), True, beside) if is_held else _Spared()
         if not _is_among(node, _AFTER):
             break
@@ -142,7 +142,7 @@ def _after(product: Node, sizes: cost.Product) -> _Spared:
                 break  # a kernel reads all of it in any case, and could do these ops too
             if following.target in _MATRICES and not more:
                 columns = hint_of(fake_of(following).size(1))
-                if max(sizes.depth, columns) <= cost.LONGEST_CHAINED_AXIS:
+                if max(sizes.depth, columns) <= cost.LONGEST_HELD_ROW:
                     following.meta["chained"] = bytes_of(node)
                     return _Spared(size, 0, is_apart, beside)
             return _Spared(size, bytes_of(node), is_apart, beside)

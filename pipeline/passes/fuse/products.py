@@ -35,10 +35,10 @@ def obstacle(nodes: Sequence[Node], every: Axes, rename: Rename, symbols: Symbol
     combined = [axis for axes, _ in groups for axis in axes]
 
     depths = {product.own for product in products.values()}
-    longest = cost.LONGEST_CHAINED_AXIS if len(depths) > 1 else cost.LONGEST_HELD_AXIS
 
     def fits(axes: Axes) -> bool:
         results = sum(axes <= p.domain - p.own for p in products.values())  # that a tile holds
+        longest = cost.LONGEST_HELD_ROW if results or len(depths) > 1 else cost.LONGEST_HELD_AXIS
         return lanes(symbols, axes) * max(1, results) <= longest
 
     is_thin = all(product.rows <= cost.FEW_ROWS for product in products.values())
@@ -52,6 +52,11 @@ def obstacle(nodes: Sequence[Node], every: Axes, rename: Rename, symbols: Symbol
         return "one combines the products of a batch, which have a program each"
     if len(groups) == 2 and not any(map(fits, whole)):
         return "a tile holds neither of the axes that they combine along"
+    for reducing, op in (pair for pair in combines if pair[0] not in products):
+        later = (node for node in nodes if node.order > reducing.order and node not in products)
+        rows = (node for node in later if rename(op.axes) <= rename(node.domain))
+        if not fits(rename(op.axes)) and any(_fetches(node, reducing) for node in rows):
+            return "registers would not hold the rows of the result for a second pass"
     repeated = set()
     for node in nodes:
         domain = rename(node.domain)
@@ -66,6 +71,11 @@ def obstacle(nodes: Sequence[Node], every: Axes, rename: Rename, symbols: Symbol
     ):
         return "one would be repeated along an axis of the other"
     return None if columns.isdisjoint(combined) else "they combine along different axes"
+
+
+def _fetches(node: Node, source: Node) -> bool:
+    anchors = {step.op.anchor for step in source.steps if isinstance(step.op, Define)}
+    return any(isinstance(step.op, Fetch) and step.op.anchor in anchors for step in node.steps)
 
 
 def lanes(symbols: Symbols, axes: Axes) -> int:
