@@ -23,9 +23,11 @@ _FLOAT_COMPARISONS = dict(
     zip((1, 2, 3, 4, 5, 13), map(vars(operator).get, ("eq", "gt", "ge", "lt", "le", "ne")))
 )
 _FOLDED: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(("extf", "truncf", "implied"), lambda x: x),
-    **{"andi": min, "ori": max, "xori": operator.ne, "negf": operator.neg},
-    **{"addf": operator.add, "subf": operator.sub, "mulf": operator.mul},
+    **dict.fromkeys(("extf", "truncf", "implied"), operator.pos),
+    **{f"{name}f": getattr(operator, name) for name in ("add", "sub", "mul", "neg")},
+    "andi": min,
+    "ori": max,
+    "xori": operator.ne,
 }
 # By an op, the number of an operand and its value: the result, whatever the other operands are.
 _DECIDING: dict[tuple[str, int, float], float] = {

@@ -44,7 +44,7 @@ def fused(fn, *args, options=(), **settings):
 
 
 def fused_in_float32(fn, *args):
-    """A sum over many scores may differ from eager's in its last places, so there is a tolerance."""
+    """With a tolerance, since a sum over many scores may differ from eager's in its last places."""
     compiled = pipeline.compile(fn, fullgraph=True, options=GENERATE)
     with recording() as record:
         got, want = (
@@ -271,6 +271,33 @@ def test_training_saves_nothing_as_large_as_the_scores(device, checkpoints):
     assert max(sizes) == args[0].numel()
 
 
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -grad
+
+
+def test_a_gradient_that_is_changed_on_its_way_to_the_softmax(device):
+    def fn(q, k, v):
+        return Reversed.apply((q @ k.mT / 5).softmax(-1)) @ v
+
+    fused_in_float32(fn, *with_gradients(heads(device, dtype=torch.float32)))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [lambda p: p / 2, lambda p: p.tril(9), lambda p: 3 * p.masked_fill(distance(p, p.mT) == 1, 0)],
+)
+def test_steps_that_are_linear_in_the_weights(device, change):
+    args = with_gradients(heads(device))
+    record = fused(lambda q, k, v: change((q @ k.mT).softmax(-1)) @ v, *args, backward=True)
+    assert sorted(products(record)) == [2, 3, 4]
+
+
 def test_weights_that_are_returned_are_stored_and_explain_says_so(device):
     def fn(q, k, v):
         weights = (q @ k.mT).softmax(-1)
@@ -278,6 +305,7 @@ def test_weights_that_are_returned_are_stored_and_explain_says_so(device):
 
     args = heads(device)
     check(fn, *args, options=GENERATE)
+    check(fn, *with_gradients(heads(device)), backward=True, options=GENERATE)
     text = str(pipeline.explain(pipeline.compile(fn, options=GENERATE), *args))
     assert "not fused, since its weights do not go straight to one product" in " ".join(
         text.split()

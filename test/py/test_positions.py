@@ -93,3 +93,15 @@ def test_random_arithmetic_on_positions(device, seed):
     exec("\n    ".join(["def fn(x):", *lines]), scope)
     x = torch.zeros(5, 7, dtype=torch.int64, device=device)
     check(scope["fn"], x, dynamic=bool(seed % 2), exact=True)
+
+
+@pytest.mark.parametrize("transposes", [False, True])
+def test_a_mask_whose_positions_fall_along_one_axis(device, transposes):
+    """Triton 3.6 takes `-row` for a multiple of the tile, and would decide lanes in runs."""
+
+    def fn(x):
+        at = torch.arange(64, device=device)
+        distance = at - at[:, None] if transposes else at[:, None] - at
+        return x.masked_fill(distance < 0, 0).sum(0), x.T.masked_fill(distance < 0, 0).contiguous()
+
+    check(fn, torch.randint(9, (64, 64), device=device, dtype=torch.int32), exact=True)

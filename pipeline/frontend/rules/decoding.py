@@ -11,7 +11,7 @@ import torch
 from pipeline import symbolic
 from pipeline.dialects.graph import position
 from pipeline.frontend.building.builder import Builder
-from pipeline.frontend.building.tensor import Tensor
+from pipeline.frontend.building.tensor import Shape, Tensor
 from pipeline.frontend.fx.registry import rule
 from pipeline.frontend.rules.products import contract
 
@@ -34,7 +34,7 @@ def _attention(
     key, head = part * KEYS_IN_PART + lane, group * (heads // groups) + row // queries
 
     def in_parts(x: Tensor) -> Tensor:
-        shape = [batch, groups, parts, 1, KEYS_IN_PART, x.shape[3]]
+        shape: Shape = [batch, groups, parts, 1, KEYS_IN_PART, x.shape[3]]
         return x.pad(shape, [item, group, key, column], 0)
 
     scores = contract(q.reshape([batch, groups, 1, rows, 1, width]), in_parts(k), [5]) * scale

@@ -120,7 +120,7 @@ def _weighted(windows: Windows, image: Tensor, weight: Tensor) -> Tensor:
     """The sum over each window. Where channels are adjacent, the weights are laid out so too."""
     g, (channels, _, *taps) = windows.g, weight.shape
     if g.first_out.strides[1] == 1 != image.shape[-1]:
-        steps = symbolic.dense_strides([1, *taps, channels])
+        steps = symbolic.dense_strides([symbolic.expr(1), *taps, channels])
         weights = g.allocate(
             replace(g.first_out, shape=weight.shape, strides=(steps[-1], *steps[:-1]))
         )

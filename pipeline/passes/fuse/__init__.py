@@ -10,7 +10,8 @@
 3. `evaluator` and `nodes` turn each anchor and each write into a nest: scalar `steps` over axes of
    its own. `splitting` shares out the reductions that have too few rows.
 4. `groups` merges those nests, the largest saving of time first. `matching` says whether two can
-   share a kernel, and `estimates` describes them to the cost model.
+   share a kernel, and `estimates` describes them to the cost model. `products` and `attention` have
+   the limits of such kernels, and `unrolling` lines a product up with its neighbours.
 5. `kernels` settles each group's axes and arguments, `emit` builds each distinct kernel once, and
    `launches` rewrites the function.
 

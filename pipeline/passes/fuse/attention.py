@@ -64,10 +64,10 @@ def obstacle(nodes: Sequence[Node], every: Axes, rename: Rename, symbols: Symbol
         loops.add(
             rename(frozenset().union(*(op.axes for op in combines if type(op) is not Scores)))
         )
-        for op, left, right in operand_axes(node, symbols):
-            if isinstance(op, Scores):
-                depths.add(rename(op.axes))
-                matrices.add(rename((left | right) - op.axes))
+        for product, left, right in operand_axes(node, symbols):
+            if isinstance(product, Scores):
+                depths.add(rename(product.axes))
+                matrices.add(rename((left | right) - product.axes))
     if len(matrices) > 1 or len(loops) > 1:
         return "they combine scores along different axes"
     (matrix,), (loop,), depth = matrices, loops, frozenset().union(*depths)

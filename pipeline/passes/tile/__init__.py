@@ -8,10 +8,12 @@
    A kernel with a product has `product_schedules`.
 2. `layout` turns the schedule into a grid, a tile and the position of each lane.
 3. `sweeps` makes the `plan`: a tree of tiles and loops that says where each op is built. The option
-   `print=plan` writes it to standard error.
+   `print=plan` writes it to standard error. For attention, `online` finds the sums that need not
+   wait for their maximum, and a loop covers only the band that its mask keeps.
 4. `emit` builds the plan, and `reductions` combines across lanes, pieces and iterations.
 
-The result is correct as it stands; later passes only make it faster.
+The result is correct as it stands; later passes only make it faster. `weights` adds a hint of what
+a product with few rows should ask L2 for.
 """
 
 from dataclasses import dataclass

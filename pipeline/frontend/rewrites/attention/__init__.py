@@ -2,8 +2,8 @@
 
 `arguments` helps the library to its fastest kernel. The others take attention from the library, or
 from plain ops, and write it in the steps of `rules/attention.py`, which never store the scores:
-`plain` finds it among ordinary ops, `calls` and `flex` open the ops of PyTorch, and `decoding`
-splits that of few queries over the keys.
+`plain` and `backward` find it among ordinary ops, `calls` and `flex` open the ops of PyTorch, and
+`decoding` splits that of few queries over the keys.
 """
 
 from torch.fx import GraphModule

@@ -70,14 +70,14 @@ def fuse_masked_calls(graph: Graph, policy: Policy) -> None:
             continue
         scale = given.get("scale")
         scale = int(fake_of(q).size(3)) ** -0.5 if scale is None else scale
-        _fuse(call, backwards, Heads(q, k, v, scale), masks.with_infinities(bias), policy)
+        _fuse(call, backwards, Heads(q, k, v, scale), masks.with_infinities(bias, call), policy)
 
 
 def _unexpanded(x: Any) -> Node:
     return _unexpanded(x.args[0]) if x.target is aten.expand.default else x
 
 
-def _fuse(call: Node, backwards: list[Node], heads: Heads, bias: Node, policy: Policy) -> None:
+def _fuse(call: Node, backwards: list[Any], heads: Heads, bias: Node, policy: Policy) -> None:
     def masked(at: Emit, bias: Node, dims: list[int]) -> Node:
         scores = at(aten.add.Tensor, heads.scores(at), bias)
         if not policy.searches(shared := _unexpanded(bias), scores):

@@ -38,7 +38,7 @@ class _Picked(NamedTuple):
 
 def fuse_flex(gm: GraphModule, policy: Policy) -> None:
     for call in calls_of(gm.graph, torch.ops.higher_order.flex_attention):
-        backwards = backward_of(call)
+        backwards: list[Any] = backward_of(call)
         mods = [(call.args[3], 5), (call.args[4][-1], 4), *((b.args[8], 6) for b in backwards)]
         is_pointwise = all(_is_pointwise(getattr(gm, mod.target), count) for mod, count in mods)
         if is_pointwise and policy.can_compute(map(fake_of, call.args[:3])):
@@ -80,7 +80,7 @@ def _applied(at: Emit, mod: GraphModule, arguments: Sequence[Any]) -> Any:
     raise AssertionError("a graph has an output")
 
 
-def _step(at: Emit, node: Node, args: list[Any], kwargs: Any) -> Any:
+def _step(at: Emit, node: Any, args: list[Any], kwargs: Any) -> Any:
     is_scalar = not getattr(fake_of(node), "ndim", 1)
     if name_of(node) == _SCATTER:
         return _scattered(at, *args)

@@ -74,21 +74,17 @@ def depends_on_data(mask: Node) -> bool:
         return True
 
 
-def with_infinities(mask: Node) -> Node:
+def with_infinities(mask: Node, before: Node) -> Node:
     """An added mask whose lowest numbers are -inf, if each row keeps a score that outweighs them.
 
     A kernel can then skip their blocks.
     """
-    if "with_infinities" not in mask.meta:
-        mask.meta["with_infinities"] = mask.name
-        if _keeps_each_row(mask):
-            after = mask.next
-            is_low = emit(after, aten.le.Scalar, mask, NEGLIGIBLE)
-            new = emit(after, aten.masked_fill.Scalar, mask, is_low, -torch.inf)
-            for node in (is_low, new):
-                node.meta = mask.meta | {"val": fake_of(node)}
-            mask.meta["with_infinities"] = new.name
-    return next(u for u in (mask, *mask.users) if u.name == mask.meta["with_infinities"])
+    if "keeps_each_row" not in mask.meta:  # every layer may ask
+        mask.meta["keeps_each_row"] = _keeps_each_row(mask)
+    if not mask.meta["keeps_each_row"]:
+        return mask
+    is_low = emit(before, aten.le.Scalar, mask, NEGLIGIBLE)
+    return emit(before, aten.masked_fill.Scalar, mask, is_low, -torch.inf)
 
 
 def _keeps_each_row(mask: Node) -> bool:
