@@ -111,7 +111,8 @@ MASKS = {
 def masked(keeps, hidden=-torch.inf):
     def fn(q, k, v):
         i, j = (torch.arange(x.size(-2), device=x.device) for x in (q, k))
-        return (q @ k.mT + torch.where(keeps(i[:, None], j), 0, hidden).to(q.dtype)).softmax(-1) @ v
+        zero = torch.tensor(0.0, device=q.device, dtype=q.dtype)
+        return (q @ k.mT + torch.where(keeps(i[:, None], j), zero, hidden)).softmax(-1) @ v
 
     return fn
 

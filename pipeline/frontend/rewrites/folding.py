@@ -7,13 +7,16 @@ on the CPU and then copies to the GPU, which makes each call wait for the host.
 
 from collections.abc import Callable
 from contextlib import suppress
+from operator import attrgetter
+from typing import Any
 
+import torch
 from torch.fx import GraphModule, Node
 
 from pipeline import torch_private
 from pipeline.frontend.building.calls import is_library
-from pipeline.frontend.fx.editing import insert, new_fake
-from pipeline.frontend.fx.nodes import fake_of, is_aten, is_plain, is_view, readers
+from pipeline.frontend.fx.editing import insert, new_fake, replace
+from pipeline.frontend.fx.nodes import calls_of, fake_of, is_aten, is_plain, is_view, readers
 from pipeline.frontend.fx.registry import aten
 from pipeline.frontend.rewrites import evaluation
 from pipeline.frontend.rewrites.duplicates import merge_duplicates
@@ -27,8 +30,26 @@ def fold_constants(gm: GraphModule) -> None:
     _fold_all(gm, _is_worth_folding, lambda _, constant: constant)
 
 
+def _fold_literals(gm: GraphModule) -> None:
+    """A `torch.tensor(0.0)` that `where` chooses becomes a number, so that its mask is known."""
+    for literal in calls_of(gm.graph, aten.lift_fresh_copy.default):
+        node = next(filter(_is_upload, literal.users), literal)
+        source, fake = literal.args[0], fake_of(node)
+        is_chosen = {user.target for user in node.users} == {aten.where.self}
+        value: Any = attrgetter(source.target)(gm) if source.op == "get_attr" else None
+        is_known = type(value) is torch.Tensor and not value.is_meta and not value.ndim
+        if is_chosen and is_known and value.is_floating_point():
+            with torch_private.unset_fake_temporarily():
+                number = value.item()
+            settings = {"dtype": fake.dtype, "device": fake.device}
+            replace(node, insert(node, aten.scalar_tensor.default, (number,), fake, **settings))
+            if node is not literal and not literal.users:
+                gm.graph.erase_node(literal)
+
+
 def fold_uploads(gm: GraphModule) -> None:
     """Its readers get a copy, which they may write to or return. A kernel needs none in memory."""
+    _fold_literals(gm)
 
     def copy(node: Node, constant: Node) -> Node:
         return insert(node, aten.clone.default, (constant,), fake_of(node))
