@@ -9,6 +9,7 @@ from unittest.mock import patch
 import torch
 from torch._decomp import decompositions
 from torch._decomp import get_decompositions as get_decompositions
+from torch._higher_order_ops import auto_functionalize
 from torch._prims_common import suggest_memory_format as suggest_memory_format
 from torch._subclasses import functional_tensor
 from torch._subclasses.functional_tensor import FunctionalTensorMode
@@ -69,6 +70,14 @@ def amending_fakes(handler: Handler) -> Any:
             is_inside.reset(token)
 
     return _handling(torch._subclasses.FakeTensorMode, "dispatch", outermost)
+
+
+def finding_slices(find: Callable[[Any, Any], tuple[int, Any, Any] | None]) -> Any:
+    """A context in which `find(base, view)` describes each view that a custom op writes.
+
+    It gives the dimension, the start and the end of a slice, or None to have `as_strided` used.
+    """
+    return patch.object(auto_functionalize, "try_use_slice", find)
 
 
 def without_guards(fake: Any) -> Any:

@@ -250,3 +250,27 @@ def test_a_users_triton_kernel(dynamic):
         return y - x
 
     check(fn, torch.randn(100, device="cuda"), dynamic=dynamic)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("is_written_first", [False, True])
+@pytest.mark.parametrize(
+    "part", [slice(2, None), (slice(None), slice(1, 3)), 1, slice(1, None, 2)], ids=str
+)
+def test_a_custom_op_writes_to_a_view_of_an_input_that_has_an_offset(
+    device, part, is_written_first, dynamic
+):
+    def fn(x):
+        if is_written_first:
+            x += 1
+        scale_all([x[part]], None, 3.0)
+        return x * 2
+
+    compiled = pipeline.compile(fn, dynamic=dynamic)
+    for start in (4, 8):
+        ours, theirs = (torch.arange(40.0, device=device) for _ in range(2))
+        got, want = (
+            f(x[start : start + 20].view(5, 4).detach())
+            for f, x in ((compiled, ours), (fn, theirs))
+        )
+        torch.testing.assert_close((got, ours), (want, theirs))

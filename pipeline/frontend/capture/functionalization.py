@@ -5,8 +5,8 @@ inverse of the view, which for `unfold` and `expand` is not exact. A graph in wh
 makes a difference is traced as it would be anyway.
 """
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -31,8 +31,27 @@ _STRIDING = {
 }
 
 
-def as_in_eager() -> AbstractContextManager[None]:
-    return tracing.functionalizing(_Tracer().dispatch)
+@contextmanager
+def as_in_eager() -> Iterator[None]:
+    with tracing.functionalizing(_Tracer().dispatch), tracing.finding_slices(_slice_of):
+        yield
+
+
+def _slice_of(whole: torch.Tensor, part: torch.Tensor) -> tuple[int, Any, Any] | None:
+    """PyTorch would count a slice from the start of the storage, and not from that of the base."""
+    values: list[Any] = [functional_value(x, refresh=True) for x in (whole, part)]
+    base, view = (x if value is None else value for x, value in zip((whole, part), values))
+    offset = view.storage_offset() - base.storage_offset()
+    if view.ndim == base.ndim and strides.are_equal(view.stride(), base.stride()):
+        cut = [dim for dim in range(view.ndim) if view.size(dim) != base.size(dim)]
+        step = base.stride(cut[0]) if len(cut) == 1 else 0
+        if step and not offset % step:
+            start, end = offset // step, offset // step + view.size(cut[0])
+            if 0 <= start <= end <= base.size(cut[0]):
+                return cut[0], start, end
+    if _has_strides(view, part.stride()) and view.storage_offset() == part.storage_offset():
+        return None
+    raise StorageError("cannot trace a custom op's write to this view of a written input")
 
 
 class _Tracer:
