@@ -10,6 +10,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -188,10 +189,19 @@ def registered_functions() -> Iterator[Any]:
 def registered_kernels() -> tuple[list[str], list[str]]:
     """The kernels that Python has given ATen's ops: those that tracing runs, and all of them.
 
-    PyTorch itself registers none of the first kind.
+    Those that the first `vmap` and the first CUDA graph add are left out: they change no trace.
     """
     kernels = sorted(name for name in list(torch.library._impls) if name.startswith("aten/"))
-    return [name for name in kernels if _TRACED_KEYS.match(name.rpartition("/")[2])], kernels
+    traced = [name for name in kernels if _TRACED_KEYS.match(name.rpartition("/")[2])]
+    known = set(filter(_is_known_kernel, traced))
+    return [x for x in traced if x not in known], [x for x in kernels if x not in known]
+
+
+def _is_known_kernel(name: str) -> bool:
+    namespace, op, key = name.split("/")
+    table = torch._C._dispatch_dump(f"{namespace}::{op}")
+    folders = (Path(torch._functorch.__file__).parent, Path(__file__).parent)
+    return any(f"\n{key}: registered at {folder}/" in table for folder in folders)
 
 
 def constant_floats() -> set[str]:

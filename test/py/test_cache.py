@@ -22,6 +22,7 @@ from pipeline import InternalError, progress
 from pipeline.cache import main
 from pipeline.frontend import backend
 from pipeline.frontend.capture.decompositions import decompositions
+from pipeline.runtime.recording import _watch_streams
 from pipeline.targets import cache, cubin, triton_private, workers
 from pipeline.targets.binary import Request
 from pipeline.torch_private.tracing import python_kernels
@@ -203,6 +204,15 @@ def test_a_graph_is_traced_once(device, traces, function, settings):
     cold, warm = (check_anew(function, x, torch.ones(4).to(x), **settings) for _ in range(2))
     assert len(traces) == 1
     assert {k.ttir for k in warm.kernels} == {k.ttir for k in cold.kernels} != set()
+
+
+def test_vmap_and_cuda_graphs_leave_the_cache_on(device, traces):
+    x = torch.ones(4, 4, device=device)
+    check_anew(F.mish, x)
+    torch.vmap(torch.sin)(x)
+    _watch_streams()
+    check_anew(F.mish, x)
+    assert len(traces) == 1
 
 
 def test_a_cached_graph_keeps_its_guards_and_may_run_backward_twice(device, traces):
