@@ -149,7 +149,6 @@ def test_blocks_that_data_hides_are_skipped_in_both_passes(device, fn, dynamic):
         torch.arange(800, device=device) // 90,
     )
     record = fused(fn, *args, document, backward=True, dynamic=dynamic)
-    assert not unproved(record)
     with torch.no_grad():
         for x in args:
             x[:, :, 400] = torch.nan
@@ -157,9 +156,11 @@ def test_blocks_that_data_hides_are_skipped_in_both_passes(device, fn, dynamic):
     for x in (out, *torch.autograd.grad(out.sum(), args)):
         assert x[:, :, 400].isnan().all()
         assert not x[:, :, :128].isnan().any() and not x[:, :, 768:].isnan().any()
+    assert not unproved(record)
 
 
 def unproved(record):
+    pytest.importorskip("z3")
     with ir.session():
         modules = [ir.parse(k.lower.untiled) for k in record.kernels if "tt.dot" in k.ttir]
         ledgers = [VerifyMasks().prove(ir.ops(module.body)[0]) for module in modules]

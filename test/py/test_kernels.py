@@ -179,7 +179,7 @@ def test_a_large_result_takes_the_memory_of_a_dead_product(device):
         (lambda a, b: (a @ b).relu() + 1, 0),
         (lambda a, b: (a @ b).flip(0), 1),
     ):
-        (graph,) = check(fn, a, b, exact=True).graphs
+        (graph,) = check(fn, a, b, exact=True, options={"products": "library"}).graphs
         assert len(graph.plan.named("host.alloc")) == allocations
 
 
