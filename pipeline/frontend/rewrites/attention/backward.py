@@ -26,6 +26,7 @@ from pipeline.frontend.rewrites.attention.steps import (
     FUSED,
     Rows,
     again,
+    cast_as,
     copied,
     emitter,
     pinned,
@@ -115,7 +116,7 @@ def _generate_readers(scored: set[Node]) -> None:
 
 def _sum_in_steps(node: Any) -> None:
     x, dims, keeps = node.args[0], *[*node.args[1:], None, None][:2]
-    at, fake, dims = emitter(node), fake_of(node), dims or range(fake_of(x).ndim)
+    at, dims = emitter(node), dims or range(fake_of(x).ndim)
     total = summed(at, x, dims)
     total = total if keeps else at(aten.squeeze.dims, total, list(dims))
-    replace(node, insert(node, aten._to_copy.default, (total,), fake, dtype=fake.dtype))
+    replace(node, cast_as(node, total))

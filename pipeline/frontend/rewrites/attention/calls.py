@@ -41,6 +41,11 @@ def arguments(call: Any) -> dict[str, Any]:
     return given | {"bias": given.get("attn_bias", given.get("attn_mask"))}
 
 
+def scale_of(given: dict[str, Any]) -> float:
+    scale = given.get("scale")
+    return int(fake_of(given["query"]).size(3)) ** -0.5 if scale is None else scale
+
+
 def has_only_bias(given: dict[str, Any]) -> bool:
     return given.get("dropout_p", 0) == 0 and given.get("is_causal", False) is False
 
@@ -68,9 +73,8 @@ def fuse_masked_calls(graph: Graph, policy: Policy) -> None:
         is_read = any(n and pick.users and not backwards for n, pick in results(call))
         if wants_bias or is_read or policy.obstacle(fake_of(q), fake_of(v)):
             continue
-        scale = given.get("scale")
-        scale = int(fake_of(q).size(3)) ** -0.5 if scale is None else scale
-        _fuse(call, backwards, Heads(q, k, v, scale), masks.with_infinities(bias, call), policy)
+        heads = Heads(q, k, v, scale_of(given))
+        _fuse(call, backwards, heads, masks.with_infinities(bias, call), policy)
 
 
 def _unexpanded(x: Any) -> Node:

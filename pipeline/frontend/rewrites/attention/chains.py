@@ -8,13 +8,10 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true as proved
 
-from pipeline.frontend.fx.editing import insert, replace
+from pipeline.frontend.fx.editing import replace
 from pipeline.frontend.fx.nodes import fake_of, is_plain, packet_of
 from pipeline.frontend.fx.registry import aten, prims, rule_for
-from pipeline.frontend.rewrites.attention.steps import (
-    FUSED,
-    emitter,
-)
+from pipeline.frontend.rewrites.attention.steps import FUSED, cast_as, emitter
 from pipeline.frontend.rules import attention as rules
 
 PRODUCTS = (aten.bmm.default, aten.baddbmm.default, aten.mm.default)
@@ -81,13 +78,13 @@ def as_scores(node: Any) -> list[Node]:
     """The nodes that stand for `node`, in which a product is `scores`."""
     if node.target not in PRODUCTS:
         return [node]
-    at, fake = emitter(node), fake_of(node)
+    at = emitter(node)
     steps = [at(rules.scores, *node.args[-2:])]
     steps[0].meta["why"] = FUSED
     if (alpha := node.kwargs.get("alpha", 1)) != 1:
         steps.append(at(aten.mul.Tensor, steps[-1], alpha))
     if len(node.args) > 2 and (beta := node.kwargs.get("beta", 1)):
         steps.append(at(aten.add.Tensor, steps[-1], node.args[0], alpha=beta))
-    steps.append(insert(node, aten._to_copy.default, (steps[-1],), fake, dtype=fake.dtype))
+    steps.append(cast_as(node, steps[-1]))
     replace(node, steps[-1])
     return steps

@@ -11,6 +11,7 @@ from pipeline.frontend.rewrites.attention.calls import (
     arguments,
     has_few_queries,
     has_only_bias,
+    scale_of,
 )
 from pipeline.frontend.rules.decoding import KEYS_IN_PART, attention
 
@@ -23,9 +24,8 @@ def split_attention(graph: Graph, wish: str) -> None:
         if not _is_plain_attention(node, given) or not has_few_queries(*map(fake_of, (q, k, v))):
             continue
         if wish == "generate" or hint_of(fake_of(k).size(2)) > 2 * KEYS_IN_PART:
-            scale = given.get("scale")
-            scale = fake_of(q).size(3) ** -0.5 if scale is None else scale
-            new = insert(node, attention, (q, k, v, given["bias"], scale), fakes_in(node)[0])
+            args = (q, k, v, given["bias"], scale_of(given))
+            new = insert(node, attention, args, fakes_in(node)[0])
             for result in list(node.users):
                 replace(result, new)
             graph.erase_node(node)

@@ -30,6 +30,7 @@ from pipeline.frontend.rewrites.attention.chains import (
 )
 from pipeline.frontend.rewrites.attention.steps import (
     Policy,
+    cast_as,
     copied,
     emitter,
     skipping,
@@ -117,8 +118,7 @@ def _fuse(found: Attention, policy: Policy) -> None:
     before += [new for step in masked for new in _skipping(step, -1)]
     at, is_safe = emitter(old), old.target is aten._safe_softmax.default
     below, rows = softmax(at, old.args[0], fake_of(values).dtype in HALVES, is_safe)
-    fake = fake_of(old)
-    copies = {old: insert(old, aten._to_copy.default, (below,), fake, dtype=fake.dtype)}
+    copies = {old: cast_as(old, below)}
     for node in found.after:
         copies[node] = copied(node, node, copies)
     sums = emitter(second)(rules.weighted, copies[second.args[0]], values)

@@ -114,6 +114,12 @@ def emitter(before: Node) -> Emit:
     return at
 
 
+def cast_as(node: Node, value: Node) -> Node:
+    """A `value` with the dtype and the strides that were traced for `node`, just before it."""
+    fake = fake_of(node)
+    return insert(node, aten._to_copy.default, (value,), fake, dtype=fake.dtype)
+
+
 def copied(node: Node, before: Node, copies: dict[Node, Node]) -> Node:
     """It reads the `copies` of its operands."""
     with node.graph.inserting_before(before):
@@ -183,7 +189,7 @@ def backward_of(call: Node) -> list[Node]:
     found, pending = [], [pick for number, pick in results(call) if number == 1]
     while pending:
         for user in pending.pop().users:
-            if user.target in (aten.detach.default, aten.alias.default):
+            if _is_alias(user):
                 pending.append(user)
             elif str(user.target).removesuffix(".default").endswith("_backward"):
                 found += [user] * ("attention" in str(user.target))
@@ -197,10 +203,7 @@ def replace_results(call: Node, new: Iterable[Any]) -> None:
         if number < len(new) and isinstance(new[number], list):
             replace_results(pick, new[number])
         elif number < len(new) and new[number]:
-            fake = fake_of(pick)
-            replace(
-                pick, insert(pick, aten._to_copy.default, (new[number],), fake, dtype=fake.dtype)
-            )
+            replace(pick, cast_as(pick, new[number]))
     erase_unread(call)
 
 
