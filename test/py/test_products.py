@@ -336,11 +336,8 @@ def test_explain_says_why(device):
 
 @pytest.mark.parametrize("products", ["auto", "generate"])
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-def test_report(case, products, device, request):
+def test_report(case, products, device):
     kinds = case.kind.split()
-    if (case.name, products, device) == ("scale_is_a_learned_tensor", "generate", "cuda"):
-        reason = "the scale's float32 gradient is off by 1.6e-6 of its size, and 1.3e-6 is allowed"
-        request.applymarker(pytest.mark.xfail(reason=reason, strict=False))
     if "cuda" in kinds and device != "cuda":
         pytest.skip("eager runs it only on a GPU")
     options = {"fallback": "error", "products": products}
