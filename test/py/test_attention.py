@@ -117,7 +117,7 @@ def masked(keeps, hidden=-torch.inf):
     return fn
 
 
-@pytest.mark.parametrize("hidden", [-torch.inf, -65504.0])
+@pytest.mark.parametrize("hidden", [-torch.inf, torch.finfo(torch.bfloat16).min])
 @pytest.mark.parametrize("name", MASKS)
 def test_blocks_that_a_mask_hides_are_never_read(device, name, hidden):
     """A NaN among the values reaches only the rows whose blocks include it."""
@@ -129,6 +129,23 @@ def test_blocks_that_a_mask_hides_are_never_read(device, name, hidden):
     assert spoilt[keeps(rows, 700)].all()
     assert spoilt.float().mean() <= max(share, 0.5)
     assert spoilt.all() == (share == 1)
+
+
+@pytest.mark.parametrize("hidden", [-65504.0, -1e9])
+@pytest.mark.parametrize("form", ["plain", "call", "call with data"])
+def test_a_score_that_outweighs_its_mask_counts(device, form, hidden):
+    def fn(q, k, v, length):
+        kept = distance(q, k) >= (length if form == "call with data" else 0)
+        bias = torch.where(kept, 0, hidden).to(q.dtype)
+        if form == "plain":
+            return (q @ k.mT + bias).softmax(-1) @ v
+        return F.scaled_dot_product_attention(q, k, v, bias, scale=1.0)
+
+    q, k, v = heads(device, 300, 300, 16)
+    q.fill_(1)
+    k[:, :, -1] = -hidden
+    record = fused(fn, q, k, v, torch.zeros((), dtype=torch.int64, device=device))
+    torch.testing.assert_close(record.output, v[:, :, -1:].expand_as(q))
 
 
 def in_documents(q, k, v, document):

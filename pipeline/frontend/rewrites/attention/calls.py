@@ -5,7 +5,6 @@ The library would read that mask from memory, and visit every block of it.
 
 from typing import Any
 
-import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true as proved
 
@@ -77,20 +76,12 @@ def fuse_masked_calls(graph: Graph, policy: Policy) -> None:
         _fuse(call, backwards, heads, masks.with_infinities(bias, call), policy)
 
 
-def _unexpanded(x: Any) -> Node:
-    return _unexpanded(x.args[0]) if x.target is aten.expand.default else x
-
-
 def _fuse(call: Node, backwards: list[Any], heads: Heads, bias: Node, policy: Policy) -> None:
     def masked(at: Emit, bias: Node, dims: list[int]) -> Node:
         scores = at(aten.add.Tensor, heads.scores(at), bias)
-        if not policy.searches(shared := _unexpanded(bias), scores):
+        if not policy.searches(masks.unexpanded(bias), scores):
             return scores
-        top = at(
-            aten._to_copy.default, at(aten.amax.default, shared, [-1], True), dtype=torch.float32
-        )
-        is_low = at(aten.lt.Tensor, shared, at(aten.add.Tensor, top, masks.NEGLIGIBLE))
-        return skipping(at, scores, at(aten.logical_not.default, is_low), dims)
+        return skipping(at, scores, at(aten.logical_not.default, masks.outweighed(at, bias)), dims)
 
     out, rows = heads.forward(at := emitter(call), masked(at, bias, [-1]))
     for backward in backwards:

@@ -1,6 +1,6 @@
 """Proves that an attention mask keeps every score, the causal ones, or some of each row."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from typing import Any
 
@@ -22,9 +22,7 @@ from pipeline.symbolic import Expr
 
 # Added to a score, anything up to this leaves it a weight of exactly zero.
 _DROPS = -1e38
-# Fused attention takes a score to have no weight if its bias is this far below another's. cuDNN's
-# attention is given a boolean mask as the lowest float16.
-NEGLIGIBLE = -6e4
+_CONVERTED = -6e4  # PyTorch gives cuDNN the lowest float16 for the False of a boolean mask
 _LONGEST_RECIPE = 256  # nodes
 
 
@@ -74,6 +72,25 @@ def depends_on_data(mask: Node) -> bool:
         return True
 
 
+def unexpanded(x: Any) -> Node:
+    return unexpanded(x.args[0]) if x.target is aten.expand.default else x
+
+
+def hiding_limit(mask: Node) -> float:
+    """Up to which the numbers of an added mask hide their scores, however large those are."""
+    source = unexpanded(mask)
+    *_, (_, origin) = source.meta.get("source_fn_stack") or [(None, None)]
+    is_converted = origin is torch.nn.functional.scaled_dot_product_attention
+    return _CONVERTED if is_converted and source.target is aten.where.self else _DROPS
+
+
+def outweighed(at: Callable[..., Any], mask: Node) -> Node:
+    """Where an added mask hides a score, given the greatest number of its row."""
+    shared = unexpanded(mask)
+    top = at(aten._to_copy.default, at(aten.amax.default, shared, [-1], True), dtype=torch.float32)
+    return at(aten.lt.Tensor, shared, at(aten.add.Tensor, top, hiding_limit(mask)))
+
+
 def with_infinities(mask: Node, before: Node) -> Node:
     """An added mask whose lowest numbers are -inf, if each row keeps a score that outweighs them.
 
@@ -83,7 +100,7 @@ def with_infinities(mask: Node, before: Node) -> Node:
         mask.meta["keeps_each_row"] = _keeps_each_row(mask)
     if not mask.meta["keeps_each_row"]:
         return mask
-    is_low = emit(before, aten.le.Scalar, mask, NEGLIGIBLE)
+    is_low = emit(before, aten.le.Scalar, mask, hiding_limit(mask))
     return emit(before, aten.masked_fill.Scalar, mask, is_low, -torch.inf)
 
 
@@ -92,7 +109,7 @@ def _keeps_each_row(mask: Node) -> bool:
     try:
         steps = evaluation.recipe(mask)
         numbers = (x for step in steps for x in leaves(step.args) if isinstance(x, int | float))
-        if not any(-torch.inf < number <= NEGLIGIBLE for number in numbers):
+        if not any(-torch.inf < number <= hiding_limit(mask) for number in numbers):
             return False
         fact = _analysed(*_recorded(steps))
         if fact and _keeps_diagonal(fact, fake_of(mask)):
