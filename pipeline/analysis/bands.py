@@ -114,6 +114,13 @@ def _latest(*constants: _Constant) -> Expr | None:
     return reduce(symbolic.maximum, starts) if starts else None
 
 
+def _earliest(reasons: list[_Constant]) -> _Constant:
+    """Of several reasons for one number."""
+    starts = [c.start for c in reasons if c.start is not None]
+    is_limited = len(starts) == len(reasons)
+    return _Constant(reasons[0].number, reduce(symbolic.minimum, starts) if is_limited else None)
+
+
 def _constants(
     ops: list[ir.Op], axis: int, sign: int, ranges: Ranges, varies: Uniformity
 ) -> dict[ir.Value, _Constant]:
@@ -167,23 +174,19 @@ def _folded(op: ir.Op, operands: list[_Constant | None]) -> _Constant | None:
     is_boolean = ir.type_of(op.result) == "i1"
     if name == "select":
         condition, *options = operands
-        chosen = condition and options[not condition.number]
-        needed = [condition, chosen] if chosen else options
-        if None in needed or (not chosen and len({c.number for c in options if c}) > 1):
-            return None
-        present = list(filter(None, needed))
-        return _Constant(present[-1].number, _latest(*present))
+        reasons = []
+        if condition and (chosen := options[not condition.number]):
+            reasons.append(_Constant(chosen.number, _latest(condition, chosen)))
+        if (yes := options[0]) and (no := options[1]) and yes.number == no.number:
+            reasons.append(_Constant(yes.number, _latest(yes, no)))
+        return _earliest(reasons) if reasons else None
     if name in ("andi", "ori", "xori") and not is_boolean:
         return None
     if is_boolean and name != "cmpf":
         operands = [c and _Constant(bool(c.number), c.start) for c in operands]
     keys = ((c, (name, at, c.number)) for at, c in enumerate(operands) if c)
     if deciding := [_Constant(_DECIDING[key], c.start) for c, key in keys if key in _DECIDING]:
-        starts = [c.start for c in deciding if c.start is not None]
-        is_limited = len(starts) == len(deciding)
-        return _Constant(
-            deciding[0].number, reduce(symbolic.minimum, starts) if is_limited else None
-        )
+        return _earliest(deciding)
     fold = _FLOAT_COMPARISONS.get(ir.get(op, "predicate")) if name == "cmpf" else _FOLDED.get(name)
     if fold is None or None in operands:
         return None

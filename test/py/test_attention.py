@@ -1,6 +1,7 @@
 """Attention in plain ops, in PyTorch's own call and in `flex_attention`, as kernels of ours."""
 
 from functools import partial
+from math import prod
 
 import pytest
 import torch
@@ -33,6 +34,12 @@ def with_gradients(tensors):
 def products(record):
     """How many the tensor cores run in each kernel that has any, before its loops are cut."""
     return [n for k in record.kernels if (n := k.lower.untiled.count('"kern.contract"'))]
+
+
+def largest_allocation(record):
+    plans = [graph.plan for graph in record.graphs]
+    buffers = [plan.buffer(step.results[0]) for plan in plans for step in plan.named("host.alloc")]
+    return max(prod(map(int, buffer.shape)) for buffer in buffers)
 
 
 def fused(fn, *args, options=(), **settings):
@@ -176,6 +183,26 @@ def test_blocks_that_data_hides_are_skipped_in_both_passes(device, fn, dynamic):
     assert not unproved(record)
 
 
+CONDITIONS = [
+    lambda a, b: a == b,
+    lambda a, b: ~((a < b) | (a > b + 1)),
+    lambda a, b: (b <= a) & (a != b + 2) & (a < b + 4),
+    lambda a, b: (a == b) | (a == b + 3),
+    lambda a, b: (a.float() == b) & (b < 9),
+]
+
+
+@pytest.mark.parametrize("keeps", CONDITIONS)
+def test_a_search_finds_all_that_a_mask_from_data_keeps(device, keeps):
+    def fn(q, k, v, number):
+        kept = keeps(number[:, :, None], number[:, None]).unsqueeze(1)
+        return (q @ k.mT / 5).where(kept, -torch.inf).softmax(-1) @ v
+
+    number = (torch.rand(2, 300, device=device) < 0.02).cumsum(1).clamp(max=8)
+    number[1, 170] = 0
+    fused(fn, *with_gradients(heads(device, 300, 300, 16)), number, backward=True)
+
+
 def unproved(record):
     pytest.importorskip("z3")
     with ir.session():
@@ -242,6 +269,91 @@ def test_it_is_found_however_it_is_written(device, fn):
     args = with_gradients(heads(device, groups=1))
     forward, _ = fused(fn, *args, backward=True).graphs
     assert sum("scores = true" in k.lower.untiled for k in forward.kernels.values()) == 1
+
+
+def with_sinks(q, k, v, sinks):
+    scores = (q @ k.mT / 5).masked_fill(distance(q, k) < 3, -torch.inf)
+    logits = torch.cat([scores, sinks.view(3, 1, 1).expand(2, -1, q.size(2), -1)], -1)
+    logits = logits - logits.max(dim=-1, keepdim=True).values
+    return F.softmax(logits, dim=-1, dtype=logits.dtype)[..., :-1] @ v
+
+
+def with_sinks_first(q, k, v, sinks):
+    logits = torch.cat([sinks.expand(*q.shape[:3], -1), q @ k.mT / 5], 3)
+    return logits.float().softmax(3).to(q.dtype)[..., 3:] @ v
+
+
+def by_hand(q, k, v, gain):
+    scores = q @ k.mT * gain.view(3, 1, 1) / 5
+    below = torch.exp(scores - scores.amax(-1, keepdim=True))
+    return below / below.sum(dim=-1, keepdim=True) @ v
+
+
+def by_logarithm(q, k, v, gain):
+    scores = q @ k.mT * gain.view(3, 1, 1) / 5
+    return (scores - torch.logsumexp(scores, -1, True)).exp() @ v
+
+
+def with_rows_by_token(q, k, v, gain):
+    scores = torch.einsum("bhqd,bhkd->bqhk", q, k) * gain.view(3, 1) / 5
+    return torch.einsum("bqhk,bhkd->bqhd", scores.softmax(-1), v)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    "fn", [with_sinks, with_sinks_first, by_hand, by_logarithm, with_rows_by_token]
+)
+def test_other_ways_to_a_softmax_take_one_pass(device, fn, dynamic):
+    args = with_gradients([*heads(device), torch.randn(3).to(device, torch.bfloat16)])
+    record = fused(fn, *args, backward=True, dynamic=dynamic)
+    assert sorted(products(record)) == [2, 3, 4]
+
+
+def test_a_sink_that_outweighs_every_score(device):
+    args = [*heads(device, dtype=torch.float32), torch.tensor([200.0, -200, 0], device=device)]
+    fused_in_float32(with_sinks, *with_gradients(args))
+
+
+def test_a_softmax_by_hand_is_exported(device):
+    args = (*heads(device, dtype=torch.float32), torch.randn(3, device=device))
+    for fn in (by_hand, with_sinks):
+        program = pipeline.export(fn, args, options=GENERATE)
+        assert ["scores = true" in kernel.lower.untiled for kernel in program.kernels] == [True]
+        torch.testing.assert_close(program(*args), fn(*args), atol=1e-4, rtol=1e-4)
+
+
+def test_a_shifted_tensor_that_is_written_keeps_its_shift(device):
+    def fn(x):
+        shifted = x - x.amax(-1, keepdim=True)
+        x.mul_(2)
+        return shifted.softmax(-1)
+
+    check(fn, torch.randn(4, 9, device=device))
+
+
+def one_more_in_the_sum(s, d):
+    top = s.amax(-1, keepdim=True).detach().clamp(min=0)
+    return (s - top).exp() / ((-top).exp() + (s - top).exp().sum(-1, keepdim=True))
+
+
+WEIGHTS = {
+    "sigmoid": lambda s, d: (s - 4).sigmoid().masked_fill(d < 0, 0),
+    "decaying": lambda s, d: (
+        (w := s * torch.where(d >= 0, 0.9**d, 0)) / (1 + w.abs().sum(-1, True))
+    ),
+    "one more": one_more_in_the_sum,
+    "differential": lambda s, d: s.softmax(-1) - 0.5 * (s / 2).softmax(-1),
+    "clipped": lambda s, d: (1.1 * s.softmax(-1) - 0.001).square(),
+}
+
+
+@pytest.mark.parametrize("name", WEIGHTS)
+def test_weights_that_are_no_plain_softmax_are_never_stored(device, name):
+    def fn(q, k, v):
+        return WEIGHTS[name](q @ k.mT / 5, distance(q, k)).to(v.dtype) @ v
+
+    record = fused(fn, *with_gradients(heads(device)), backward=True)
+    assert largest_allocation(record) < 2 * 3 * 70 * 150
 
 
 @pytest.mark.parametrize(
@@ -326,7 +438,7 @@ def test_weights_that_are_returned_are_stored_and_explain_says_so(device):
     check(fn, *args, options=GENERATE)
     check(fn, *with_gradients(heads(device)), backward=True, options=GENERATE)
     text = str(pipeline.explain(pipeline.compile(fn, options=GENERATE), *args))
-    assert "not fused, since its weights do not go straight to one product" in " ".join(
+    assert "not fused, since something else reads its scores or its weights" in " ".join(
         text.split()
     )
 
@@ -362,6 +474,24 @@ def test_pytorchs_call_gives_zero_where_nothing_is_kept(device):
     assert products(record) == [2]
     assert not result[..., :3, :].any()
     assert result[..., 3:, :].isfinite().all()
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("queries", [1, 3])
+def test_decoding_reads_only_the_filled_part_of_a_cache(device, queries, dynamic):
+    def fn(q, k, v, filled):
+        kept = distance(q, k) + filled.view(2, 1, 1, 1) >= 0
+        return F.scaled_dot_product_attention(q, k, v, kept, enable_gqa=True)
+
+    q, k, v = heads(device, queries, 300, 32, groups=1)
+    filled = torch.tensor([5, 190], device=device)
+    for x in (k, v) if dynamic else ():
+        torch._dynamo.mark_dynamic(x, 2)
+    expected = check(fn, q, k, v, filled, options=GENERATE).output
+    for x in (k, v):
+        x[0, :, 5 + queries :] = x[1, :, 190 + queries :] = torch.nan
+    compiled = pipeline.compile(fn, fullgraph=True, options=GENERATE)
+    assert torch.equal(compiled(q, k, v, filled), expected)
 
 
 def test_an_exported_program_serves_every_length(device):

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from pipeline import cost
+from pipeline import cost, symbolic
 from pipeline.dialects.graph import position
 from pipeline.frontend.building.builder import Builder
 from pipeline.frontend.building.positions import coordinate
@@ -18,6 +18,8 @@ from pipeline.frontend.fx.registry import rule
 from pipeline.frontend.rules.products import contract, mm
 
 _LOWEST = torch.finfo(torch.float32).min
+_MOST_EXPONENT = 70
+_BLOCK = 32  # positions that a search decides together
 
 
 def scores(a: Any, b: Any) -> torch.Tensor:
@@ -59,15 +61,26 @@ def _exponentials(g: Builder, x: Tensor, shift: Tensor, is_fast: bool) -> Tensor
     return (below * log2(e)).apply("fast_exp2") if is_fast else below.apply("exp")
 
 
-def inverse_total(weights: Any, is_safe: bool) -> torch.Tensor:
+def sink_terms(logits: Any, shift: Any) -> torch.Tensor:
+    """Their exponentials. One that outweighs all the scores of its row stays finite."""
+    return (logits.float() - shift).clamp(max=_MOST_EXPONENT).exp()
+
+
+@rule(sink_terms)
+def _sink_terms(g: Builder, logits: Tensor, shift: Tensor) -> Tensor:
+    return (logits.widen() - shift).minimum(_MOST_EXPONENT).apply("exp")
+
+
+def inverse_total(weights: Any, is_safe: bool, others: Any) -> torch.Tensor:
     """If it `is_safe`, a row with nothing kept gets 0, and else infinity, which makes it NaN."""
-    total = weights.sum(-1, keepdim=True)
+    total = sum(x.sum(-1, keepdim=True) for x in (weights, others) if x is not None)
     return torch.where((total == 0) & (is_safe or not weights.size(-1)), 0, 1 / total)
 
 
 @rule(inverse_total)
-def _inverse_total(g: Builder, weights: Tensor, is_safe: bool) -> Tensor:
+def _inverse_total(g: Builder, weights: Tensor, is_safe: bool, others: Tensor | None) -> Tensor:
     total, keys = g.reduce("sum", [weights], [weights.ndim - 1])[0], weights.shape[-1]
+    total = total if others is None else total + others.sum(-1)
     if not is_safe and g.bounds.less(0, keys):
         return 1 / total
     return (total if is_safe else g.tensor(keys, total.dtype)).eq(0).where(0, 1 / total)
@@ -82,18 +95,23 @@ def _scale_rows(g: Builder, x: Tensor, factors: Tensor, _: torch.dtype) -> Tenso
     return x * factors.reshape([*x.shape[:-1], 1])
 
 
-def softmax_slopes(grad: Any, weights: Any, out_grad: Any, out: Any) -> torch.Tensor:
-    """The gradient of a softmax. The sum of `grad * weights` is that of `out_grad * out`."""
-    mean = (out_grad.float() * out).sum(-1).reshape(*grad.shape[:-1], 1)
-    return (weights * (grad - mean)).to(grad.dtype)
+def row_sums(a: Any, b: Any) -> torch.Tensor:
+    return (a.float() * b).sum(-1, keepdim=True)
+
+
+@rule(row_sums)
+def _row_sums(g: Builder, a: Tensor, b: Tensor) -> Tensor:
+    return (a.widen() * b.widen()).sum(-1)
+
+
+def softmax_slopes(grad: Any, weights: Any, mean: Any) -> torch.Tensor:
+    """The gradient of a softmax. `mean` has the sum of `grad * weights` for each row."""
+    return (weights * (grad - mean.reshape(*grad.shape[:-1], 1))).to(grad.dtype)
 
 
 @rule(softmax_slopes)
-def _softmax_slopes(
-    g: Builder, grad: Tensor, weights: Tensor, out_grad: Tensor, out: Tensor
-) -> Tensor:
-    mean = (out_grad.widen() * out.widen()).sum(-1).reshape([*grad.shape[:-1], 1])
-    return weights.widen() * (grad.widen() - mean)
+def _softmax_slopes(g: Builder, grad: Tensor, weights: Tensor, mean: Tensor) -> Tensor:
+    return weights.widen() * (grad.widen() - mean.reshape([*grad.shape[:-1], 1]))
 
 
 def kept_range(kept: Any, at: Any, dim: int, is_end: bool) -> torch.Tensor:
@@ -108,6 +126,28 @@ def _kept_range(g: Builder, kept: Tensor, at: Tensor, dim: int, is_end: bool) ->
     if is_end:
         return kept.where(at + 1, 0).reduce("max", [dim], final=True)
     return kept.where(at, at.shape[dim]).reduce("min", [dim], final=True)
+
+
+def matched_range(a: Any, relation: str, b: Any, at: Any, dim: int, is_end: bool) -> torch.Tensor:
+    """The `kept_range` of a comparison, in which only `b` varies along `dim`. It may be wider."""
+    return kept_range(getattr(torch, relation)(a, b), at, dim, is_end)
+
+
+@rule(matched_range)
+def _matched_range(
+    g: Builder, a: Tensor, relation: str, b: Tensor, at: Tensor, dim: int, is_end: bool
+) -> Tensor:
+    shape, (*index, lane), size = list(b.shape), position(b.ndim + 1), b.shape[dim]
+    shape[dim] = symbolic.ceildiv(size, _BLOCK)
+    index[dim] = symbolic.minimum(index[dim] * _BLOCK + lane, size - 1)
+    blocks = b.view([*shape, _BLOCK], index)
+    low, high = (blocks.reduce(kind, -1).squeeze(-1) for kind in ("min", "max"))
+    may = {"lt": a < high, "le": a <= high, "gt": a > low, "ge": a >= low}
+    kept = may["le"] & may["ge"] if relation == "eq" else may[relation]
+    start = at.narrow(dim, 0, shape[dim], _BLOCK)
+    if is_end:
+        return kept.where(start + _BLOCK, 0).reduce("max", [dim], final=True)
+    return kept.where(start, size).reduce("min", [dim], final=True)
 
 
 def within(x: Any, first: Any, end: Any, dim: int) -> torch.Tensor:

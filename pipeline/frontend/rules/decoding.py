@@ -18,14 +18,21 @@ from pipeline.frontend.rules.products import contract
 KEYS_IN_PART = 128
 
 
-def attention(q: Any, k: Any, v: Any, bias: Any, scale: float) -> torch.Tensor:
+def attention(q: Any, k: Any, v: Any, bias: Any, scale: float, unread: Any = None) -> torch.Tensor:
+    """`unread` marks keys that the bias hides from every query, as [batch, 1, 1, keys]."""
     attend = torch.nn.functional.scaled_dot_product_attention
     return attend(q, k, v, bias, scale=scale, enable_gqa=True)
 
 
 @rule(attention)
 def _attention(
-    g: Builder, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float
+    g: Builder,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Tensor | None,
+    scale: float,
+    unread: Tensor | None = None,
 ) -> Tensor:
     """The queries of all the heads of a group are the rows of one product."""
     (batch, heads, queries, width), (_, groups, keys, _) = q.shape, k.shape
@@ -35,7 +42,15 @@ def _attention(
 
     def in_parts(x: Tensor) -> Tensor:
         shape: Shape = [batch, groups, parts, 1, KEYS_IN_PART, x.shape[3]]
-        return x.pad(shape, [item, group, key, column], 0)
+        parted = x.pad(shape, [item, group, key, column], 0)
+        if unread is None:
+            return parted
+        # An unread key takes the padding beside it, and so its load is masked.
+        marks = unread.expand([batch, 1, 1, keys])
+        marks = marks.pad([batch, 1, parts, 1, KEYS_IN_PART, 1], [item, 0, 0, key], True)
+        both = parted.unsqueeze(6).pad([*shape, 2], position(7), 0)
+        index = [*position(6), symbolic.symbol("i0")]
+        return both.gather(shape, index, [(marks.to(torch.int32), 2)], "clamp")
 
     scores = contract(q.reshape([batch, groups, 1, rows, 1, width]), in_parts(k), [5]) * scale
     bias = (g.tensor(0, q.dtype) if bias is None else bias).expand([batch, heads, queries, keys])

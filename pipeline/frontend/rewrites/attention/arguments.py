@@ -20,6 +20,7 @@ from pipeline.frontend.fx.strides import are_equal
 from pipeline.frontend.fx.writes import Writes
 from pipeline.frontend.rewrites import evaluation
 from pipeline.frontend.rewrites.attention import masks
+from pipeline.frontend.rewrites.attention.by_hand import name_softmaxes
 
 _TARGETS = (
     torch.nn.functional.scaled_dot_product_attention,
@@ -32,13 +33,13 @@ _HARMLESS = {"getitem", "unsqueeze", "expand", "reshape", "view", "flatten", "re
 
 def simplify_attention(graph: Graph, is_exported: bool = False) -> bool:
     """Returns whether the graph has changed."""
-    calls = calls_of(graph, *_TARGETS)
+    calls, has_changed = calls_of(graph, *_TARGETS), name_softmaxes(graph)
     # A user who names the kernel may have named one that cannot take the new arguments.
     if not calls or any(name_of(node) == "_sdpa_kernel" for node in graph.nodes):
-        return False
+        return has_changed
     writes = Writes(graph, inputs_may_overlap=True)
     pattern_of = cache(partial(masks.pattern_of, writes=writes))
-    return any([_simplify(call, pattern_of, writes, is_exported) for call in calls])
+    return any([_simplify(call, pattern_of, writes, is_exported) for call in calls]) or has_changed
 
 
 def _simplify(call: Node, pattern_of: Callable, writes: Writes, is_exported: bool) -> bool:

@@ -4,10 +4,13 @@ It gets copies of the forward steps, so that no scores are saved. The gradient o
 traced stay, and the products among them are generated.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true as proved
 
+from pipeline import cost
 from pipeline.frontend.fx.editing import insert, new_fake, replace
 from pipeline.frontend.fx.nodes import fake_of, is_backward, is_plain, packet_of
 from pipeline.frontend.fx.registry import aten
@@ -17,14 +20,13 @@ from pipeline.frontend.rewrites.attention.chains import (
     PRODUCTS,
     RESHAPES,
     TRANSPOSES,
-    Attention,
     as_scores,
     leading_to,
     passes,
+    rows_after,
 )
 from pipeline.frontend.rewrites.attention.steps import (
     FUSED,
-    Rows,
     again,
     cast_as,
     copied,
@@ -33,27 +35,32 @@ from pipeline.frontend.rewrites.attention.steps import (
     summed,
 )
 from pipeline.frontend.rules import attention as rules
-from pipeline.frontend.rules.products import GENERATED
+from pipeline.frontend.rules.products import GENERATED, takes_tf32
+
+
+class Divided(NamedTuple):
+    """A softmax whose weights reach the second product through linear steps."""
+
+    weights: Node
+    steps: list[Node]
+    out: Node
 
 
 def fuse_backward(
-    found: Attention, forward: list[Node], readers: list[Any], rows: Rows, out: Node
+    forward: list[Node], readers: list[Any], divided: Divided | None
 ) -> dict[Node, Node]:
     """`readers` are its nodes that read `forward` ones. Returns the copy of each of those."""
-    old, first, copies = found.softmax, readers[0], dict[Any, Node]()
+    copies: dict[Any, Node] = {}
     for node in forward:
-        if node is old:
-            copies[node] = rows.weights(emitter(first), copies[old.args[0]], fake_of(old).dtype)
-        else:
-            copies[node] = pinned(copied(node, first, copies))
+        copies[node] = pinned(copied(node, readers[0], copies))
     for reader in readers:
         for operand in filter(copies.__contains__, reader.all_input_nodes):
             reader.replace_input_with(operand, copies[operand])
     scored = set(copies.values())
-    for node in [user for weights in _with_views(copies[old]) for user in weights.users]:
-        if packet_of(node) is aten._softmax_backward_data:
-            scored.update(_use_result(node, found, out))
-    _generate_readers(scored)
+    if divided and not _is_exact(fake_of(divided.out)):
+        for mean in [u for u in copies[divided.weights].users if u.target is rules.row_sums]:
+            _use_result(mean, divided)
+    _generate_readers(scored, fake_of(forward[0]).shape)
     for node in sorted(scored):
         for operand in (x for x in node.all_input_nodes if x not in scored and not is_backward(x)):
             copies[operand] = copies.get(operand) or again(operand, node)
@@ -61,24 +68,21 @@ def fuse_backward(
     return copies
 
 
-def _with_views(node: Node) -> list[Node]:
-    views = (user for user in node.users if user.target is aten.detach.default)
-    return [node, *(each for view in views for each in _with_views(view))]
+def _is_exact(out: Any) -> bool:
+    """Then its rounding would show in the gradient, whose terms must cancel in each row."""
+    return out.dtype == torch.float32 and not takes_tf32(out.device, False)
 
 
-def _use_result(node: Any, found: Attention, out: Node) -> list[Node]:
-    """The gradient of the weights is recomputed as scores are, and needs no sum over the keys."""
-    grad, weights = node.args[:2]
-    steps: list[Any] = leading_to(grad, is_backward)
+def _use_result(mean: Any, divided: Divided) -> None:
+    """The sum of the weights times their gradients is that of the result times its gradient."""
+    steps: list[Any] = leading_to(mean.args[0], is_backward)
     # A hook, or a function with a gradient of its own, may have changed it on the way.
-    expected = _factors(found.after[::-1], [found.softmax, *found.after])
+    expected = _factors(divided.steps[::-1], [divided.weights, *divided.steps])
     if not steps or _factors(steps[1:], steps) != expected:
-        return []
-    if not are_equal(fake_of(steps[0].args[0]).shape, fake_of(out).shape):
-        return []
-    args = (grad, weights, steps[0].args[0], out)
-    replace(node, insert(node, rules.softmax_slopes, args, fake_of(node)))
-    return as_scores(steps[0])[:1]
+        return
+    if are_equal(fake_of(grad := steps[0].args[0]).shape, fake_of(divided.out).shape):
+        at = emitter(mean)
+        replace(mean, rows_after(at, at(rules.row_sums, grad, divided.out), steps))
 
 
 def _factors(steps: list[Any], chain: list[Node]) -> list[Any]:
@@ -94,24 +98,31 @@ def _factors(steps: list[Any], chain: list[Node]) -> list[Any]:
     ]
 
 
-def _generate_readers(scored: set[Node]) -> None:
+def _generate_readers(scored: set[Node], shape: Any) -> None:
     """Follows the scores through the backward pass, to the products and sums that end them."""
     pending = sorted(scored)
     while pending:
         node = pending.pop()
         for user in [u for u in node.users if u not in scored and is_plain(fake_of(u))]:
-            is_step = user.target in (rules.softmax_slopes, rules.scale_rows, rules.exponentials)
             if user.target in PRODUCTS and node in user.args[-2:]:
                 user.target, user.meta["why"] = GENERATED[user.target], FUSED
-            elif is_step or packet_of(user) in TRANSPOSES or passes(user, node):
-                scored.add(user)
-                pending.append(user)
+            elif packet_of(user) in TRANSPOSES or passes(user, node):
+                new = [user, *_weight_slopes(user, shape)]
+                scored.update(new)
+                pending += new
             elif user.target in (aten.sum.dim_IntList, aten.sum.default):
                 _sum_in_steps(user)
-            elif user.target not in GENERATED.values():
+            elif user.target not in (*GENERATED.values(), rules.row_sums):
                 fake = new_fake(fake_of(node), fake_of(node).stride())
                 scored.add(memory := insert(user, rules.stored, (node,), fake))
                 user.replace_input_with(node, memory)
+
+
+def _weight_slopes(step: Node, shape: Any) -> list[Node]:
+    """The gradient of the weights is a product that is computed again, as the scores are."""
+    products = [x for x in leading_to(step, is_backward, shape) if x.target in PRODUCTS]
+    short = (x for x in products if proved(fake_of(x.args[-1]).size(-2) <= cost.LONGEST_HELD_AXIS))
+    return [as_scores(product)[0] for product in short]
 
 
 def _sum_in_steps(node: Any) -> None:

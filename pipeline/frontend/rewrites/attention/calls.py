@@ -12,6 +12,7 @@ from pipeline import cost
 from pipeline.frontend.fx.nodes import HALVES, calls_of, fake_of, results
 from pipeline.frontend.fx.registry import aten
 from pipeline.frontend.rewrites.attention import masks
+from pipeline.frontend.rewrites.attention.searching import skipping
 from pipeline.frontend.rewrites.attention.steps import (
     Emit,
     Heads,
@@ -20,7 +21,6 @@ from pipeline.frontend.rewrites.attention.steps import (
     backward_of,
     emitter,
     replace_results,
-    skipping,
 )
 from pipeline.frontend.rules import attention as rules
 
@@ -87,6 +87,7 @@ def _fuse(call: Node, backwards: list[Any], heads: Heads, bias: Node, policy: Po
     for backward in backwards:
         at, grad, saved = emitter(backward), backward.args[0], arguments(backward)["out"]
         weights = rows.weights(at, masked(at, again(bias, backward), [-1, -2]))
-        slopes = at(rules.softmax_slopes, heads.weight_slopes(at, grad), weights, grad, saved)
+        mean = at(rules.row_sums, grad, saved)
+        slopes = at(rules.softmax_slopes, heads.weight_slopes(at, grad), weights, mean)
         replace_results(backward, heads.gradients(at, grad, weights, slopes))
     replace_results(call, [out])

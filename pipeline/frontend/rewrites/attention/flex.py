@@ -13,6 +13,8 @@ from torch.fx import GraphModule, Node, map_arg
 
 from pipeline.frontend.fx.nodes import calls_of, fake_of, is_view, leaves, name_of
 from pipeline.frontend.fx.registry import aten, rule_for
+from pipeline.frontend.rewrites.attention.chains import uncast
+from pipeline.frontend.rewrites.attention.searching import skipping
 from pipeline.frontend.rewrites.attention.steps import (
     Emit,
     Heads,
@@ -21,7 +23,6 @@ from pipeline.frontend.rewrites.attention.steps import (
     emitter,
     positions,
     replace_results,
-    skipping,
     summed,
 )
 from pipeline.frontend.rules import attention as rules
@@ -145,10 +146,11 @@ def _fuse(gm: GraphModule, call: Any, backwards: list[Any], policy: Policy) -> N
             slopes = back(
                 aten.add.Tensor, slopes, back(aten.unsqueeze.default, for_log, 3), alpha=1 / log(2)
             )
-        slopes = back(rules.softmax_slopes, slopes, weights, grad, saved)
-        slopes, *others = _applied(back, getattr(gm, joint.target), [*inputs, slopes, *for_scores])
-        zeros = back(aten.zeros_like.default, weights)
-        slopes = back(aten.where.self, kept, slopes or zeros, zeros)
+        slopes = back(rules.softmax_slopes, slopes, weights, back(rules.row_sums, grad, saved))
+        own, *others = _applied(back, getattr(gm, joint.target), [*inputs, slopes, *for_scores])
+        if uncast(own) is not slopes:  # it may be NaN where the mask hides it
+            zeros = back(aten.zeros_like.default, weights)
+            slopes = back(aten.where.self, kept, own or zeros, zeros)
         captured = [_whole(back, x, like) for x, like in zip(others[4:], for_scores)]
         replace_results(backward, [*heads.gradients(back, grad, weights, slopes), captured])
     is_empty = at(aten.eq.Scalar, rows.inverse, 0)

@@ -1,7 +1,8 @@
 """Finds attention among ordinary ops, by its structure.
 
-That is a product, any pointwise code, a softmax, code that is linear in the weights, as dropout is,
-and a second product. Views between them may regroup the elements, but not reorder them.
+That is a product, any pointwise code, softmaxes and sums along its rows, and a second product. Each
+softmax or sum costs a pass over the keys, except a softmax whose weights reach the second product
+through linear steps, as dropout is. Then only that product is divided, and one pass does it all.
 """
 
 from math import inf
@@ -12,66 +13,102 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true as proved
 
 from pipeline.frontend.fx.editing import insert, replace
-from pipeline.frontend.fx.nodes import HALVES, calls_of, fake_of, is_backward, packet_of
+from pipeline.frontend.fx.nodes import HALVES, calls_of, fake_of, is_backward, packet_of, results
 from pipeline.frontend.fx.registry import aten
-from pipeline.frontend.fx.strides import are_equal
 from pipeline.frontend.rewrites.attention import masks
-from pipeline.frontend.rewrites.attention.backward import fuse_backward
+from pipeline.frontend.rewrites.attention.backward import Divided, fuse_backward
 from pipeline.frontend.rewrites.attention.chains import (
     CASTS,
     MOST_STEPS,
     PRODUCTS,
     RESHAPES,
+    SOFTMAXES,
     TRANSPOSES,
-    Attention,
     as_scores,
+    forward_readers,
+    is_last,
+    keeps_rows,
     leading_to,
     passes,
+    rows_after,
+    with_aliases,
 )
-from pipeline.frontend.rewrites.attention.steps import (
-    Policy,
-    cast_as,
-    copied,
-    emitter,
-    skipping,
-    softmax,
-)
+from pipeline.frontend.rewrites.attention.searching import skipping
+from pipeline.frontend.rewrites.attention.softmaxes import open_sinks, open_softmax
+from pipeline.frontend.rewrites.attention.steps import Policy, cast_as, copied, emitter
 from pipeline.frontend.rules import attention as rules
 
-_MOST_PRODUCTS = 2  # that are added to give the scores
+_MOST_PRODUCTS = 2  # that the weights are made of
 
 
 def fuse_plain(graph: Graph, policy: Policy) -> None:
-    for node in calls_of(graph, aten._softmax.default, aten._safe_softmax.default):
-        before = [] if is_backward(node) else leading_to(node.args[0], lambda _: True)
-        if not before or node.args[1] not in (-1, fake_of(node).ndim - 1):
+    for call in calls_of(graph, *SOFTMAXES):
+        open_sinks(call)
+    # A product of two matrices is nearly always a layer's, and not worth the search.
+    ends = (end for x in calls_of(graph, *SOFTMAXES, rules.scale_rows) for end in _linear_steps(x))
+    matrices = (end for end in ends if end.target is aten.mm.default)
+    for second in sorted({*calls_of(graph, aten.bmm.default), *matrices}):
+        if is_backward(second) or not second.users:
             continue
-        *after, second = _linear_steps(node) or [node]
-        if second.target not in PRODUCTS or second.args[0] is not [node, *after][-1]:
-            obstacle: str | None = "its weights do not go straight to one product"
-        elif not (obstacle := _obstacle(found := Attention(before, node, after, second), policy)):
-            _fuse(found, policy)
-        for product in (x for x in before if obstacle and x.target in PRODUCTS):
+        weights = second.args[0]
+        if not (nodes := _with_side_steps(leading_to(weights, bool, fake_of(weights).shape))):
+            continue
+        has_softmax = any(node.target in (*SOFTMAXES, rules.exponentials) for node in nodes)
+        if not has_softmax and not policy.takes_any_weights(*map(fake_of, second.args)):
+            continue
+        if not (obstacle := _obstacle(nodes, second, policy)):
+            _fuse(nodes, second, policy)
+        for product in (x for x in nodes if obstacle and x.target in PRODUCTS):
             product.meta["unfused"] = obstacle
 
 
 # Finding it
 
 
-def _forward_readers(node: Node) -> list[Node]:
-    """Without queries of sizes, and without the aliases that the backward pass alone reads."""
-    users = (
-        u
-        for u in node.users
-        if not is_backward(u) and not isinstance(fake_of(u), torch.SymInt | int)
-    )
-    return [u for u in users if u.target is not aten.detach.default or _forward_readers(u)]
+def _with_side_steps(nodes: list[Node]) -> list[Node]:
+    """With those that do not lead to the second product, but perhaps to a sum."""
+    for node in nodes:
+        if len(nodes) <= MOST_STEPS:
+            nodes += [u for u in forward_readers(node) if u not in nodes and passes(u, node)]
+    return sorted(nodes)
+
+
+def _reduces_rows(node: Any, keys: Any) -> bool:
+    if node.target in (aten.amax.default, aten.max.dim):
+        # Its gradient would look for the maximum among scores that are computed anew.
+        picks = dict(results(node))
+        readers = [user for y in with_aliases([node, *picks.values()]) for user in y.users]
+        if any(map(is_backward, readers)) or (1 in picks and picks[1].users):
+            return False
+    if node.target in (aten.amax.default, aten.max.dim, aten.sum.dim_IntList):
+        is_along = len(node.args) > 1 and is_last(node.args[1], node.args[0])
+    else:
+        is_along = node.target in (rules.shift, rules.inverse_total)
+    return is_along and proved(fake_of(node.args[0]).size(-1) == keys)
+
+
+def _obstacle(nodes: list[Any], second: Any, policy: Policy) -> str | None:
+    weights, values = map(fake_of, second.args)
+    products, keys = [node for node in nodes if node.target in PRODUCTS], weights.size(-1)
+    others = {u for node in nodes for u in forward_readers(node)}.difference(nodes, [second])
+    if second.args[1] in nodes or not all(_reduces_rows(other, keys) for other in others):
+        return "something else reads its scores or its weights"
+    if len(products) > _MOST_PRODUCTS:
+        return "it has other products than attention has"
+    if not all(proved(fake_of(x).size(-1) == keys) for x in nodes if x.target in SOFTMAXES):
+        return "its softmax is not along the keys"
+    for product in products:
+        if not all(type(x) in (int, float) for x in product.kwargs.values()):
+            return "its alpha or its beta is symbolic"
+        if obstacle := policy.obstacle(fake_of(product.args[-2]), values):
+            return obstacle
+    return None if keeps_rows(nodes, second.args[0]) else "its products order the rows differently"
 
 
 def _linear_steps(node: Node) -> list[Node]:
     """The chain of steps that are proportional to `node`, and the op that ends it."""
     chain: list[Node] = []
-    while len(readers := _forward_readers(node)) == 1 and len(chain) < MOST_STEPS:
+    while len(readers := forward_readers(node)) == 1:
         chain.append(step := readers[0])
         op, is_first = packet_of(step), step.args[0] is node
         is_linear = (
@@ -87,46 +124,24 @@ def _linear_steps(node: Node) -> list[Node]:
     return chain
 
 
-def _obstacle(found: Attention, policy: Policy) -> str | None:
-    weights, values = map(fake_of, found.second.args[:2])
-    products = [node for node in found.before if node.target in PRODUCTS]
-    inside = {*found.before, found.softmax}
-    if any(not inside.issuperset(_forward_readers(node)) for node in found.before):
-        return "something else reads its scores"
-    if found.second.target is aten.baddbmm.default or len(products) > _MOST_PRODUCTS:
-        return "it has other products than attention has"
-    if not proved(fake_of(found.softmax).size(-1) == weights.size(-1)):
-        return "its softmax is not along the keys"
-    for product in products:
-        if not are_equal(fake_of(product).shape, weights.shape):
-            return "its two products group the heads differently"
-        if not all(type(x) in (int, float) for x in product.kwargs.values()):
-            return "its alpha or its beta is symbolic"
-        if obstacle := policy.obstacle(fake_of(product.args[-2]), values):
-            return obstacle
-    return None if fake_of(found.softmax).itemsize <= 4 else "its softmax is in float64"
-
-
 # Rewriting it
 
 
-def _fuse(found: Attention, policy: Policy) -> None:
-    old, second, values = found.softmax, found.second, found.second.args[1]
-    before = [new for node in found.before for new in as_scores(node)]
-    _let_masks_drop(before)
-    masked = [step for step in _last_steps(before) if _hides_by_data(step, policy)]
-    before += [new for step in masked for new in _skipping(step, -1)]
-    at, is_safe = emitter(old), old.target is aten._safe_softmax.default
-    below, rows = softmax(at, old.args[0], fake_of(values).dtype in HALVES, is_safe)
-    copies = {old: cast_as(old, below)}
-    for node in found.after:
-        copies[node] = copied(node, node, copies)
-    sums = emitter(second)(rules.weighted, copies[second.args[0]], values)
-    fake = fake_of(second)
-    replace(second, out := insert(second, rules.scale_rows, (sums, rows.inverse, fake.dtype), fake))
-    aliases = _with_aliases([*before, old, *found.after])
+def _fuse(traced: list[Any], second: Any, policy: Policy) -> None:
+    is_fast, nodes, masked = fake_of(second).dtype in HALVES, list[Any](), list[Node]()
+    for node in traced:
+        nodes += open_softmax(node, is_fast) if node.target in SOFTMAXES else as_scores(node)
+    for below in [node for node in nodes if node.target is rules.exponentials]:
+        if _has_one_use(last := _last_steps(below.args[0], nodes)):
+            _let_masks_drop(last, nodes)
+            masked += [step for step in last if _hides_by_data(step, policy)]
+    nodes += [_skipping(step, -1) for step in masked]
+    divided = _divided_last(nodes, second)
+    if not divided:
+        replace(second, cast_as(second, emitter(second)(rules.weighted, *second.args)))
+    aliases = [node for node in with_aliases(nodes) if not is_backward(node)]
     if readers := sorted({u for node in aliases for u in node.users if is_backward(u)}):
-        copies = fuse_backward(found, aliases, readers, rows, out)
+        copies = fuse_backward(aliases, readers, divided)
         for step in masked:
             _skipping(copies[step], -2)
     for node in reversed(aliases):
@@ -134,32 +149,48 @@ def _fuse(found: Attention, policy: Policy) -> None:
             node.graph.erase_node(node)
 
 
-def _with_aliases(nodes: list[Node]) -> list[Node]:
-    found = list(nodes)
-    for node in found:
-        aliases = (u for u in node.users if u.target is aten.detach.default and not is_backward(u))
-        found += [alias for alias in aliases if alias not in found]
-    return sorted(found)
+def _divided_last(nodes: list[Any], second: Any) -> Divided | None:
+    """Moves the division of the only softmax behind the second product, if it can."""
+    divisions = [node for node in nodes if node.target is rules.scale_rows]
+    if len(divisions) != 1 or (chain := _linear_steps(weights := divisions[0]))[-1:] != [second]:
+        return None
+    below, inverse, _ = weights.args
+    at, fake, copies = emitter(second), fake_of(second), {weights: cast_as(weights, below)}
+    for node in chain[:-1]:
+        copies[node] = copied(node, node, copies)
+    sums = at(rules.weighted, copies[second.args[0]], second.args[1])
+    inverse = rows_after(at, inverse, map(copies.get, chain[:-1]))
+    replace(second, out := insert(second, rules.scale_rows, (sums, inverse, fake.dtype), fake))
+    return Divided(weights, chain[:-1], out)
 
 
 # Its masks
 
 
-def _let_masks_drop(before: list[Node]) -> None:
+def _last_steps(scores: Node, nodes: list[Node]) -> list[Any]:
+    """From `scores` back, those after which -inf stays so: only views, casts and masks follow."""
+    steps = [scores]
+    while packet_of(step := steps[-1]) in (*RESHAPES, *TRANSPOSES, *CASTS) or _hidden_by(step):
+        steps.append(next(x for x in step.all_input_nodes if x in nodes))
+    return steps
+
+
+def _has_one_use(last: list[Node]) -> bool:
+    """Whether only the softmax sees what they give. It reads that twice."""
+    return [len(forward_readers(step)) for step in last] == [2, *[1] * (len(last) - 1)]
+
+
+def _let_masks_drop(last: list[Any], nodes: list[Node]) -> None:
     """If one added mask is all that changes the scores, its lowest numbers may be infinite."""
-    others = [(node, x) for node in before[1:] for x in node.all_input_nodes if x not in before]
+    before = [last[0]]
+    for node in before:
+        before += [x for x in node.all_input_nodes if x in nodes and x not in before]
+    steps = (node for node in before if node.target is not rules.scores)
+    others = [(node, x) for node in steps for x in node.all_input_nodes if x not in before]
     tensors = [(node, x) for node, x in others if getattr(fake_of(x), "ndim", 0)]
     for node, mask in tensors if len(tensors) == 1 else ():
-        if node.target is aten.add.Tensor and not node.kwargs and node in _last_steps(before):
+        if node.target is aten.add.Tensor and not node.kwargs and node in last:
             node.replace_input_with(mask, masks.with_infinities(mask, node))
-
-
-def _last_steps(before: list[Node]) -> list[Node]:
-    """Those after which a score of -inf stays so, since only views, casts and masks follow."""
-    steps = [before[-1]]
-    while packet_of(step := steps[-1]) in (*RESHAPES, *CASTS) or _hidden_by(step):
-        steps.append(next(x for x in step.all_input_nodes if x in before))
-    return steps
 
 
 def _hidden_by(step: Any) -> Any:
@@ -182,11 +213,11 @@ def _hides_by_data(step: Node, policy: Policy) -> bool:
     return bool(mask := _hidden_by(step)) and policy.searches(mask, step)
 
 
-def _skipping(step: Any, dim: int) -> list[Node]:
+def _skipping(step: Any, dim: int) -> Node:
     users, at, kept = list(step.users), emitter(step.next), _hidden_by(step)
     if packet_of(step) is aten.masked_fill or _is_lowest(step.args[1]):
         kept = at(aten.logical_not.default, kept)
     new = skipping(at, step, kept, [dim])
     for user in users:
         user.replace_input_with(step, new)
-    return [new]
+    return new

@@ -22,6 +22,7 @@ FUSED = "it is attention, whose scores are never stored"
 _LEAST_SCORES = 1 << 20
 _LEAST_SIDE = 16  # queries and keys
 _LEAST_SEARCHED = 1024
+_LEAST_ROWS = 8192
 _MOST_STORED = 1 << 30  # scores in float32, which the library multiplies much faster
 
 Emit = Callable[..., Any]
@@ -44,6 +45,15 @@ class Policy:
         )
         is_large = min(queries, keys) >= _LEAST_SEARCHED and prod(batch) >= 4 * prod(shared)
         return (is_large or self.wish == "generate") and masks.depends_on_data(mask)
+
+    def takes_any_weights(self, weights: Any, values: Any) -> bool:
+        """Without a softmax, two products may be anything. They must be shaped as attention is."""
+        if weights.ndim < 3:
+            return False
+        (batch, queries, keys), width = map(hint_of, weights.shape), hint_of(values.size(-1))
+        length = min(queries, keys)
+        fills_gpu = length >= 2 * width and batch * length >= _LEAST_ROWS
+        return keys > cost.LONGEST_HELD_ROW and (fills_gpu or self.wish == "generate")
 
     def can_compute(self, fakes: Iterable[Any]) -> bool:
         fakes = list(fakes)
@@ -70,21 +80,18 @@ class Policy:
         return None
 
 
+def size_of(at: Emit, x: Node, dim: int) -> Any:
+    size = fake_of(x).size(dim)
+    return size if isinstance(size, int) else at(aten.sym_size.int, x, dim)
+
+
 def positions(at: Emit, scores: Node, dim: int) -> Node:
-    """Along one dimension, in int32. They read nothing of the scores but a size."""
+    """Along one dimension, in int32. A negative `dim` is their first. They read only a size."""
     fake = fake_of(scores)
-    size = fake.size(dim) if isinstance(fake.size(dim), int) else at(aten.sym_size.int, scores, dim)
+    size = size_of(at, scores, dim % fake.ndim)
     steps = at(aten.arange.default, size, dtype=torch.int32, device=fake.device)
-    return at(aten.view.default, steps, [-1 if own == dim else 1 for own in range(fake.ndim)])
-
-
-def skipping(at: Emit, scores: Node, kept: Node, dims: Iterable[int]) -> Node:
-    """Finds at run time where a mask from data keeps anything, along the last two `dims`."""
-    for dim in (fake_of(scores).ndim + dim for dim in dims):
-        where = positions(at, scores, dim)
-        ends = [at(rules.kept_range, kept, where, dim, is_end) for is_end in (False, True)]
-        scores = at(rules.within, scores, *ends, dim)
-    return scores
+    dims = range(fake.ndim) if dim >= 0 else range(dim, 0)
+    return at(aten.view.default, steps, [-1 if own == dim else 1 for own in dims])
 
 
 class Rows(NamedTuple):
@@ -137,11 +144,14 @@ def again(mask: Node, before: Node) -> Node:
     return copies.get(mask, mask)
 
 
-def softmax(at: Emit, scores: Node, is_fast: bool, is_safe: bool) -> tuple[Node, Rows]:
+def softmax(
+    at: Emit, scores: Node, is_fast: bool, is_safe: bool, sinks: Node | None = None
+) -> tuple[Node, Rows]:
     """The weights before their division, and the statistics of their rows."""
     shift = at(rules.shift, scores)
     below = at(rules.exponentials, scores, shift, is_fast)
-    return below, Rows(shift, at(rules.inverse_total, below, is_safe), is_fast)
+    others = sinks and at(rules.sink_terms, sinks, shift)
+    return below, Rows(shift, at(rules.inverse_total, below, is_safe, others), is_fast)
 
 
 def summed(at: Emit, x: Node, dims: Iterable[int]) -> Node:
