@@ -7,12 +7,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import check, recording
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention import flex_attention as flex
 from torch.utils.checkpoint import checkpoint
 
 import pipeline
 from pipeline import ir
 from pipeline.analysis.bands import Band
+from pipeline.frontend import rewrites
+from pipeline.frontend.rewrites.attention import library
 from pipeline.passes.verify_masks import VerifyMasks
 
 GENERATE = {"products": "generate"}
@@ -363,6 +366,99 @@ def test_gradients_of_a_learned_bias_and_gain(device, shape):
     learned = (torch.randn(shape).to(device) for _ in range(2))
     args = with_gradients([*heads(device, dtype=torch.float32), *learned])
     fused_in_float32(attend(lambda s, _, gain, bias: s * gain + bias), *args)
+
+
+def upcast(q, k, v):
+    scores = (q.float() * 0.3) @ k.float().mT / 2
+    return scores.masked_fill(distance(q, k) < 0, -torch.inf).softmax(-1).to(v.dtype) @ v
+
+
+def written_out(q, k, v):
+    with sdpa_kernel(SDPBackend.MATH):
+        return F.scaled_dot_product_attention(q, k, v, distance(q, k).to(q.dtype) / 64)
+
+
+def all_in_float32(q, k, v):
+    return (q.float() @ k.float().mT / 5).softmax(-1) @ v.float()
+
+
+@pytest.mark.parametrize("fn", [upcast, written_out, all_in_float32])
+def test_operands_that_were_widened_go_to_the_tensor_cores_as_they_were(device, fn):
+    (kernel,) = (kernel for kernel in fused(fn, *heads(device)).kernels if "tt.dot" in kernel.ttir)
+    dots = [line for line in kernel.ttir.splitlines() if "tt.dot" in line]
+    assert {"bf16" in line for line in dots} == {fn is not all_in_float32}
+
+
+@pytest.fixture
+def cudnn(device, monkeypatch):
+    """Without a GPU, the CPU's flash attention stands in for it."""
+    if device == "cuda":
+        if torch.cuda.get_device_capability()[0] != 9:
+            pytest.skip("only sm_90 takes cuDNN's")
+        yield
+        return
+    aten = torch.ops.aten
+
+    def forward(q, k, v, bias, with_logs, dropout=0.0, is_causal=False, debug=False, scale=None):
+        out, logs = aten._scaled_dot_product_flash_attention_for_cpu(
+            q, k, v, 0, is_causal, scale=scale
+        )
+        seed, offset = torch.zeros(2, dtype=torch.int64)
+        out = torch.empty_like(q).copy_(out)
+        return (
+            out,
+            logs.unsqueeze(3).contiguous(),
+            None,
+            None,
+            q.size(2),
+            k.size(2),
+            seed,
+            offset,
+            None,
+        )
+
+    def backward(grad, q, k, v, out, logs, *others, scale=None):
+        args = grad, q, k, v, out, logs[..., 0], 0, others[-1]
+        grads = aten._scaled_dot_product_flash_attention_for_cpu_backward(*args, scale=scale)
+        return tuple(torch.empty_like(x).copy_(grad) for x, grad in zip((q, k, v), grads))
+
+    monkeypatch.setattr(rewrites, "_suits_gpu_libraries", lambda gm: True)
+    monkeypatch.setattr(library, "has_kernel", lambda *_: True)
+    with torch.library._scoped_library("aten", "IMPL") as ops:
+        ops.impl("_scaled_dot_product_cudnn_attention", forward, "CPU")
+        ops.impl("_scaled_dot_product_cudnn_attention_backward", backward, "CPU")
+        yield
+
+
+@pytest.mark.parametrize(
+    ("name", "backward", "dynamic", "calls"),
+    [
+        ("none", False, False, 1),
+        ("none", True, True, 2),
+        ("causal", True, False, 2),
+        ("lowest", True, False, 2),
+        ("window", False, False, 0),
+    ],
+)
+def test_cudnn_gets_the_attention_that_it_runs_faster(
+    device, cudnn, name, backward, dynamic, calls
+):
+    def fn(qkv):
+        q, k, v = qkv.permute(2, 0, 3, 1, 4)
+        return attend(CHANGES[name])(q, k, v).transpose(1, 2).flatten(2).cumsum(0)
+
+    qkv = torch.randn(2, 512, 3, 2, 64).to(device, torch.bfloat16).requires_grad_(backward)
+    record = check(fn, qkv, backward=backward, dynamic=dynamic)
+    assert len(record.calls) == sum("cudnn_attention" in call for call in record.calls) == calls
+    assert bool(products(record)) == (not calls)
+
+
+def test_cudnn_does_not_get_a_gradient_that_is_changed_on_its_way(device, cudnn):
+    def fn(q, k, v):
+        return Reversed.apply(q @ k.mT / 8).softmax(-1) @ v
+
+    args = with_gradients(torch.randn(1, 16, 256, 64).to(device, torch.bfloat16) for _ in range(3))
+    assert not check(fn, *args, backward=True).calls
 
 
 def test_a_bias_from_a_table(device):

@@ -176,7 +176,7 @@ def test_attention_of_few_queries_is_split_over_the_keys(device, keys, queries, 
         k, v = k.repeat_interleave(3, 1), v.repeat_interleave(3, 1)
         return F.scaled_dot_product_attention(q, k, v, kept)
 
-    assert dots(generated(fn, q, k, v, kept))[0]
+    assert any(dots(generated(fn, q, k, v, kept)))
 
 
 def test_attention_gives_zero_where_nothing_is_kept(device):
@@ -185,7 +185,7 @@ def test_attention_gives_zero_where_nothing_is_kept(device):
     options = {"fallback": "error", **GENERATE}
     with recording() as record:
         result = pipeline.compile(F.scaled_dot_product_attention, options=options)(q, k, k, bias)
-    assert dots(record)[0]
+    assert any(dots(record))
     assert not result.any()
 
 

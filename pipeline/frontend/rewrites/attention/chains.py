@@ -1,7 +1,7 @@
 """Follows a product's result through the ops that keep each of its rows together."""
 
 from collections.abc import Callable, Iterable
-from math import prod
+from math import inf, isfinite, prod
 from typing import Any
 
 import numpy
@@ -62,6 +62,42 @@ def is_cast(node: Node) -> bool:
 
 def uncast(node: Any) -> Any:
     return uncast(node.args[0]) if node and is_cast(node) else node
+
+
+def is_idle(step: Node) -> bool:
+    """Whether it leaves every element as it is and where it is, but for its rounding."""
+    op = packet_of(step)
+    return op in RESHAPES or is_cast(step) or (op in TRANSPOSES and not _reorders(step))
+
+
+def factor_of(step: Any) -> float:
+    """The number that a step multiplies by, or else 0."""
+    op, number = packet_of(step), step.args[-1] if len(step.args) == 2 else None
+    if op not in (aten.mul, aten.div) or step.kwargs or type(number) not in (int, float):
+        return 0
+    return 0 if not number or not isfinite(number) else number if op is aten.mul else 1 / number
+
+
+def hidden_by(step: Any) -> Any:
+    """The condition by which a step makes scores -inf."""
+    if packet_of(step) is aten.masked_fill:
+        return step.args[1] if _is_lowest(step.args[2]) else None
+    is_mask = step.target is aten.where.self and any(map(_is_lowest, step.args[1:]))
+    return step.args[0] if is_mask else None
+
+
+def _is_lowest(x: Any) -> Any:
+    return (
+        x.target is aten.scalar_tensor.default and x.args[0] == -inf
+        if isinstance(x, Node)
+        else x == -inf
+    )
+
+
+def kept_by(at: Emit, step: Any) -> Node:
+    """Where a step that is `hidden_by` a condition leaves its scores as they are."""
+    hides = packet_of(step) is aten.masked_fill or _is_lowest(step.args[1])
+    return at(aten.logical_not.default, hidden_by(step)) if hides else hidden_by(step)
 
 
 def _long_dims(node: Any) -> list[int]:

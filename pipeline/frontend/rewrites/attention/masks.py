@@ -31,11 +31,11 @@ class Pattern(Enum):
     CAUSAL = auto()
 
 
-def pattern_of(mask: Node, writes: Writes) -> Pattern | None:
+def pattern_of(mask: Node, writes: Writes | None) -> Pattern | None:
     """By analysis if that decides it, which is quick and holds at any size, or by evaluation."""
     try:
         steps = evaluation.recipe(mask)
-        if any(map(writes.writers, steps)):
+        if writes and any(map(writes.writers, steps)):
             return None
         if (fact := _analysed(*_recorded(steps))) and (
             found := _pattern_of_fact(fact, fake_of(mask))

@@ -5,7 +5,6 @@ softmax or sum costs a pass over the keys, except a softmax whose weights reach 
 through linear steps, as dropout is. Then only that product is divided, and one pass does it all.
 """
 
-from math import inf
 from typing import Any
 
 import torch
@@ -26,13 +25,17 @@ from pipeline.frontend.rewrites.attention.chains import (
     TRANSPOSES,
     as_scores,
     forward_readers,
+    hidden_by,
     is_last,
     keeps_rows,
+    kept_by,
     leading_to,
     passes,
     rows_after,
     with_aliases,
 )
+from pipeline.frontend.rewrites.attention.library import give_to_library
+from pipeline.frontend.rewrites.attention.narrowing import narrow_dtype, narrowed
 from pipeline.frontend.rewrites.attention.searching import skipping
 from pipeline.frontend.rewrites.attention.softmaxes import open_sinks, open_softmax
 from pipeline.frontend.rewrites.attention.steps import Policy, cast_as, copied, emitter
@@ -56,10 +59,15 @@ def fuse_plain(graph: Graph, policy: Policy) -> None:
         has_softmax = any(node.target in (*SOFTMAXES, rules.exponentials) for node in nodes)
         if not has_softmax and not policy.takes_any_weights(*map(fake_of, second.args)):
             continue
-        if not (obstacle := _obstacle(nodes, second, policy)):
-            _fuse(nodes, second, policy)
-        for product in (x for x in nodes if obstacle and x.target in PRODUCTS):
-            product.meta["unfused"] = obstacle
+        products = [node for node in nodes if node.target in PRODUCTS]
+        # In 16 bits, the gradients' products would be less exact than they were written.
+        trains = any(is_backward(user) for node in with_aliases(nodes) for user in node.users)
+        dtype = None if trains else narrow_dtype(products, second)
+        if obstacle := _obstacle(nodes, second, policy, dtype):
+            for product in products:
+                product.meta["unfused"] = obstacle
+        elif policy.wish != "auto" or policy.is_exported or not give_to_library(nodes, second):
+            _fuse(_narrowed(nodes, second) if dtype else nodes, second, policy)
 
 
 # Finding it
@@ -87,7 +95,7 @@ def _reduces_rows(node: Any, keys: Any) -> bool:
     return is_along and proved(fake_of(node.args[0]).size(-1) == keys)
 
 
-def _obstacle(nodes: list[Any], second: Any, policy: Policy) -> str | None:
+def _obstacle(nodes: list[Any], second: Any, policy: Policy, dtype: Any) -> str | None:
     weights, values = map(fake_of, second.args)
     products, keys = [node for node in nodes if node.target in PRODUCTS], weights.size(-1)
     others = {u for node in nodes for u in forward_readers(node)}.difference(nodes, [second])
@@ -100,7 +108,7 @@ def _obstacle(nodes: list[Any], second: Any, policy: Policy) -> str | None:
     for product in products:
         if not all(type(x) in (int, float) for x in product.kwargs.values()):
             return "its alpha or its beta is symbolic"
-        if obstacle := policy.obstacle(fake_of(product.args[-2]), values):
+        if obstacle := policy.obstacle(fake_of(product.args[-2]), values, dtype):
             return obstacle
     return None if keeps_rows(nodes, second.args[0]) else "its products order the rows differently"
 
@@ -127,8 +135,18 @@ def _linear_steps(node: Node) -> list[Node]:
 # Rewriting it
 
 
+def _narrowed(nodes: list[Any], second: Any) -> list[Any]:
+    """Gives each product its operands in 16 bits. What replaces it will have the traced dtype."""
+    for product in (node for node in nodes if node.target in PRODUCTS):
+        (q, for_q), (k, for_k) = (narrowed(x, product) for x in product.args[-2:])
+        product.args = *product.args[:-2], q, k
+        product.update_kwarg("alpha", product.kwargs.get("alpha", 1) * for_q * for_k)
+    second.update_arg(1, narrowed(second.args[1], second)[0])
+    return nodes
+
+
 def _fuse(traced: list[Any], second: Any, policy: Policy) -> None:
-    is_fast, nodes, masked = fake_of(second).dtype in HALVES, list[Any](), list[Node]()
+    is_fast, nodes, masked = fake_of(second.args[1]).dtype in HALVES, list[Any](), list[Node]()
     for node in traced:
         nodes += open_softmax(node, is_fast) if node.target in SOFTMAXES else as_scores(node)
     for below in [node for node in nodes if node.target is rules.exponentials]:
@@ -170,7 +188,7 @@ def _divided_last(nodes: list[Any], second: Any) -> Divided | None:
 def _last_steps(scores: Node, nodes: list[Node]) -> list[Any]:
     """From `scores` back, those after which -inf stays so: only views, casts and masks follow."""
     steps = [scores]
-    while packet_of(step := steps[-1]) in (*RESHAPES, *TRANSPOSES, *CASTS) or _hidden_by(step):
+    while packet_of(step := steps[-1]) in (*RESHAPES, *TRANSPOSES, *CASTS) or hidden_by(step):
         steps.append(next(x for x in step.all_input_nodes if x in nodes))
     return steps
 
@@ -193,31 +211,13 @@ def _let_masks_drop(last: list[Any], nodes: list[Node]) -> None:
             node.replace_input_with(mask, masks.with_infinities(mask, node))
 
 
-def _hidden_by(step: Any) -> Any:
-    """The condition by which a step makes scores -inf."""
-    if packet_of(step) is aten.masked_fill:
-        return step.args[1] if _is_lowest(step.args[2]) else None
-    is_mask = step.target is aten.where.self and any(map(_is_lowest, step.args[1:]))
-    return step.args[0] if is_mask else None
-
-
-def _is_lowest(x: Any) -> Any:
-    return (
-        x.target is aten.scalar_tensor.default and x.args[0] == -inf
-        if isinstance(x, Node)
-        else x == -inf
-    )
-
-
 def _hides_by_data(step: Node, policy: Policy) -> bool:
-    return bool(mask := _hidden_by(step)) and policy.searches(mask, step)
+    return bool(mask := hidden_by(step)) and policy.searches(mask, step)
 
 
 def _skipping(step: Any, dim: int) -> Node:
-    users, at, kept = list(step.users), emitter(step.next), _hidden_by(step)
-    if packet_of(step) is aten.masked_fill or _is_lowest(step.args[1]):
-        kept = at(aten.logical_not.default, kept)
-    new = skipping(at, step, kept, [dim])
+    users, at = list(step.users), emitter(step.next)
+    new = skipping(at, step, kept_by(at, step), [dim])
     for user in users:
         user.replace_input_with(step, new)
     return new

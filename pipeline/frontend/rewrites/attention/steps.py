@@ -61,15 +61,18 @@ class Policy:
         is_filled = is_reached and all(hint_of(size) for x in fakes for size in x.shape)
         return is_filled and {x.dtype for x in fakes} in ({d} for d in (*HALVES, torch.float32))
 
-    def obstacle(self, q: Any, v: Any) -> str | None:
-        """From the left operand of the first product, and the right one of the second."""
-        if not self.can_compute([q, v]):
+    def obstacle(self, q: Any, v: Any, narrow: torch.dtype | None = None) -> str | None:
+        """From the left operand of the first product, and the right one of the second.
+
+        Both will have the dtype `narrow`, if there is one.
+        """
+        if not all(map(self.can_compute, [[q], [v]] if narrow else [[q, v]])):
             return "only float16, bfloat16 and float32 on the GPU are generated"
         *batch, queries, _ = map(hint_of, q.shape)
         keys = hint_of(v.size(-2))
         if min(queries, keys) < (2 if self.wish == "generate" else _LEAST_SIDE):
             return "it has too few queries or keys"
-        count, is_exact = prod(batch) * queries * keys, q.dtype == torch.float32
+        count, is_exact = prod(batch) * queries * keys, (narrow or q.dtype) == torch.float32
         if self.wish == "auto" and count < _LEAST_SCORES:
             return "its scores are too few to matter"
         is_slow = is_exact and not takes_tf32(self.device, False)
