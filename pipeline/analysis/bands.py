@@ -61,6 +61,7 @@ class Tail:
 
 @dataclass(frozen=True)
 class Band:
+    axis: int
     tails: list[Tail]
 
     def of_tile(
@@ -99,7 +100,7 @@ def band_of(
             and not LIMIT.numbers(own.symbols)
         ]
         tails.append(Tail(sign, start, position - start, masks, limits))
-    return Band(tails) if tails else None
+    return Band(axis, tails) if tails else None
 
 
 def _idle_from(task: ir.Op, known: dict[ir.Value, _Constant]) -> _Constant | None:
@@ -169,8 +170,10 @@ def _comparison(margin: Expr, axis: int, sign: int, bounds: Bounds) -> _Constant
     return _Constant(is_rising == (sign > 0), edge if sign > 0 else 1 - edge)
 
 
-def _folded(op: ir.Op, operands: list[_Constant | None]) -> _Constant | None:
-    name = ir.get(op, "fn") or op.name.removeprefix("arith.")
+def _folded(op: ir.Op, operands: list[_Constant | None], name: str = "") -> _Constant | None:
+    name = name or ir.get(op, "fn") or op.name.partition(".")[2]
+    if name == "fma":
+        return _folded(op, [_folded(op, operands[:2], "mulf"), operands[2]], "addf")
     is_boolean = ir.type_of(op.result) == "i1"
     if name == "select":
         condition, *options = operands

@@ -7,6 +7,7 @@ from math import ceil, inf
 from typing import NamedTuple
 
 from pipeline import ir, symbolic
+from pipeline.analysis.bands import Band, band_of
 from pipeline.analysis.ranges import Ranges, conjuncts
 from pipeline.analysis.uniformity import Axes, Uniformity
 from pipeline.dialects import graph, kern, tt
@@ -21,6 +22,7 @@ from pipeline.symbolic import Expr
 _DIVISIONS = {"arith.divf": "div", "arith.divsi": "div", "arith.remf": "rem", "arith.remsi": "rem"}
 _UNKNOWN_SIZE = 1 << 30
 _SAMPLED = 8  # neighbours, over which a step is averaged
+_DOCUMENT = 1024
 _SCATTERED = 32  # so many indices from memory, those of one warp, spread over their whole range
 
 
@@ -143,6 +145,40 @@ class Footprint:
                 kind = "comparisons" if on_indices else "functions" if count > 1 else "arithmetic"
                 found[self.varies[op.results[0]], kind] += count
         return found
+
+    @cached_property
+    def band(self) -> Band | None:
+        """Of attention: what its masks keep of the axis that it loops over."""
+        depths = {product.own for product in self.products if product.is_scores}
+        loops = [axes for axes in self.combined - depths if len(axes) == 1]
+        if not depths or len(loops) != 1:
+            return None
+        tasks = [
+            op for op in self.ops if op.name in CROSS_LANE and ir.get(op, "axes") == (*loops[0],)
+        ]
+        return band_of(tasks, *loops[0], self.ops, self.ranges, self.varies)
+
+    @cached_property
+    def band_length(self) -> float:
+        """Its mean over the rows. A limit from data is taken to leave a usual document."""
+        assert self.band
+        size, lengths = self.points([self.band.axis]), []
+        for sample in range(_SAMPLED):
+            ends = [0, size]
+            for tail in self.band.tails:
+                at = {
+                    name: self.typical(symbolic.symbol(name))
+                    for name in tail.start.symbols - tail.limits.keys()
+                }
+                at |= {
+                    AXIS(a): self.points([a]) * (2 * sample + 1) // (2 * _SAMPLED)
+                    for a in self.sizes
+                }
+                start = tail.start.evaluate(at | dict.fromkeys(tail.limits, size * (tail.sign > 0)))
+                ends[tail.sign > 0] = min(start, size) if tail.sign > 0 else max(1 - start, 0)
+            lengths.append(max(0, ends[1] - ends[0]))
+        is_limited = any(tail.limits for tail in self.band.tails)
+        return sum(lengths) / _SAMPLED * (min(1, _DOCUMENT / size) if is_limited else 1)
 
     @property
     def is_light(self) -> bool:

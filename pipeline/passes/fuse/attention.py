@@ -11,10 +11,10 @@ from pipeline import cost
 from pipeline.passes.fuse.evaluator import Symbols
 from pipeline.passes.fuse.nest import Node
 from pipeline.passes.fuse.products import Rename, lanes, operand_axes
-from pipeline.passes.fuse.steps import Axes, Combine, Pointwise, Reduce, Scores, Step
+from pipeline.passes.fuse.steps import Axes, Combine, Constant, Pointwise, Reduce, Scores, Step
 
 _HALVES = ("f16", "bf16")
-_CAST = Pointwise("cast")
+_CAST, _ADD, _MUL = map(Pointwise, ("cast", "add", "mul"))
 _WIDENED = tuple(map(Pointwise, ("add", "sub", "mul", "div", "neg", "min", "max", "select")))
 
 
@@ -47,10 +47,20 @@ def without_rounding(body: list[Step]) -> list[Step]:
             wide[step] = widened(step.args[0])
         elif step.op == _CAST and step.dtype == "f32" and step.args[0] in wide:
             alias[step] = wide[step.args[0]]
+        elif step.op == _ADD and step.dtype == "f32":
+            _contract(step, scores)
         elif step.op in _WIDENED and step.dtype in _HALVES:
             wide[step] = added(replace(step, dtype="f32", args=tuple(map(widened, step.args))))
             scores.add(wide[step])
     return result
+
+
+def _contract(step: Step, scores: set[Step]) -> None:
+    """A scale and a bias take one instruction."""
+    for scaled, bias in (step.args, step.args[::-1]):
+        if scaled in scores and scaled.op == _MUL and isinstance(scaled.args[1].op, Constant):
+            step.op, step.args = Pointwise("fma"), (*scaled.args, bias)
+            return
 
 
 def obstacle(nodes: Sequence[Node], every: Axes, rename: Rename, symbols: Symbols) -> str | None:
@@ -73,10 +83,9 @@ def obstacle(nodes: Sequence[Node], every: Axes, rename: Rename, symbols: Symbol
     (matrix,), (loop,), depth = matrices, loops, frozenset().union(*depths)
     columns = every - matrix - depth
     are_apart = sum(map(len, depths)) == len(depth) and depth.isdisjoint(matrix)
-    if not are_apart or lanes(symbols, columns) > cost.LONGEST_HELD_AXIS or (columns and not loop):
-        return "a tile would not hold the widths of the heads"
+    is_held = lanes(symbols, columns) <= cost.LONGEST_HELD_AXIS and (loop or not columns)
     widths = {rename(node.domain) - matrix for node in nodes if node not in others}
-    if not widths <= {frozenset(), columns, *depths}:
+    if not (are_apart and is_held and widths <= {frozenset(), columns, *depths}):
         return "a tile would not hold the widths of the heads"
     for node in others:
         domain = rename(node.domain)

@@ -19,12 +19,11 @@ a product with few rows should ask L2 for.
 from dataclasses import dataclass
 
 from pipeline import ir
-from pipeline.analysis.bands import band_of
 from pipeline.analysis.footprint import Footprint
 from pipeline.analysis.ranges import Ranges
 from pipeline.analysis.uniformity import Uniformity
 from pipeline.dialects import kern
-from pipeline.dialects.lanes import cross_lane
+from pipeline.dialects.symbols import AXIS
 from pipeline.pass_manager.base import KernelPass, one_of, show
 from pipeline.passes.tile.emit import Emitter
 from pipeline.passes.tile.layout import Layout, Schedule
@@ -65,20 +64,14 @@ class Tile(KernelPass):
             raise ir.error(nested, "is not supported in an untiled kernel")
         varies = Uniformity(kernel)
         schedule = self.schedule(footprint := Footprint(kernel, ranges, varies))
-        layout = Layout(
-            schedule, ranges.bounds, _runs_backwards(kernel, footprint, schedule), self.target
-        )
+        layout = Layout(schedule, ranges.bounds, _runs_backwards(kernel, footprint), self.target)
         if requests := early_requests(footprint, layout, self.target):
             ir.put(kernel, weights=requests)
         return Planner(kernel, ranges, varies, layout).plan()
 
 
-def _runs_backwards(kernel: ir.Op, footprint: Footprint, schedule: Schedule) -> bool:
+def _runs_backwards(kernel: ir.Op, footprint: Footprint) -> bool:
     """Under a causal mask, the longest loops start first, so that the GPU ends with short ones."""
-    loops = [dim.axes for dim in schedule.dims if dim.kind == "loop"]
-    if any(product.is_scores for product in footprint.products) and list(map(len, loops)) == [1]:
-        tasks = (op for op in footprint.ops if cross_lane(op) and ir.get(op, "axes") == loops[0])
-        band = band_of(list(tasks), loops[0][0], footprint.ops, footprint.ranges, footprint.varies)
-        if band and len(band.tails) == 1:
-            return band.tails[0].sign > 0
-    return ir.get(kernel, "backwards", False)
+    tails = footprint.band.tails if footprint.band else []
+    signs = [tail.sign for tail in tails if AXIS.numbers(tail.start.symbols)]
+    return signs[0] > 0 if len(signs) == 1 else ir.get(kernel, "backwards", False)

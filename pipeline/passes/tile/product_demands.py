@@ -52,7 +52,9 @@ class ProductTile:
         self.kernel, self.target, self.dims = traffic.kernel, target, dims
         tiles = {dim: ceil(self.kernel.points(list(dim.axes)) / dim.width) for dim in dims}
         self.programs = prod(tiles[dim] if dim.kind == "grid" else dim.parts for dim in dims)
-        self._trips = [(d, ceil(tiles[d] / d.parts)) for d in dims if d.kind == "loop"]
+        self._trips = [
+            (d, self._visited(d, ceil(tiles[d] / d.parts))) for d in dims if d.kind == "loop"
+        ]
         self.looped = {axis for dim, _ in self._trips for axis in dim.axes}
         self.trips = prod(trips for _, trips in self._trips)
         self.lanes = cache(self._lanes)
@@ -60,7 +62,7 @@ class ProductTile:
         self.work: dict[str, float] = defaultdict(float)
         self.memory: dict[str, float] = defaultdict(float)
         self.held: dict[str, float] = defaultdict(float)  # values, in the registers of all threads
-        self.stage = self.operands = 0  # bytes of shared memory
+        self.stage = self.operands = self.staying = self.biases = 0  # bytes of shared memory
         for stream in traffic.streams:
             self._count_stream(stream)
         for (axes, kind), count in self.kernel.instructions.items():
@@ -73,6 +75,16 @@ class ProductTile:
             self.work["reduced"] += self.lanes(crossing.axes) * self.repeats(crossing.axes)
             if crossing.own & self.looped:
                 self.held["carried"] += self.lanes(crossing.axes) * crossing.states
+
+    def _visited(self, loop: Dim, tiles: int) -> int:
+        """A band is as much longer for a tile as that has rows."""
+        if not (band := self.kernel.band) or loop.axes != (band.axis,):
+            return tiles
+        rows = next((dim.width for dim in self.dims if dim.width > 1), 1)
+        return max(
+            1,
+            min(tiles, round((self.kernel.band_length + len(band.tails) * rows / 2) / loop.width)),
+        )
 
     def _lanes(self, axes: Axes) -> int:
         return prod(dim.width for dim in self.dims if not axes.isdisjoint(dim.axes))
@@ -106,6 +118,9 @@ class ProductTile:
         elif moved.bytes >= _LEAST_STAGED * moved.accesses:
             work["staged loads"] += moved.accesses * times
             self.stage += moved.bytes * stream.count
+            self.biases += (
+                moved.bytes * stream.count * access.axes.isdisjoint(self.kernel.products[0].own)
+            )
             self.held["addresses"] += moved.accesses * stream.count
         else:
             work["unstaged loads"] += moved.accesses * times
@@ -122,6 +137,7 @@ class ProductTile:
         self.held["results" if is_last else "passing results"] += rows * columns
         for axes in (left, right):
             self.operands += self.lanes(axes) * product.element
+            self.staying += self.lanes(axes) * product.element * axes.isdisjoint(self.looped)
         for axes in product.computed:
             side = "left" if axes <= left else "right"
             self.work[f"computed {side}"] += self.lanes(axes) * self.repeats(axes)
@@ -190,6 +206,8 @@ class ProductTally:
         is_direct = self.work["wide products"] and not self.work["computed left"]
         staged = tile.stage * (stages - (not is_direct))
         shared = max(staged, tile.operands) if is_direct else staged + tile.operands / 2
+        if self.work["wide products"] and tile.kernel.products[0].is_scores:
+            shared = tile.stage * stages - tile.biases + tile.staying
         limits = (
             self.target.registers / (ceil(registers / 8) * 8 * self.threads),
             (self.target.shared_bytes + 1024) / (shared + 1024),
