@@ -14,6 +14,7 @@ def save(program: Exported, folder: str | os.PathLike[str], name: str) -> None:
     """Nothing is written unless the whole program can run from C."""
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name):
         raise ValueError(f"name must be a C identifier that begins with a letter, not {name!r}")
+    program = program.standalone() if program.standalone else program
     weights, binaries = Weights(), Binaries(program.target)
     texts = {"program.c": program_text(program, weights, binaries)}
     texts["binaries.c"] = binaries.definitions()

@@ -38,6 +38,8 @@ class Exported:
     replays: bool  # as CUDA graphs
     entry_on: Callable[[torch.device], Entry]
     text_after: Callable[[str, bool], str] | None = None  # for `Program.ir`; a file keeps none
+    # Compiles the same trace, on the present state, so that it needs no PyTorch. A file cannot.
+    standalone: Callable[[], "Exported"] | None = None
 
     @property
     def input_names(self) -> list[str]:

@@ -28,7 +28,7 @@ from pipeline.frontend.importer import user_kernels
 from pipeline.options import Options
 from pipeline.program import Program
 from pipeline.runtime.codegen import Contract
-from pipeline.runtime.exported import Exported, Interface, SmallSizes
+from pipeline.runtime.exported import Exported, Interface, Key, SmallSizes
 from pipeline.runtime.graph import Entry
 from pipeline.targets.target import describe
 from pipeline.torch_private import exporting, pytree
@@ -66,17 +66,28 @@ def _export(module: torch.nn.Module, example: Example, target: str, settings: Op
     fakes, fixed = list(map(fake_of, _user_inputs(traced))), _interface(traced, keywords).fixed
     varying = [number for number in range(len(fakes)) if number not in fixed]
     examples = SmallExamples(module, example, fakes, varying)
-    small = SmallSizes(examples.dimensions)
-    program, later = build(traced, small), partial(_build_small, build, _current_modes())
+    small, modes = SmallSizes(examples.dimensions), _current_modes()
+    program = build(traced, small)
+    traces: dict[Key, ExportedProgram | str] = {}
     for key, smaller in examples:
         # The model is run now, since it may change. The rest can wait for such a call.
         try:
             with exporting.quiet_failures():
-                traced = _trace(module, smaller, target)
-            small.cases[key] = partial(later, traced)
+                traces[key] = _trace(module, smaller, target)
         except Exception as failure:  # as eager raises, for the first row of an empty tensor
-            small.cases[key] = _in_brief(failure)
-    return program
+            traces[key] = _in_brief(failure)
+
+    def cases(build: Callable[..., Exported]) -> dict[Key, Any]:
+        later = partial(_build_small, build, modes)
+        return {key: x if isinstance(x, str) else partial(later, x) for key, x in traces.items()}
+
+    def standalone() -> Exported:
+        again = partial(build, is_standalone=True)
+        with exporting.compile_lock, modes():
+            return again(traced, SmallSizes(small.dimensions, cases(again)))
+
+    small.cases.update(cases(build))
+    return replace(program, standalone=standalone)
 
 
 def _current_modes() -> Callable[[], Any]:
@@ -154,6 +165,7 @@ def _build(
     settings: Options,
     original: ExportedProgram,
     small: SmallSizes,
+    is_standalone: bool = False,
 ) -> Exported:
     interface = _interface(original, keywords)
     inputs = [x for n, x in enumerate(_user_inputs(original)) if n not in interface.fixed]
@@ -166,7 +178,7 @@ def _build(
     traced = _decomposed(original, target)
     state, gm = _state(traced), _plain_graph(traced, aliasing)
     user_kernels.guard_constants(gm)
-    rewrites.for_export(gm, target, settings)
+    rewrites.for_export(gm, target, settings, is_standalone)
     given = [name for number, name in enumerate(interface.names) if number not in interface.fixed]
     contract = Contract(
         dict(enumerate(given, len(state))),

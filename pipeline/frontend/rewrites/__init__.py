@@ -66,8 +66,11 @@ def for_inference(gm: GraphModule, options: Options) -> None:
     fold_constants(gm)
 
 
-def for_export(gm: GraphModule, target: str, options: Options) -> None:
-    """An exported program is for a GPU wherever it was traced, but must be right on any device."""
+def for_export(gm: GraphModule, target: str, options: Options, is_standalone: bool = False) -> None:
+    """An exported program is for a GPU wherever it was traced, but must be right on any device.
+
+    One that `is_standalone` is for C, which has no library but cuBLAS.
+    """
     simplify_attention(gm.graph, is_exported=True)
     fold_uploads(gm)
     if _is_on_one_device(gm):
