@@ -120,17 +120,6 @@ def test_mixture_of_experts(device, tokens):
     assert names(check(Experts().to(device), x, fallback="allow", backward=True)) == {"nonzero"}
 
 
-def test_sampling(device):
-    def fn(logits, temperature):
-        ranked, order = (logits / temperature).sort(descending=True)
-        chances = ranked.softmax(-1)
-        kept = chances.masked_fill(chances.cumsum(-1) - chances > 0.9, 0)
-        return order.gather(-1, torch.multinomial(kept, 1))
-
-    record = check(fn, torch.randn(6, 50, device=device), 0.8, fallback="allow")
-    assert names(record) == {"multinomial"}
-
-
 def test_numpy_functions():
     def fn(points, centres):
         distances = np.sqrt(((points[:, None] - centres) ** 2).sum(-1))

@@ -10,6 +10,7 @@ from typing import Any
 
 import pipeline.frontend.rules  # noqa: F401 (registers them)
 from pipeline.frontend.capture.fake_strides import decomposed
+from pipeline.frontend.capture.sampling import multinomial
 from pipeline.frontend.capture.tracing import AMENDED
 from pipeline.frontend.capture.user_rules import USER_RULES
 from pipeline.frontend.fx.registry import aten, rule_for
@@ -61,5 +62,6 @@ def _own_decompositions() -> dict[Any, Callable[..., Any]]:
     table[aten._unique.default] = _unique
     table[aten._assert_async.default] = _assert_async
     table[aten._linalg_check_errors.default] = _check_status
+    table[aten.multinomial.default] = multinomial
     kept = (op for op in table if rule_for(op) is None)
     return {op: partial(_unless_refused, op, table[op]) for op in kept} | AMENDED
