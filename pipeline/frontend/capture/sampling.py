@@ -14,7 +14,9 @@ _TICKETS = 2.0**38  # of the likeliest category, so that those of a row add up t
 _INVALID = "weights of multinomial that are negative, not finite, or all 0"
 
 
-def multinomial(x: torch.Tensor, count: int, replacement: bool = False, generator: Any = None) -> Any:
+def multinomial(
+    x: torch.Tensor, count: int, replacement: bool = False, generator: Any = None
+) -> Any:
     """A call that eager refuses stays whole, for PyTorch to raise its error."""
     if generator is not None or x.ndim not in (1, 2) or not x.is_floating_point():
         return NotImplemented
