@@ -95,26 +95,16 @@ def is_untraceable(failure: Exception, inputs: Sequence[Any]) -> bool:
     return is_refusal and (share_memory(inputs) or any(text in str(failure) for text in writes))
 
 
-class Guarded:
-    """Calls `compiled` if the inputs overlap as the examples did, and else compiles `gm` again."""
+class Watch:
+    """`key_of` tells how a call's inputs overlap. A trace serves those whose key is `traced`."""
 
-    def __init__(
-        self,
-        gm: GraphModule,
-        examples: Sequence[Any],
-        written: Written,
-        compiled: Function,
-        compile_again: Callable[[Function], Function],
-        may_fall_back: bool,
-    ) -> None:
-        self._gm, self._compile_again, self._may_fall_back = gm, compile_again, may_fall_back
+    def __init__(self, gm: GraphModule, examples: Sequence[Any], written: Written) -> None:
         self._anchored, self._last_apart = anchored_positions(gm), tuple[Any, ...]()
-        self._key_of: Function = self._key
+        self.key_of: Function = self._key
         if any(isinstance(x, Tensor) and type(x) not in PLAIN_TYPES for x in examples):
-            self._key_of = autograd.without_overrides(self._key)
+            self.key_of = autograd.without_overrides(self._key)
         autograd.without_overrides(self._watch)(examples, written)
-        key = self._key_of(examples)
-        self._graphs = {} if key is None else {key: compiled}
+        self.traced: Overlaps | None = self.key_of(examples)
 
     def _watch(self, examples: Sequence[Any], written: Written) -> None:
         memory = {at: x.untyped_storage() for at, x in enumerate(examples) if is_dense(x)}
@@ -123,10 +113,6 @@ class Guarded:
         self._read = [at for at in memory if memory[at] not in changed]
         self._sizes = [at for at, x in enumerate(examples) if not isinstance(x, Tensor)]
         self._merged = self._places(examples) if written.is_merged else ()
-
-    def __call__(self, *inputs: Any) -> Any:
-        key = self._key_of(inputs)
-        return (self._graphs.get(key) or self._new_graph(key))(*inputs)
 
     def _key(self, inputs: Sequence[Any]) -> Overlaps | None:
         """Empty if a graph for separate inputs will do, and None if no graph will."""
@@ -179,6 +165,28 @@ class Guarded:
             yield from ((inputs[at], inputs[n]) for n in reaching if {at, n} & written)
             reaching.append(at)
 
+
+class Guarded:
+    """Calls `compiled` if the inputs overlap as the examples did, and else compiles `gm` again."""
+
+    def __init__(
+        self,
+        gm: GraphModule,
+        examples: Sequence[Any],
+        written: Written,
+        compiled: Function,
+        compile_again: Callable[[Function], Function],
+        may_fall_back: bool,
+    ) -> None:
+        self._gm, self._compile_again, self._may_fall_back = gm, compile_again, may_fall_back
+        watch = Watch(gm, examples, written)
+        self._key_of = watch.key_of
+        self._graphs = {} if watch.traced is None else {watch.traced: compiled}
+
+    def __call__(self, *inputs: Any) -> Any:
+        key = self._key_of(inputs)
+        return (self._graphs.get(key) or self._new_graph(key))(*inputs)
+
     def _new_graph(self, key: Overlaps | None) -> Function:
         if key is None:
             problem = "a mutated input overlaps one that is on another storage"
@@ -186,7 +194,8 @@ class Guarded:
             problem = "the inputs overlap in a new way, and autocast cannot be traced again"
         elif len(self._graphs) >= _MOST_GRAPHS:
             problem = f"a mutated input has overlapped the others in more than {_MOST_GRAPHS} ways"
-            problem += ", or one of as_strided has had as many offsets" * bool(self._anchored)
+            if anchored_positions(self._gm):
+                problem += ", or one of as_strided has had as many offsets"
         else:
             # Dynamo keeps its graphs by code object, so each needs one of its own.
             self._graphs[key] = self._compile_again(_as_new_function(self._gm))
