@@ -1,6 +1,7 @@
 """A compiler for PyTorch programs: MLIR from the graph down to Triton IR."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 from pipeline.errors import InternalError, PipelineError, UnsupportedError
@@ -35,6 +36,9 @@ _HOMES = {
     "register_rule": "pipeline.extensions",
     "Program": "pipeline.program",
 }
+
+if "torch" in sys.modules:  # `load_cache_artifacts` may come before any other use of this package
+    importlib.import_module("pipeline.runtime.artifacts")
 
 
 def __getattr__(name: str) -> Any:

@@ -14,7 +14,7 @@ from torch.fx import GraphModule
 from pipeline import progress, torch_private
 from pipeline.frontend import fx_compile, rewrites
 from pipeline.frontend.building.in_place import note_inference
-from pipeline.frontend.caching import graph_cache
+from pipeline.frontend.caching import graph_cache, precompiled
 from pipeline.frontend.capture import overlaps
 from pipeline.frontend.capture.decompositions import decompositions
 from pipeline.frontend.capture.functionalization import StorageError
@@ -28,7 +28,7 @@ from pipeline.runtime.codegen import Contract
 from pipeline.runtime.graph import CompiledGraph, Entry
 from pipeline.runtime.tensors import PLAIN_TYPES
 from pipeline.targets import cubin
-from pipeline.torch_private import autograd
+from pipeline.torch_private import autograd, caching
 
 log = logging.getLogger(__name__)
 
@@ -55,6 +55,9 @@ def backend(
 ) -> Callable[..., Any]:
     """What `torch.compile(backend="pipeline")` calls with each graph that Dynamo captures."""
     settings = Options.parse(options, mode)
+    if caching.is_precompiling():
+        with _compiling("tracing"), user_kernels.traceable(fx_compile.DEFAULT_TARGET):
+            return precompiled.precompile(gm, example_inputs, settings, _trace, _entry)
     slot, is_strict = graph_cache.Slot(), settings.fallback == "error"
     if not overlaps.share_memory(example_inputs):  # for which tracing adds guards of another kind
         slot.find(gm, example_inputs, settings)

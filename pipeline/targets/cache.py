@@ -8,9 +8,10 @@ import logging
 import os
 import re
 import stat
+import sys
 import uuid
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from importlib import metadata
@@ -25,11 +26,21 @@ _BLOCK_BYTES = 4096  # the least that a file takes
 _OTHERS_WRITE = stat.S_IWGRP | stat.S_IWOTH
 _OUR_NAMES = re.compile(r"[0-9a-f]{64}|[0-9a-f]{32}\.tmp")  # the folder may hold other files too
 
+# Each is told the kind, the key and the payload of every entry that this process finds or makes.
+observers: list[Callable[[str, str, bytes], None]] = []
+_adopted: dict[tuple[str, str], bytes] = {}  # those that the folder would not take
+
 
 def directory() -> Path:
     if chosen := os.environ.get("PIPELINE_CACHE_DIR"):
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "pipeline"
+
+
+def is_disabled() -> bool:
+    """The switch is PyTorch's, which the tools that work on IR alone never import."""
+    torch = sys.modules.get("torch")
+    return bool(torch and torch.compiler.config.force_disable_caches)
 
 
 def limit() -> int:
@@ -146,6 +157,33 @@ def _announce_distrust(path: Path) -> None:
 
 
 def read(kind: str, key: str) -> bytes | None:
+    if is_disabled():
+        return None
+    if payload := _read_file(kind, key) or _adopted.get((kind, key)):
+        _announce(kind, key, payload)
+    return payload
+
+
+def write(kind: str, key: str, payload: bytes) -> None:
+    if not is_disabled():
+        _write_file(kind, key, payload)
+        _announce(kind, key, payload)
+
+
+def adopt(kind: str, key: str, payload: bytes) -> None:
+    """Takes an entry of another cache, which the user has asked for and so vouches for."""
+    if kind not in KINDS or not re.fullmatch("[0-9a-f]{64}", key):
+        raise ValueError(f"{kind}/{key} is not the name of an entry in pipeline's cache")
+    if not is_disabled() and not _write_file(kind, key, payload):
+        _adopted[kind, key] = payload
+
+
+def _announce(kind: str, key: str, payload: bytes) -> None:
+    for observer in observers:
+        observer(kind, key, payload)
+
+
+def _read_file(kind: str, key: str) -> bytes | None:
     flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
     try:
         with _folder(kind) as folder, _opened(key, flags, folder) as descriptor:
@@ -161,10 +199,10 @@ def read(kind: str, key: str) -> bytes | None:
     return payload if checksum == _checksum(key, payload) else None
 
 
-def write(kind: str, key: str, payload: bytes) -> None:
+def _write_file(kind: str, key: str, payload: bytes) -> bool:
     unique, most = uuid.uuid4(), limit()
     if len(payload) >= most:
-        return
+        return False
     draft, flags = f"{unique.hex}.tmp", os.O_WRONLY | os.O_CREAT | os.O_EXCL
     try:
         with _folder(kind, create=True) as folder:
@@ -175,11 +213,13 @@ def write(kind: str, key: str, payload: bytes) -> None:
                 os.replace(draft, key, src_dir_fd=folder, dst_dir_fd=folder)
             except OSError:
                 os.unlink(draft, dir_fd=folder)
+                raise
     except OSError:
-        return
+        return False
     # Listing the folder is slow. By lot, all processes together do so once in 1/64 of the limit.
     if unique.node * most < 64 * max(len(payload), _BLOCK_BYTES) << 48:
         trim(most * 7 // 8)
+    return True
 
 
 class File(NamedTuple):

@@ -15,6 +15,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+from torch._dynamo.aot_compile_types import SerializableCallable as SerializableCallable
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis
 from torch._dynamo.symbolic_convert import TensorifyState
 from torch._guards import TracingContext
@@ -47,6 +48,9 @@ class _Loadable:
     def __init__(self, symint_count: int = 0) -> None:
         self.num_symints_saved_for_bw_ = symint_count
         self.backward_state_indices: list[int] = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "function": None}
 
     def load(self, _: Any) -> Any:
         return self.function
@@ -105,6 +109,17 @@ def from_autograd_record(record: Any, forward: Any, backward: Any) -> Callable[.
         record.compiled_bw.function = boxed(torch.compiler.disable(backward))
     wrapped = record.wrap_post_compile([], record.sanitized_aot_config, {})
     return torch.compiler.disable(lambda *arguments: wrapped(list(arguments)))
+
+
+def is_precompiling() -> bool:
+    """Whether the graph comes from `aot_compile`, which needs a `SerializableCallable` for it."""
+    names = "force_autograd_cache", "strict_autograd_cache", "bundled_autograd_cache"
+    return all(getattr(functorch_config, name) for name in names)
+
+
+def without_autograd_cache() -> Any:
+    """A context that undoes `aot_compile`'s demand for that cache, which cannot hold our graphs."""
+    return functorch_config.patch(force_autograd_cache=False, bundled_autograd_cache=False)
 
 
 def require_cacheable(node: torch.fx.Node) -> None:

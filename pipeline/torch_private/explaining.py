@@ -64,15 +64,9 @@ def traced_code() -> list[Any]:
     return [code for weak in torch._dynamo.convert_frame.input_codes.seen if (code := weak())]
 
 
-@contextmanager
-def compiling_all_now() -> Iterator[None]:
-    """No graph comes from a cache, and a backward graph does not wait for its first use."""
-    config: Any = torch.compiler.config
-    with (
-        config.patch(force_disable_caches=True),
-        functorch_config.patch(force_non_lazy_backward_lowering=True),
-    ):
-        yield
+def compiling_all_now() -> Any:
+    """A context in which a backward graph does not wait for its first use."""
+    return functorch_config.patch(force_non_lazy_backward_lowering=True)
 
 
 @contextmanager

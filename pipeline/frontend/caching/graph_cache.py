@@ -19,6 +19,7 @@ from pipeline.frontend.caching import graph_key
 from pipeline.frontend.caching.patches import NoKeyError
 from pipeline.frontend.capture.overlaps import Written
 from pipeline.options import Options
+from pipeline.runtime import artifacts  # noqa: F401 (has PyTorch save and load our entries)
 from pipeline.runtime.graph import CompiledGraph, Entry, observers
 from pipeline.targets import cache
 from pipeline.torch_private import caching
@@ -77,7 +78,7 @@ class Slot:
             if compiled.restart:
                 caching.constant_floats().update(compiled.restart)
                 raise caching.Restart
-            function, self.compiled = _revive(compiled, entry_of), compiled
+            function, self.compiled = revive(compiled, entry_of), compiled
             return function
         return None
 
@@ -125,7 +126,7 @@ class Slot:
                 cache.write("graphs", self._key, pickle.dumps(compiled))
 
 
-def _revive(compiled: Compiled, entry_of: Callable[[CompiledGraph], Entry]) -> Callable[..., Any]:
+def revive(compiled: Compiled, entry_of: Callable[[CompiledGraph], Entry]) -> Callable[..., Any]:
     def announce(number: int) -> None:
         for graph in reversed(compiled.graphs[number].with_subgraphs()):
             for observer in observers:

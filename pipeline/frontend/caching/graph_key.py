@@ -12,6 +12,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate
 
 from pipeline import torch_private
+from pipeline.frontend import fx_compile
 from pipeline.frontend.caching import patches
 from pipeline.frontend.caching.patches import LITERALS, NoKeyError
 from pipeline.frontend.capture.decompositions import decompositions
@@ -36,7 +37,7 @@ class Compiler(NamedTuple):
 
 def compiler_state() -> Compiler:
     """Raises unless a graph that is compiled now may be cached."""
-    if torch.compiler.config.force_disable_caches or os.environ.get("PIPELINE_DUMP_DIR"):
+    if cache.is_disabled() or fx_compile.listener.get() or os.environ.get("PIPELINE_DUMP_DIR"):
         raise NoKeyError("every graph is to be compiled")
     if INSERTED:
         raise NoKeyError("a user's pass may do something else tomorrow")
