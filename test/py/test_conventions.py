@@ -191,7 +191,7 @@ def test_aot_compile_names_a_users_kernel(device, monkeypatch):
         double[(1,)](x, 8)
 
     monkeypatch.setattr(torch.utils._triton, "has_triton", lambda **_: True)  # even with no GPU
-    with pytest.raises(pipeline.UnsupportedError, match="your Triton kernel double"):
+    with pytest.raises(pipeline.UnsupportedError, match="your Triton kernel user_double"):
         precompiled(function, torch.ones(8, device=device))
 
 
