@@ -428,11 +428,11 @@ def _across(
     build.op(f"tt.{name}.return", combined)
     outer = to.build
     for inner in ir.ops(block):
-        if inner.name == "kern.math":
+        if inner.name in ("kern.math", "arith.divf", "arith.remf", "arith.negf", "arith.bitcast"):
             to.build = ir.Builder(inner, inner.location)
             to.define(inner.operands, inner.operands)
-            replacement = _math(to, inner)
-            for operand in inner.operands:
+            replacement = RULES[inner.name](to, inner)
+            for operand in set(inner.operands):
                 del to.lowered[operand]
             ir.replace(inner, replacement)
     to.build = outer

@@ -11,7 +11,7 @@ from functools import lru_cache
 from typing import Any
 
 from pipeline import ir, symbolic
-from pipeline.dialects import host
+from pipeline.dialects import formulas, host
 from pipeline.dialects.base import ELEMENT_BYTES, CheckedDialect, Pure, Reads, is_float, require
 from pipeline.dialects.fields import Array, Integer, Operand, Operands, Result, Results, String
 from pipeline.symbolic import Expr
@@ -124,6 +124,13 @@ def margins(index: Sequence[Expr], shape: Sequence[Expr]) -> list[Expr]:
 def joint_shape(left: Sequence[Expr], right: Sequence[Expr]) -> tuple[Expr, ...]:
     """What two shapes of one rank broadcast to."""
     return tuple(other if size == 1 else size for size, other in zip(left, right))
+
+
+def scan_kinds(kind: str) -> dict[str, int]:
+    """`SCANS`, and `kind` too if it is a formula."""
+    if formula := formulas.parse(kind):
+        formula.check(POINTWISE)
+    return {kind: len(formula.dtypes)} if formula else SCANS
 
 
 def check_contraction(operand: str, result: str, precision: str) -> None:
@@ -372,7 +379,11 @@ class ScoresOp(Dialect.Operation, name="scores", traits=[Pure]):
 
 
 class ScanOp(Dialect.Operation, name="scan", traits=[Pure]):
-    """The inclusive running combination along `dim` by `kind`, one of `SCANS`."""
+    """The inclusive running combination along `dim` by `kind`, one of `SCANS` or a formula.
+
+    A formula gives the types of a state, the combined state, and the steps to that from the earlier
+    state `a` and the later one `b`: `(f32) -> (t1): t0 f32 = max a0 b0; t1 f32 = abs t0`.
+    """
 
     states: Operands
     kind: String
@@ -380,7 +391,7 @@ class ScanOp(Dialect.Operation, name="scan", traits=[Pure]):
     scanned: Results
 
     def check(self) -> None:
-        shape, dim = _check_states(self, SCANS), ir.get(self, "dim")
+        shape, dim = _check_states(self, scan_kinds(ir.get(self, "kind"))), ir.get(self, "dim")
         require(0 <= dim < len(shape), f"cannot scan along dimension {dim}")
         require(all(tensor_of(r).shape == shape for r in self.results), "cannot change the shape")
 

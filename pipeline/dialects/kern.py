@@ -423,7 +423,7 @@ class ContractOp(Dialect.Operation, name="contract", traits=[Pure]):
 
 
 class ScanOp(Dialect.Operation, name="scan", traits=[Pure]):
-    """The inclusive running combination along its one axis by `kind`, one of `graph.SCANS`."""
+    """The inclusive running combination along its one axis by `kind`, as in `graph.scan`."""
 
     states: Operands
     kind: String
@@ -431,5 +431,5 @@ class ScanOp(Dialect.Operation, name="scan", traits=[Pure]):
     scanned: Results
 
     def check(self) -> None:
-        _check_states(self, graph.SCANS)
+        _check_states(self, graph.scan_kinds(ir.get(self, "kind")))
         require(len(ir.get(self, "axes")) == 1, "expects one axis")

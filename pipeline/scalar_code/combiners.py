@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from math import inf
 
 from pipeline import ir
+from pipeline.dialects import formulas
 from pipeline.dialects.base import is_float
 from pipeline.scalar_code import scalars
 
@@ -29,6 +30,9 @@ class Arithmetic:
 
 
 def identity(build: ir.Builder, kind: str, types: Sequence[str]) -> list[ir.Value]:
+    """That of a formula is not known, so its state gets a flag: whether anything is in it."""
+    if formulas.parse(kind):
+        return [build.constant(0, type) for type in (*types, "i1")]
     highest = [inf if is_float(type) else 2 ** (int(type[1:]) - 1) - 1 for type in types]
     lowest = -highest[0] - 1
     numbers: dict[str, Sequence[float]] = {
@@ -48,6 +52,9 @@ def identity(build: ir.Builder, kind: str, types: Sequence[str]) -> list[ir.Valu
 def combine(build: ir.Builder, kind: str, a: State, b: State, scan: bool = False) -> list[ir.Value]:
     """In a scan, `a` comes before `b`."""
     op = Arithmetic(build)
+    if formula := formulas.parse(kind):
+        combined = _evaluate(build, formula, [*a[: len(b)], *b])
+        return [op("select", a[-1], *x) for x in zip(combined, b)] if len(a) > len(b) else combined
     if kind in ("argmax", "argmin"):
         takes_b = _beats(op, "gt" if kind == "argmax" else "lt", a, b, scan)
         return [op("select", takes_b, new, old) for old, new in zip(a, b)]
@@ -67,6 +74,17 @@ def combine(build: ir.Builder, kind: str, a: State, b: State, scan: bool = False
         gap = op("select", op("eq", high, low), 0, op("sub", low, high))  # equal infinities
         return [op("add", high, op("log1p", op("exp", gap)))]
     return [op({"sum": "add", "prod": "mul"}.get(kind, kind), a[0], b[0])]
+
+
+def _evaluate(build: ir.Builder, formula: formulas.Formula, inputs: State) -> list[ir.Value]:
+    values, types = dict(zip(formula.inputs, inputs)), formula.types
+    for step in formula.steps:
+        if step.fn == "constant":
+            values[step.name] = scalars.constant(build, step.number, step.dtype)
+        else:
+            args, source = [values[name] for name in step.args], types[step.args[-1]]
+            values[step.name] = scalars.pointwise(build, step.fn, args, source, step.dtype)
+    return [values[name] for name in formula.results]
 
 
 def _beats(op: Arithmetic, better: str, a: State, b: State, scan: bool) -> ir.Value:

@@ -252,12 +252,15 @@ class Emitter:
         state = across_lanes(build, kind, [frame.values[v] for v in op.operands], lanes, "scan")
         if op not in frame.carried:
             return state
+        has_flag = len(frame.carried[op]) > len(state)  # as `identity` gives a formula
         frame.carried[op] = state = combine(build, kind, frame.carried[op], state, scan=True)
         for lane in lanes:
             end = build.constant(self._launch.tile[lane] - 1, "index")
             is_last = compare(build, "sge", self.symbols[LANE(lane)], end)
             picked = (Arithmetic(build)("select", is_last, value, 0) for value in state)
             frame.carried[op] = [across_lanes(build, "sum", [value], lanes)[0] for value in picked]
+        if has_flag:
+            frame.carried[op] = [*frame.carried[op], build.constant(1, "i1")]
         return state
 
 
