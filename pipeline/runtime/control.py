@@ -36,6 +36,22 @@ def while_loop_stack_output(test: Function, body: Function, carried: Any, fixed:
     return [torch.stack(xs) if isinstance(xs[0], torch.Tensor) else xs[-1] for xs in histories]
 
 
+def scan(body: Function, carried: Any, xs: Sequence[torch.Tensor], fixed: Sequence[Any]) -> Any:
+    """The last values that `body` carries, and then its other results for each row, stacked."""
+    count, steps = len(carried), []
+    for rows in zip(*(x.unbind() for x in xs)):
+        results = body(*carried, *rows, *fixed)
+        carried = results[:count]
+        steps.append(results[count:])
+    if not steps:
+        raise RuntimeError("scan and map need at least one row")
+    return [*carried, *(None if ys[0] is None else torch.stack(ys) for ys in zip(*steps))]
+
+
+def map_rows(body: Function, xs: Sequence[torch.Tensor], fixed: Sequence[Any]) -> Any:
+    return scan(body, (), xs, fixed)
+
+
 def call_nested(name: str, structure: Any, *leaves: Any) -> Any:
     """Calls one of PyTorch's higher-order ops, with its tuples and dicts put together again."""
     args, kwargs = pytree.tree_unflatten(leaves, structure)

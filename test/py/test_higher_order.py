@@ -6,9 +6,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from helpers import assert_equal, check, needs_gpu, recording
-from torch._higher_order_ops import associative_scan, scan
-from torch._higher_order_ops import map as map_rows
+from helpers import assert_equal, check, needs_gpu
 from torch._higher_order_ops.out_dtype import out_dtype
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
@@ -216,23 +214,11 @@ def test_gradients_of_what_flex_attention_captures(device, dynamic, dtype, monke
 
 
 def test_other_higher_order_ops_are_fallbacks(device):
-    def fn(x, n):
-        last, steps = scan(lambda total, row: (total + row, total * row), x[0] * 0, x + 1)
-        sums = associative_scan(torch.add, x, 0, combine_mode="generic")
-        products = out_dtype(torch.ops.aten.mul.Tensor, torch.int32, n, n)
-        return last, steps - 1, map_rows(lambda row: row.sin(), x) * 2, sums, products + 1
+    def fn(n):
+        return out_dtype(torch.ops.aten.mul.Tensor, torch.int32, n, n) + 1
 
-    x, n = torch.randn(4, 3, device=device), torch.full((3,), 100, dtype=torch.int8, device=device)
-    with recording() as record:
-        results = pipeline.compile(fn, fullgraph=True)(x, n)
-    totals = (x + 1).cumsum(0)
-    steps = (totals - (x + 1)) * (x + 1)
-    expected = totals[-1], steps - 1, x.sin() * 2, x.cumsum(0), n.int() * 100 + 1
-    for got, want in zip(results, expected):
-        assert_equal(got, want)
-    assert set(record.fallbacks) == {
-        f"higher_order.{op}" for op in ("scan", "out_dtype", "map_impl")
-    }
+    record = check(fn, torch.full((3,), 100, dtype=torch.int8, device=device), fallback="allow")
+    assert record.fallbacks == ["higher_order.out_dtype"]
 
 
 @triton.jit

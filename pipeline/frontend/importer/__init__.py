@@ -23,8 +23,8 @@ from pipeline.frontend.building.symbols import Symbols, is_symbolic
 from pipeline.frontend.building.tensor import Tensor
 from pipeline.frontend.fx import dtypes
 from pipeline.frontend.fx.nodes import leaves, map_leaves, packet_of
-from pipeline.frontend.fx.registry import aten, rule_for
-from pipeline.frontend.importer import higher_order, user_kernels
+from pipeline.frontend.fx.registry import aten, rule, rule_for
+from pipeline.frontend.importer import associative_scan, higher_order, user_kernels
 from pipeline.frontend.importer.aliases import is_forward, view_inputs
 from pipeline.frontend.importer.call_importer import ITEM, OFFSET, CallImporter, CompileSubgraph
 from pipeline.frontend.importer.rehearsal import rehearse
@@ -270,3 +270,13 @@ class Importer:
             result = self.g.full(out.shape, 0, out.dtype)
         value = result.to(out.dtype).expand(out.shape).value
         return Placed(self.g, Storage(out, computed=value), value=value)
+
+
+@rule(torch.ops.higher_order.associative_scan)
+def _associative_scan(g: Builder, combiner: GraphModule, xs: Any, captured: Any) -> Any:
+    def refuse(_: GraphModule) -> Any:
+        raise UnsupportedError("a combiner with control flow")
+
+    importer = Importer(combiner, g.device, refuse)
+    importer.run()
+    return associative_scan.scan(g, importer.block, xs, captured)

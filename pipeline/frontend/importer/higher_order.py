@@ -22,6 +22,8 @@ from pipeline.torch_private import higher_order_name, pytree
 _CONTROL: dict[str, Callable[..., Any]] = {
     "cond": control.cond,
     "invoke_subgraph": control.invoke_subgraph,
+    "map_impl": control.map_rows,
+    "scan": control.scan,
     "while_loop": control.while_loop,
     "while_loop_stack_output": control.while_loop_stack_output,
 }
