@@ -31,15 +31,16 @@ class Registration:
 def register_rule(op: Any) -> Callable[[Function], Registration]:
     """A decorator: later compiles trace the function in place of your `op`, so that it fuses.
 
-    It takes the op's arguments, and computes its results with PyTorch's ops. It may return
-    `NotImplemented` to leave a call as it is. Like a fake implementation it needs the op's
-    defaults, since PyTorch leaves out an argument that equals its default.
+    It takes the op's arguments, and computes its results with PyTorch's ops. It writes in place to
+    those that the op writes to. It may return `NotImplemented` to leave a call as it is. Like a
+    fake implementation it needs the op's defaults, since PyTorch leaves out an argument that equals
+    its default.
     """
     user_rules.overload_of(op)
 
     def register(rule: Function) -> Registration:
         overload = user_rules.overload_of(op)
-        USER_RULES[overload] = user_rules.traced(overload, _callable(rule))
+        USER_RULES[overload] = _callable(rule)
         return Registration(rule, lambda: USER_RULES.pop(overload))
 
     return register

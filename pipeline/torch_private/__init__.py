@@ -93,6 +93,10 @@ def is_mutating(target: Any) -> bool:
     return is_overload(target) and target._schema.is_mutable
 
 
+def returns_alias(op: Any) -> bool:
+    return any(result.alias_info for result in op._schema.returns)
+
+
 def written_arguments(target: Any, args: Any, kwargs: Any) -> list[Any]:
     """The arguments that an op's schema says it changes."""
     if not is_mutating(target):

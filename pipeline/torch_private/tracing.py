@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
@@ -15,7 +15,7 @@ from torch._subclasses import functional_tensor
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.fx import Node
 
-from pipeline.torch_private import is_plain_fake, pytree
+from pipeline.torch_private import is_plain_fake
 
 upsample_compute_output_size = decompositions.upsample_compute_output_size
 Handler = Callable[[Any, Any, Any, Any], Any]
@@ -40,15 +40,23 @@ def python_kernels(changes: dict[Any, dict[str, Callable[..., Any] | None]]) -> 
             install(op, kernels)
 
 
+class Proceed(NamedTuple):
+    """Runs an op as the dispatch mode would have. `with mode:` has the mode see further ops."""
+
+    mode: Any
+    method: Callable[..., Any]
+    types: Any
+
+    def __call__(self, op: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self.method(self.mode, op, self.types, args, kwargs)
+
+
 def _handling(mode: type, method: str, handler: Handler) -> Any:
     """Has `handler(proceed, op, args, kwargs)` get the ops that reach a dispatch mode's method."""
     original = getattr(mode, method)
 
     def dispatch(self: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        def proceed(op: Any, /, *args: Any, **kwargs: Any) -> Any:
-            return original(self, op, types, args, kwargs)
-
-        return handler(proceed, op, args, kwargs or {})
+        return handler(Proceed(self, original, types), op, args, kwargs or {})
 
     return patch.object(mode, method, dispatch)
 
@@ -145,7 +153,7 @@ def functionalized(function: Callable[..., Any]) -> Callable[..., Any]:
     return functional_tensor.dispatch_functionalize(function, FunctionalTensorMode())
 
 
-def any_functionalized_write(nested: Any) -> bool:
-    """Whether a `functionalized` function has changed one of these arguments of its own."""
-    tensors = [x for x in pytree.tree_leaves(nested) if isinstance(x, torch.Tensor)]
-    return any(torch._functionalize_has_data_mutation(x.elem) for x in tensors)  # type: ignore[attr-defined]
+def writes_to(x: Any) -> int:
+    """How often a tensor's memory has been written while it was being made functional."""
+    is_functional = isinstance(x, functional_tensor.FunctionalTensor)
+    return torch._functionalize_mutation_counter(x.elem) if is_functional else 0

@@ -45,6 +45,22 @@ def bump(x: torch.Tensor) -> None:
     x.add_(1)
 
 
+def append(
+    cache: torch.Tensor, totals: list[torch.Tensor], at: torch.Tensor, row: torch.Tensor
+) -> torch.Tensor:
+    cache[at] = row
+    for total in totals:
+        total[1:].add_(row[1:])
+    return row * 2
+
+
+append_op = torch.library.custom_op(
+    "extension_test::append", append, mutates_args=["cache", "totals"]
+)
+append_op.register_fake(lambda cache, totals, at, row: torch.empty_like(row))
+torch.library.define("extension_test::head", "(Tensor(a) x) -> Tensor(a)")
+
+
 def cube_rule(x, scale=1.0):
     return x * x * x * scale
 
@@ -123,11 +139,57 @@ def test_a_rule_that_disagrees_with_its_op(device, rule, message):
         pipeline.compile(lambda x: cube(x), fullgraph=True)(torch.ones(3, device=device))
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_rule_may_write_where_its_op_does(device, dynamic):
+    def fn(cache, total, at, x):
+        own = x.cos()
+        before = cache.sum(0)
+        return append_op(cache[1], [total, own], at, x.sin()) + own, before, cache.amax(0)
+
+    pipeline.register_rule(append_op)(append)
+    cache, total, x = (torch.randn(shape, device=device) for shape in [(2, 5, 3), (3,), (3,)])
+    assert not check(fn, cache, total, torch.tensor([3], device=device), x, dynamic=dynamic).calls
+
+
+def test_a_rule_that_writes_serves_training_and_export(device):
+    def fn(steps, x):
+        bump(steps)
+        return x * steps
+
+    pipeline.register_rule(bump)(lambda x: x.add_(1))
+    steps, x = torch.zeros(3, device=device), torch.randn(3, device=device)
+    assert not check(fn, steps, x.clone().requires_grad_(), backward=True).calls
+    program = pipeline.export(fn, (steps.clone(), x))
+    assert "extension_test" not in program.ir(after="import")
+    torch.testing.assert_close((program(steps, x), steps), (x, torch.ones_like(x)))
+
+
+def test_a_rule_that_writes_may_decline(device):
+    pipeline.register_rule(bump)(lambda x: NotImplemented)
+    assert check(lambda x: bump(x), torch.ones(3, device=device)).calls == [
+        "extension_test.bump.default"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("rule", "message"),
+    [
+        (lambda cache, totals, at, row: row[:].mul_(2), "which the op does not"),
+        (lambda cache, *_: (cache.zero_(), NotImplemented)[1], "and then declines"),
+    ],
+)
+def test_a_rule_that_writes_where_it_may_not(device, rule, message):
+    pipeline.register_rule(append_op)(rule)
+    cache, at = torch.ones(2, 3, device=device), torch.tensor([0], device=device)
+    with pytest.raises(Exception, match=f"changes an argument, {message}"):
+        pipeline.compile(lambda *xs: append_op(*xs), fullgraph=True)(cache, [], at, cache[0] + 1)
+
+
 def test_what_cannot_have_a_rule():
     pipeline.register_rule(cube)(cube_rule)
     for op, message in [
         (cube, "already has a rule"),
-        (bump, "changes or views an argument"),
+        (torch.ops.extension_test.head, "returns an argument or a view of one"),
         (torch.ops.aten.sin.default, "PyTorch's own"),
         (torch.sin, "a rule is for a torch.library.custom_op"),
     ]:

@@ -9,10 +9,10 @@ from functools import cache, partial
 from typing import Any
 
 import pipeline.frontend.rules  # noqa: F401 (registers them)
+from pipeline.frontend.capture import user_rules
 from pipeline.frontend.capture.fake_strides import decomposed
 from pipeline.frontend.capture.sampling import multinomial
 from pipeline.frontend.capture.tracing import AMENDED
-from pipeline.frontend.capture.user_rules import USER_RULES
 from pipeline.frontend.fx.registry import aten, rule_for
 from pipeline.frontend.importer.rehearsal import refusal
 from pipeline.torch_private.tracing import get_decompositions
@@ -52,7 +52,7 @@ def _unless_refused(op: Any, decomposition: Any, /, *args: Any, **kwargs: Any) -
 
 def decompositions() -> dict[Any, Callable[..., Any]]:
     """The table for AOTAutograd and export."""
-    return _own_decompositions() | USER_RULES
+    return _own_decompositions() | user_rules.decompositions()
 
 
 @cache

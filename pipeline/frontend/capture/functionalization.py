@@ -5,7 +5,7 @@ inverse of the view, which for `unfold` and `expand` is not exact. A graph in wh
 makes a difference is traced as it would be anyway.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,13 +16,12 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from pipeline import torch_private
 from pipeline.errors import UnsupportedError
+from pipeline.frontend.capture import user_rules
 from pipeline.frontend.fx import strides
 from pipeline.frontend.fx.nodes import is_aten
 from pipeline.frontend.fx.registry import aten
 from pipeline.torch_private import pytree, tracing
-from pipeline.torch_private.tracing import functional_value
-
-Proceed = Callable[..., Any]
+from pipeline.torch_private.tracing import Proceed, functional_value
 
 # The ops that address a storage, and the position of their sizes.
 _STRIDING = {
@@ -62,7 +61,7 @@ class _Tracer:
 
     def dispatch(self, proceed: Proceed, op: Any, args: Any, kwargs: Any) -> Any:
         if not is_aten(op):
-            return proceed(op, *args, **kwargs)
+            return user_rules.in_place_of(proceed, op, args, kwargs)
         if not op.is_view:
             self.strided.check((args, kwargs))
         if torch_private.is_mutating(op) and torch.Tag.inplace_view not in op.tags:

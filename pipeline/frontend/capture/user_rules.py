@@ -1,6 +1,7 @@
 """Rules that users give for their own ops: PyTorch code that is traced in the op's place."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from pipeline.errors import PipelineError
 from pipeline.frontend.building.calls import is_built_in
 from pipeline.frontend.fx.registry import aten
 from pipeline.frontend.fx.strides import same_sizes
-from pipeline.torch_private import tracing
+from pipeline.torch_private import pytree, tracing
 
 USER_RULES: dict[Any, Callable[..., Any]] = {}
 
@@ -26,35 +27,70 @@ def overload_of(op: Any) -> Any:
         )
     if is_built_in(overload):
         raise ValueError(f"{overload} is one of PyTorch's own ops; a rule is for your own")
-    if torch_private.is_mutating(overload) or overload.is_view:
-        raise ValueError(f"{overload} changes or views an argument, so it cannot have a rule")
+    if torch_private.returns_alias(overload):
+        raise ValueError(
+            f"{overload} returns an argument or a view of one, so it cannot have a rule"
+        )
     if overload in USER_RULES:
         raise ValueError(f"{overload} already has a rule; remove() that one first")
     return overload
 
 
-def traced(op: Any, rule: Callable[..., Any]) -> Callable[..., Any]:
-    """`rule` as a decomposition. Autograd has seen the op itself, and so keeps its gradient."""
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    """Those of the ops that change nothing. Autograd has seen each op, and keeps its gradient."""
+    pure = (op for op in USER_RULES if not torch_private.is_mutating(op))
+    return {op: partial(_decomposed, op) for op in pure}
 
-    def checked(*args: Any, **kwargs: Any) -> Any:
-        found = rule(*args, **kwargs)
-        if tracing.any_functionalized_write((args, kwargs)):
-            raise PipelineError(f"the rule for {op} changes an argument, which the op does not")
+
+def _decomposed(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with disable_proxy_modes_tracing():
+        wanted = op(*args, **kwargs)
+    return _conformed(op, wanted, tracing.functionalized(partial(_run, op))(*args, **kwargs))
+
+
+def in_place_of(proceed: tracing.Proceed, op: Any, args: Any, kwargs: Any) -> Any:
+    """Makes a call functional. The rule of an op that writes runs here, where a write still can."""
+    if op not in USER_RULES or not torch_private.is_mutating(op):
+        return proceed(op, *args, **kwargs)
+    value = partial(tracing.functional_value, refresh=True)
+    fake_args, fake_kwargs = pytree.tree_map_only(torch.Tensor, value, (args, kwargs))
+    with disable_proxy_modes_tracing():
+        wanted = op(*fake_args, **fake_kwargs)
+    with proceed.mode:
+        found = _conformed(op, wanted, _run(op, *args, **kwargs))
+    return proceed(op, *args, **kwargs) if found is NotImplemented else found
+
+
+def _run(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """What the rule gives. It may write only to the memory that the op declares."""
+    tensors = _tensors((args, kwargs))
+    before = list(map(tracing.writes_to, tensors))
+    found = USER_RULES[op](*args, **kwargs)
+    changed = [x for x, count in zip(tensors, before) if tracing.writes_to(x) != count]
+    if changed and found is NotImplemented:
+        raise PipelineError(f"the rule for {op} changes an argument, and then declines the call")
+    declared = {
+        x.untyped_storage() for x in _tensors(torch_private.written_arguments(op, args, kwargs))
+    }
+    if any(x.untyped_storage() not in declared for x in changed):
+        raise PipelineError(f"the rule for {op} changes an argument, which the op does not")
+    return found
+
+
+def _tensors(nested: Any) -> list[torch.Tensor]:
+    return [x for x in pytree.tree_leaves(nested) if isinstance(x, torch.Tensor)]
+
+
+def _conformed(op: Any, wanted: Any, found: Any) -> Any:
+    if found is NotImplemented:
         return found
-
-    def decomposition(*args: Any, **kwargs: Any) -> Any:
-        with disable_proxy_modes_tracing():
-            wanted = op(*args, **kwargs)
-        found = tracing.functionalized(checked)(*args, **kwargs)
-        if found is NotImplemented:
-            return found
-        if not isinstance(wanted, list | tuple):
-            return _like(op, wanted, found)
-        if not isinstance(found, list | tuple) or len(found) != len(wanted):
-            raise PipelineError(f"the rule for {op} must return {len(wanted)} results")
-        return type(wanted)(_like(op, *pair) for pair in zip(wanted, found))
-
-    return decomposition
+    if wanted is None:
+        return None
+    if not isinstance(wanted, list | tuple):
+        return _like(op, wanted, found)
+    if not isinstance(found, list | tuple) or len(found) != len(wanted):
+        raise PipelineError(f"the rule for {op} must return {len(wanted)} results")
+    return type(wanted)(_like(op, *pair) for pair in zip(wanted, found))
 
 
 def _like(op: Any, wanted: Any, found: Any) -> Any:
