@@ -23,6 +23,7 @@ _reported: set[str] = set()
 @dataclass(frozen=True)
 class Options:
     fallback: str = "allow"  # "error" refuses ops, library calls aside, that PyTorch would run
+    freezing: bool = False  # for inference, what depends on weights alone is computed once
     interpret: bool = False  # CPU tensors go to the TTIR interpreter even where there is a GPU
     mode: str = "default"
     schedule: int = 0  # each kernel takes the schedule of this number
@@ -31,6 +32,7 @@ class Options:
     def __post_init__(self) -> None:
         rules = {
             "fallback": (self.fallback in ("allow", "error"), "'allow' or 'error'"),
+            "freezing": (isinstance(self.freezing, bool), "True or False"),
             "interpret": (isinstance(self.interpret, bool), "True or False"),
             "mode": (self.mode in MODES, f"one of {', '.join(MODES)}"),
             "products": (self.products in PRODUCTS, f"one of {', '.join(PRODUCTS)}"),

@@ -25,6 +25,7 @@ from pipeline.frontend.training import random
 from pipeline.frontend.training.partition import partition
 from pipeline.options import Options
 from pipeline.runtime.codegen import Contract
+from pipeline.runtime.folding import Folder, Folding
 from pipeline.runtime.graph import CompiledGraph, Entry
 from pipeline.runtime.tensors import PLAIN_TYPES
 from pipeline.targets import cubin
@@ -38,7 +39,7 @@ _NODES_PER_WORKER = 24  # of Dynamo's graph; a smaller one compiles before a wor
 def compile(model: Any = None, **settings: Any) -> Any:
     """`torch.compile` with this compiler. It takes the same arguments, and is also a decorator.
 
-    The `options` are "fallback", "interpret", "mode", "products" and "schedule".
+    The `options` are "fallback", "freezing", "interpret", "mode", "products" and "schedule".
     """
     if "backend" in settings:
         raise TypeError("pipeline.compile() takes no 'backend': it is one")
@@ -62,7 +63,8 @@ def backend(
     if not overlaps.share_memory(example_inputs):  # for which tracing adds guards of another kind
         slot.find(gm, example_inputs, settings)
     # A weight may be unfrozen, and a buffer may come to need a gradient through a write.
-    autograd.guard_module_tensors(always=torch.is_grad_enabled())
+    # What was folded from a weight is also wrong once its `.data` has another dtype or strides.
+    autograd.guard_module_tensors(always=torch.is_grad_enabled() or settings.freezing)
     if _needs_gradients(example_inputs):
         # Checkpointing runs a call again, and needs the same tensors saved, so the same graph.
         autograd.keep_graphs_in_order()
@@ -109,13 +111,16 @@ def _trace(
     overrides = any(map(_may_override_functions, example_inputs))
 
     def forward(graph: GraphModule, inputs: Sequence[Any]) -> Entry:
+        note_aliases(graph.graph)
+        return finish(graph)
+
+    def finish(graph: GraphModule, folding: Folding | None = None) -> Entry:
         if autograd.reassigns_an_input():  # its views, and writes to it, lose the old memory
             raise StorageError("cannot trace an assignment to an input's .data; use copy_")
         overlaps.check_returned_views(gm)
         autograd.correct_metadata()
-        note_aliases(graph.graph)
         compiled.written = overlaps.written_by(graph.graph, example_inputs)
-        return _compile(graph, Contract(), settings, compiled)
+        return _compile(graph, Contract(), settings, compiled, folding)
 
     def backward(graph: GraphModule, inputs: Sequence[Any]) -> Entry:
         with _compiling("the backward graph"), forward_settings():
@@ -125,9 +130,12 @@ def _trace(
     def inference(graph: GraphModule, inputs: Sequence[Any]) -> Entry:
         if fx_compile.has_kernels_on(device := fx_compile.main_device(graph), settings):
             random.split_seeds(graph, device)
-        rewrites.for_inference(graph, settings)
+        note_aliases(graph.graph)
+        folding = rewrites.for_inference(
+            graph, settings, autograd.weights_of(graph.graph, gm.graph)
+        )
         note_inference(graph.graph)
-        entry = forward(graph, inputs)
+        entry = finish(graph, folding)
         if is_plain and len(inputs) == input_count and not autograd.needs_runtime_wrapper():
             unwrapped.append(entry)
             compiled.is_bare, compiled.versioned = True, autograd.versioned_inputs()
@@ -180,15 +188,21 @@ def _has_plain_inputs(inputs: Sequence[Any]) -> bool:
 
 
 def _compile(
-    gm: GraphModule, contract: Contract, options: Options, compiled: graph_cache.Compiled
+    gm: GraphModule,
+    contract: Contract,
+    options: Options,
+    compiled: graph_cache.Compiled,
+    folding: Folding | None = None,
 ) -> Entry:
     device = fx_compile.main_device(gm)
     kernel_device = device if fx_compile.has_kernels_on(device, options) else None
     graph, _ = fx_compile.compile_graph(gm, contract, options, kernel_device)
+    graph.folding = folding
     entry = _entry(options, graph)
     compiled.graphs.append(graph)
     return entry
 
 
 def _entry(options: Options, graph: CompiledGraph) -> Entry:
-    return autograd.boxed(graph.replaying_entry() if options.replays else graph.entry())
+    entry = graph.replaying_entry() if options.replays else graph.entry()
+    return autograd.boxed(Folder(graph.folding).before(entry) if graph.folding else entry)

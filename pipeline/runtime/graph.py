@@ -11,6 +11,7 @@ import torch
 
 from pipeline import progress
 from pipeline.runtime import autotune, capturable, codegen, cuda, replay
+from pipeline.runtime.folding import Folding
 from pipeline.runtime.kernel import Kernel, Variant, assemble
 from pipeline.runtime.plan import Plan
 
@@ -26,6 +27,7 @@ class CompiledGraph:
     device: torch.device | None  # the one whose ops became kernels
     dump_folder: Path | None = None
     probe: codegen.Probe | None = None  # `explain` sets one, before the first `entry`
+    folding: Folding | None = None  # which gives a frozen graph its arguments
     _entries: dict[torch.device | None, Entry] = field(default_factory=dict)
 
     def __getstate__(self) -> dict[str, Any]:

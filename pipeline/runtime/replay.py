@@ -12,9 +12,8 @@ import itertools
 import logging
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from operator import itemgetter
 from typing import Any
 
 import torch
@@ -24,7 +23,7 @@ from pipeline.errors import PipelineError
 from pipeline.runtime import cuda, recording, tensors
 from pipeline.runtime.capturable import Inputs
 from pipeline.runtime.recording import Recording
-from pipeline.runtime.tensors import Tensor
+from pipeline.runtime.tensors import Tensor, picker
 
 log = logging.getLogger(__name__)
 
@@ -43,10 +42,6 @@ _replayers: "weakref.WeakSet[Replayer]" = weakref.WeakSet()
 Key = tuple[int, ...]
 
 
-def _picker(numbers: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
-    return itemgetter(*numbers) if len(numbers) > 1 else lambda items: [items[n] for n in numbers]
-
-
 @dataclass
 class _Calls:
     """What is known of the calls with one signature."""
@@ -59,7 +54,7 @@ class _Calls:
     failed: bool = False
 
     def __post_init__(self) -> None:
-        self.pick = _picker(self.fixed)
+        self.pick = picker(self.fixed)
 
 
 class Replayer:
@@ -69,8 +64,8 @@ class Replayer:
         self, entry: Callable[[list[Any]], list[Any]], inputs: Inputs, draws: bool, device: int
     ) -> None:
         self._entry, self._inputs, self._draws, self._device = entry, inputs, draws, device
-        self._dynamic, self._scalars = _picker(inputs.dynamic), _picker(inputs.scalars)
-        self._unguarded = _picker([n for n in inputs.tensors if n in inputs.contract.names])
+        self._dynamic, self._scalars = picker(inputs.dynamic), picker(inputs.scalars)
+        self._unguarded = picker([n for n in inputs.tensors if n in inputs.contract.names])
         self._is_backward = bool(inputs.contract.names) and not inputs.contract.from_user
         self._calls: dict[Any, _Calls] = {}
         self._reported: set[str] = set()
@@ -152,7 +147,7 @@ class Replayer:
         if moved := self._to_copy(calls, addresses, arguments):
             calls.copied += moved
             calls.fixed = sorted(addresses.keys() - moved)
-            calls.pick, calls.recordings = _picker(calls.fixed), {}
+            calls.pick, calls.recordings = picker(calls.fixed), {}
             calls.seen = {tuple(last[number][0] for number in calls.fixed)}
             key = tuple(addresses[number] for number in calls.fixed)
         calls.last_miss = {

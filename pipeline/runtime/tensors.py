@@ -1,5 +1,7 @@
 """What generated host code does to tensors, off its fast path."""
 
+from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -145,6 +147,10 @@ def byte_range(tensor: Tensor) -> range:
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
     length = (last + 1) * tensor.element_size() if tensor.numel() else 0
     return range(tensor.data_ptr(), tensor.data_ptr() + length)
+
+
+def picker(numbers: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    return itemgetter(*numbers) if len(numbers) > 1 else lambda items: [items[n] for n in numbers]
 
 
 def leaves(result: Any) -> list[Any]:

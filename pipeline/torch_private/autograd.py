@@ -69,6 +69,15 @@ def versioned_inputs() -> list[int]:
     return list(_metadata().mutated_graph_handled_indices_seen_by_autograd)
 
 
+def weights_of(graph: Any, captured: Any) -> list[Any]:
+    """The placeholders that are parameters, buffers or marked static in Dynamo's graph."""
+    inputs = enumerate(captured.find_nodes(op="placeholder"))
+    static = {
+        n for n, x in inputs if x.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
+    }
+    return [node for node in graph.find_nodes(op="placeholder") if input_position(node) in static]
+
+
 def aliases_of_mutated_inputs(input_count: int) -> list[tuple[int, int, int | None]]:
     """For each output of the forward graph now being compiled that views a mutated input.
 

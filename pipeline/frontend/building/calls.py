@@ -108,12 +108,20 @@ class Arguments:
             return [self._encode(item) for item in value]
         if is_symbolic(value):
             return {"expr": str(self._symbols.expr(value))}
-        if isinstance(value, float) and not math.isfinite(value):
-            return {"float": str(value)}
-        if value is None or type(value) in (bool, int, float, str):
-            return value
-        if isinstance(value, torch.device):
-            return {"device": str(value)}
-        if isinstance(value, torch.dtype | torch.layout | torch.memory_format):
-            return {"torch": str(value).removeprefix("torch.")}
-        return {"constant": self._constants.add(value)}
+        return literal(value) if is_literal(value) else {"constant": self._constants.add(value)}
+
+
+def is_literal(value: Any) -> bool:
+    kinds = torch.device | torch.dtype | torch.layout | torch.memory_format
+    return value is None or type(value) in (bool, int, float, str) or isinstance(value, kinds)
+
+
+def literal(value: Any) -> Any:
+    """As the `arguments` attribute holds it."""
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"float": str(value)}
+    if isinstance(value, torch.device):
+        return {"device": str(value)}
+    if isinstance(value, torch.dtype | torch.layout | torch.memory_format):
+        return {"torch": str(value).removeprefix("torch.")}
+    return value

@@ -178,7 +178,7 @@ def _build(
     traced = _decomposed(original, target)
     state, gm = _state(traced), _plain_graph(traced, aliasing)
     user_kernels.guard_constants(gm)
-    rewrites.for_export(gm, target, settings, is_standalone)
+    rewrites.for_export(gm, target, settings, (), is_standalone)
     given = [name for number, name in enumerate(interface.names) if number not in interface.fixed]
     contract = Contract(
         dict(enumerate(given, len(state))),

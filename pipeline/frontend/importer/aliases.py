@@ -19,8 +19,9 @@ _ALIASES = "aliases_of_inputs"
 
 def note_aliases(graph: Graph) -> None:
     """Keeps what AOTAutograd knows of the forward graph that it has just traced."""
-    input_count = len(graph.find_nodes(op="placeholder"))
-    graph.output_node().meta[_ALIASES] = autograd.aliases_of_mutated_inputs(input_count)
+    inputs = list(graph.find_nodes(op="placeholder"))
+    found = autograd.aliases_of_mutated_inputs(len(inputs))
+    graph.output_node().meta[_ALIASES] = [(at, inputs[n].name, new) for at, n, new in found]
 
 
 def is_forward(output: Node) -> bool:
@@ -29,13 +30,14 @@ def is_forward(output: Node) -> bool:
 
 def view_inputs(graph: Graph) -> None:
     """Comes after `mark_in_place`, which would take the new views for reads of the old contents."""
-    output, inputs = graph.output_node(), graph.find_nodes(op="placeholder")
+    output = graph.output_node()
     if not (aliases := output.meta.get(_ALIASES)):
         return
     results = list(cast(Any, output.args[0]))
     written = {copy.args[0]: copy.args[1] for copy in calls_of(graph, aten.copy_.default)}
-    for position, number, returned_at in aliases:
-        base = inputs[number]
+    inputs = {node.name: node for node in graph.find_nodes(op="placeholder")}
+    for position, name, returned_at in aliases:
+        base = inputs[name]
         new_value = written.get(base) if returned_at is None else results[returned_at]
         if new_value and results[position] is not new_value:
             results[position] = rebased(results[position], {new_value: base})

@@ -5,8 +5,10 @@ functional ATen graph. Where they replace a node, the replacement keeps its fake
 the views traced on it, and the strides of the graph's outputs, stay right.
 """
 
+from collections.abc import Sequence
+
 import torch
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from pipeline.frontend import fx_compile
 from pipeline.frontend.rewrites.alignment import align_products
@@ -24,9 +26,13 @@ from pipeline.frontend.rewrites.epilogues import (
     split_matrix_biases,
 )
 from pipeline.frontend.rewrites.folding import fold_constants, fold_uploads
+from pipeline.frontend.rewrites.freezing.batch_norms import fold_batch_norms
+from pipeline.frontend.rewrites.freezing.siblings import join_siblings
+from pipeline.frontend.rewrites.freezing.split import split
 from pipeline.frontend.rewrites.products import choose_products
 from pipeline.frontend.rewrites.training import recompute_relu_masks, slim_max_pools
 from pipeline.options import Options
+from pipeline.runtime.folding import Folding
 from pipeline.targets.target import describe
 
 
@@ -52,9 +58,14 @@ def after_partition(gm: GraphModule, options: Options) -> None:
     gm.recompile()
 
 
-def for_inference(gm: GraphModule, options: Options) -> None:
+def for_inference(
+    gm: GraphModule, options: Options, weights: Sequence[Node] = ()
+) -> Folding | None:
+    """With the option "freezing" the graph may take other arguments, which the result describes."""
     merge_duplicates(gm.graph)  # such as each layer's conversion of one mask
     fold_uploads(gm)
+    if options.freezing:
+        fold_batch_norms(gm.graph, weights)
     _fuse_attention(gm, options)
     if _suits_gpu_libraries(gm):
         _arrange_library_calls(gm, _target_of(gm), options)
@@ -63,20 +74,39 @@ def for_inference(gm: GraphModule, options: Options) -> None:
         gather_counters(gm.graph)
     else:
         _choose_products(gm, _target_of(gm), options, False)
-    fold_constants(gm)
+    return _fold(gm, options, weights)
 
 
-def for_export(gm: GraphModule, target: str, options: Options, is_standalone: bool = False) -> None:
+def for_export(
+    gm: GraphModule,
+    target: str,
+    options: Options,
+    weights: Sequence[Node],
+    is_standalone: bool = False,
+) -> Folding | None:
     """An exported program is for a GPU wherever it was traced, but must be right on any device.
 
     One that `is_standalone` is for C, which has no library but cuBLAS.
     """
     simplify_attention(gm.graph, is_exported=True)
     fold_uploads(gm)
+    if options.freezing:
+        merge_duplicates(gm.graph)  # so that siblings read one node
+        fold_batch_norms(gm.graph, weights)
     if _is_on_one_device(gm):
         fuse_attention(gm, Policy(options.products, fx_compile.main_device(gm), is_exported=True))
         _arrange_library_calls(gm, target, options)
+    return _fold(gm, options, weights)
+
+
+def _fold(gm: GraphModule, options: Options, weights: Sequence[Node]) -> Folding | None:
+    """Comes last, to take in what the other rewrites do to weights."""
+    folding = None
+    if options.freezing:
+        join_siblings(gm.graph, weights)
+        folding = split(gm.graph, weights)
     fold_constants(gm)
+    return folding
 
 
 def _suits_gpu_libraries(gm: GraphModule) -> bool:

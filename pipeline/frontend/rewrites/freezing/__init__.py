@@ -1,0 +1,5 @@
+"""The option "freezing": takes what depends on weights alone out of an inference graph.
+
+`batch_norms` and `siblings` write more of a graph in that form, as the other rewrites do when they
+lay a weight out or pad it. `split` then moves it into recipes, which `runtime/folding.py` runs.
+"""
