@@ -19,6 +19,12 @@ def copy_kernel(itemsize: int) -> Variant:
     return Variant(ttir, (f"!tt.ptr<{element}>",) * 2 + ("i64",) * 8, (), warps=4)
 
 
+@cache
+def seed_kernel() -> Variant:
+    """What `next_seed` in steps.c launches."""
+    return Variant((LIBRARY / "seed.ttir").read_text(), ("!tt.ptr<i64>",) * 2, (), warps=1)
+
+
 class Binaries:
     def __init__(self, target: str) -> None:
         self.target = target

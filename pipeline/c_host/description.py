@@ -5,9 +5,10 @@ from collections.abc import Iterable, Iterator
 from pipeline.c_host.binaries import Binaries
 from pipeline.c_host.expressions import string
 from pipeline.c_host.generate import Generator, dtype_of
-from pipeline.c_host.support import refuse_unsupported
+from pipeline.c_host.support import PRODUCTS, is_seed, refuse_unsupported
 from pipeline.c_host.weights import Weights
 from pipeline.errors import UnsupportedError
+from pipeline.runtime import cuda
 from pipeline.runtime.exported import UNTRACED, Exported, Key
 from pipeline.targets.target import describe
 
@@ -72,7 +73,9 @@ def _description(programs: list[Exported], weights: Weights, binaries: Binaries)
     main, capability = programs[0], describe(binaries.target).capability
     plan, first = main.graph.plan, len(main.state)
     written = {value - len(p.state) for p in programs for value in p.graph.contract.mutated}
-    has_products = any(program.graph.plan.named("host.call") for program in programs)
+    calls = [step for program in programs for step in program.graph.plan.named("host.call")]
+    has_products = any(step.attributes["target"] in PRODUCTS for step in calls)
+    least_cuda = max(map(cuda.least_cuda, binaries.numbers), default=cuda.OLDEST_CUDA)
     blas_bytes = (32 if capability >= 90 else 4) << 20  # as cuBLAS recommends
     fields = {
         "capability": capability,
@@ -84,6 +87,10 @@ def _description(programs: list[Exported], weights: Weights, binaries: Binaries)
         "weight_bytes": weights.size,
         "weight_crc": hex(weights.checksum()),
         "blas_bytes": blas_bytes if has_products else 0,
+        "least_cuda": least_cuda,
+        "least_driver": string(cuda.driver_for(least_cuda)),
+        "draws": int(any(map(is_seed, calls))),
+        "replays": int(main.replays),
     }
     return [
         '/* Generated: the sizes and steps of one program. */\n#include "host.h"\n',

@@ -10,10 +10,10 @@ from dataclasses import replace
 from typing import Any
 
 from pipeline import symbolic
-from pipeline.c_host.binaries import Binaries, copy_kernel
+from pipeline.c_host.binaries import Binaries, copy_kernel, seed_kernel
 from pipeline.c_host.expressions import literal, string
 from pipeline.c_host.sizes import Sizes
-from pipeline.c_host.support import is_contiguous, is_size_check
+from pipeline.c_host.support import ACTIVATED, is_contiguous, is_seed, is_size_check
 from pipeline.c_host.weights import Weights
 from pipeline.c_host.workspace import Block, pack
 from pipeline.dialects.host import Buffer, declared_bounds
@@ -166,29 +166,62 @@ class Generator:
             yield f"{{.{field} = {code}}}"
 
     def _call(self, step: Step) -> None:
-        """A check, or a matrix product, whose result starts as a copy of any term that it adds."""
         args, kwargs = json.loads(step.attributes["arguments"])
         if is_size_check(step):
             holds = self.sizes.number(args[0]["expr"], step.place).code
             self.body.append(f'if (!({holds}))\n    fail(c, "%s", {string(args[1])});')
-            return
-        *added, a, b = (step.operands[item["operand"]] for item in args)
+        elif is_seed(step):
+            self._alloc(step)
+            binary = self.binaries.number(seed_kernel())
+            self.body.append(f"next_seed(c, {binary}, v{step.results[0]});")
+        else:
+            self._product(step, [step.operands[item["operand"]] for item in args], kwargs)
+
+    def _product(self, step: Step, operands: list[int], kwargs: dict[str, Any]) -> None:
+        """cuBLAS adds a row as it stores the result. Any other term is first copied there."""
+        *added, a, b = operands
         (value,), beta = step.results, kwargs.get("beta", 1) if added else 0
         result = self.plan.buffer(value)
+        call = f"{step.attributes['target']} at {step.place or 'an unknown line'}"
         if not is_contiguous(result, self.bounds):
-            call = f"{step.attributes['target']} at {step.place or 'an unknown line'}"
             raise UnsupportedError(f"C cannot run {call}, whose result is not contiguous")
         self._alloc(step)
-        if beta != 0:
-            term = self.plan.buffer(added[0])
-            strides = [_ZERO if n == 1 else stride for n, stride in zip(term.shape, term.strides)]
-            spread = (*[_ZERO] * (len(result.shape) - len(strides)), *strides)
-            self._copy(f"v{value}", self._use(added[0]), replace(result, strides=spread))
         sizes = self.sizes.list([_ONE, *result.shape, self.plan.buffer(a).shape[-1]][-4:])
         left, right = self._matrix(a, f"left{value}"), self._matrix(b, f"right{value}")
-        alpha, beta = (self._factor(step, factor) for factor in (kwargs.get("alpha", 1), beta))
-        self.body.append(f"product(c, {dtype_of(result)}, {sizes}, {alpha}, {left},")
-        self.body.append(f"        {right}, {beta}, v{value});")
+        alpha = self._factor(step, kwargs.get("alpha", 1))
+        shared = f"c, {dtype_of(result)}, {sizes}, {alpha},\n      {left}, {right}"
+        is_biased = beta == 1 and len(self.plan.buffer(added[0]).shape) == 1
+        is_biased = is_biased and len(result.shape) == 2 and result.dtype != "f64"
+        if step.attributes["target"] == ACTIVATED:
+            if not is_biased:
+                raise UnsupportedError(f"C cannot run {call} with these operands")
+            epilogue = "EPILOGUE_GELU" if kwargs.get("use_gelu") else "EPILOGUE_RELU"
+            bias = self._row(added[0], result, f"bias{value}")
+            self.body.append(f"if (!biased_product({shared}, {bias}, {epilogue}, v{value}))")
+            self.body.append('  fail(c, "cuBLAS has no kernel for a product with an activation");')
+            return
+        if is_biased:
+            bias = self._row(added[0], result, f"bias{value}")
+            self.body.append(f"if (!biased_product({shared}, {bias}, EPILOGUE_BIAS, v{value})) {{")
+        if beta != 0:
+            self._copy(f"v{value}", self._use(added[0]), self._spread(added[0], result.shape))
+        self.body.append(f"product({shared}, {self._factor(step, beta)}, v{value});")
+        self.body += ["}"] * is_biased
+
+    def _spread(self, value: int, shape: tuple[Expr, ...]) -> Buffer:
+        term = self.plan.buffer(value)
+        strides = [_ZERO if n == 1 else stride for n, stride in zip(term.shape, term.strides)]
+        return replace(
+            term, shape=shape, strides=(*[_ZERO] * (len(shape) - len(strides)), *strides)
+        )
+
+    def _row(self, value: int, result: Buffer, spare: str) -> str:
+        """A bias for cuBLAS, copied first unless it is contiguous and has every column."""
+        row = self._spread(value, result.shape[-1:])
+        if is_contiguous(row, self.bounds):
+            return self._use(value)
+        self._copy(self._temporary(spare, replace(row, strides=(_ONE,))), self._use(value), row)
+        return spare
 
     def _factor(self, step: Step, item: Any) -> str:
         match item:

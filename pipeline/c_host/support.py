@@ -11,8 +11,10 @@ from pipeline.runtime.tensors import DTYPES
 from pipeline.symbolic import Bounds, Expr
 
 MAX_RANK = 8  # PIPELINE_MAX_RANK
-_PRODUCTS = {
+ACTIVATED = "aten._addmm_activation.default"
+PRODUCTS = {
     *(f"aten.{name}.default" for name in ("mm", "addmm", "bmm", "baddbmm")),
+    ACTIVATED,
     "pipeline.wide_mm.default",
 }
 _BLAS_DTYPES = ("f16", "bf16", "f32", "f64")
@@ -50,11 +52,16 @@ def is_size_check(step: Step) -> bool:
     return is_assertion and step.attributes["arguments"].startswith('[[{"expr"')
 
 
+def is_seed(step: Step) -> bool:
+    """Whether a call draws the seed of a run, as `Builder.new_seed` makes it."""
+    return (step.attributes["target"], step.attributes["kind"]) == ("aten.randint.low", "library")
+
+
 def _call_fault(graph: CompiledGraph, step: Step) -> str | None:
     target, place = step.attributes["target"], step.place or "an unknown line"
-    if is_size_check(step):
+    if is_size_check(step) or is_seed(step):
         return None
-    if target not in _PRODUCTS:
+    if target not in PRODUCTS:
         return f"{target} at {place} needs PyTorch"
     result = graph.plan.buffer(step.results[0])
     if result.dtype not in _BLAS_DTYPES or torch.device(result.device) != graph.device:

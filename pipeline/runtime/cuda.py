@@ -7,6 +7,7 @@ The array of pointers to the slots never changes, so a launch is one `pack_into`
 import ctypes
 import math
 import operator
+import re
 import struct
 import threading
 from collections.abc import Callable, Sequence
@@ -39,11 +40,36 @@ _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # in CUfunction_attribute
 _CAPTURE_MODE_RELAXED = 2
 _WRONG_CONTEXT_ERRORS = (201, 400)  # CUDA_ERROR_INVALID_CONTEXT, CUDA_ERROR_INVALID_HANDLE
 
+OLDEST_CUDA = 12  # which has `cuLaunchKernelEx`
+_FIRST_DRIVERS = {12: 525, 13: 580}  # for each major version of CUDA
+
 
 @cache
 def driver() -> Any:
     """libcuda. No argument types are declared, as converting by them takes time."""
     return ctypes.CDLL("libcuda.so.1")
+
+
+def least_cuda(binary: Binary) -> int:
+    """The major version of CUDA that assembled it. Any driver for that version loads it."""
+    ptx = re.search(r"^\.version (\d+)", binary.ptx, re.MULTILINE)
+    return max(OLDEST_CUDA, int(ptx[1]) + 4 if ptx else 0)  # PTX 8 came with CUDA 12
+
+
+def driver_for(major: int) -> str:
+    first = _FIRST_DRIVERS.get(major)
+    return f"driver {first} or newer" if first else f"a driver for CUDA {major}"
+
+
+def _require_driver(binary: Binary) -> None:
+    found, least = c_int(), least_cuda(binary)
+    _check(driver().cuDriverGetVersion(byref(found)), "asking for the driver's version")
+    major, rest = divmod(found.value, 1000)
+    if major < least:
+        raise PipelineError(
+            f"the NVIDIA driver supports CUDA {major}.{rest // 10}, but this program needs "
+            f"{least}.0: install {driver_for(least)}"
+        )
 
 
 def target_of(device: int) -> str:
@@ -93,6 +119,7 @@ def _load(binary: Binary, device: int) -> c_void_p:
     """Loads a kernel for good, since a captured CUDA graph may launch it at any time."""
     module, function, mode = c_void_p(), c_void_p(), c_int(_CAPTURE_MODE_RELAXED)
     cuda, action = driver(), f"loading {binary.name}"
+    _require_driver(binary)
     _enter_context(device)
     _check(cuda.cuThreadExchangeStreamCaptureMode(byref(mode)), action)
     try:

@@ -4,19 +4,21 @@ import ctypes
 import subprocess
 import traceback
 from ctypes import POINTER, byref, c_char_p, c_double, c_float, c_int, c_int64, c_size_t, c_void_p
+from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 import triton
 
-from pipeline.c_host.binaries import LIBRARY, copy_kernel
-from pipeline.runtime.covering import cover
+from pipeline.c_host.binaries import LIBRARY, Binaries
 
 STREAM = 0x5EED
 DTYPES = [None, torch.bool, torch.int8, torch.int16, torch.int32, torch.int64, torch.uint8]
 DTYPES += [torch.uint16, torch.uint32, torch.uint64, torch.float8_e4m3fn, torch.float8_e5m2]
 DTYPES += [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 _BLAS_TYPES = {0: torch.float32, 1: torch.float64, 2: torch.float16, 14: torch.bfloat16}
+_ACTIVATIONS = (torch.clone, torch.relu, partial(torch.nn.functional.gelu, approximate="tanh"))
 _SCALARS = {"f32": c_float, "f64": c_double, "i64": c_int64, "i32": c_int, "i1": ctypes.c_bool}
 
 
@@ -62,6 +64,7 @@ class Driver:
             self._callback, c_void_p
         ).value
         self.memory, self.variants, self.launched = [], [], []
+        self.captures, self.graphs, self.replayed = {}, [], []
 
     def variable(self, name):
         return c_int.in_dll(self.library, name)
@@ -89,6 +92,29 @@ class Driver:
     def _allocate(self, values):
         return self.allocate(values[0]).data_ptr()
 
+    def _queue(self, stream, work):
+        if stream in self.captures:
+            self.captures[stream].append(work)
+        else:
+            assert stream == STREAM
+            work()
+
+    def _is_capturing(self, values):
+        return int(values[0] in self.captures)
+
+    def _begin_capture(self, values):
+        assert values[0] not in self.captures
+        self.captures[values[0]] = []
+
+    def _end_capture(self, values):
+        self.graphs.append(self.captures.pop(values[0]))
+        return len(self.graphs)
+
+    def _replay(self, values):
+        self.replayed.append(values[0])
+        for work in self.graphs[values[0] - 1]:
+            self._queue(values[1], work)
+
     def _function(self, values):
         """Where variants share a cubin, the last one assumes the least."""
         for number, variant in reversed(list(enumerate(self.variants, 1))):
@@ -103,7 +129,7 @@ class Driver:
         number, pointers, stream, early, threads, shared_bytes, *grid = values[:9]
         variant = self.variants[number - 1]
         binary, count = variant.binary("sm_90"), len(variant.signature)
-        assert (stream, threads) == (STREAM, binary.threads)
+        assert threads == binary.threads
         assert shared_bytes == binary.spreading_bytes(grid[0] * grid[1] * grid[2], 3, 65536)
         assert bool(early) == binary.waits
         slots = (c_void_p * (count + 2)).from_address(pointers)
@@ -112,12 +138,11 @@ class Driver:
         for type, slot in zip(variant.signature, slots):
             value = _SCALARS.get(type, c_int64).from_address(slot).value
             arguments.append(self._at(value) if type[0] == "!" else value)
-        variant.interpreter.launch(tuple(grid), arguments)
+        self._queue(stream, partial(variant.interpreter.launch, tuple(grid), arguments))
         self.launched.append(variant)
 
     def _product(self, values):
         stream, type, batch, m, n, k, *factors = values[:8]
-        assert stream == STREAM
         dtype = _BLAS_TYPES[type]
         scalar = c_double if dtype == torch.float64 else c_float
         alpha, beta = (scalar.from_address(at).value for at in factors)
@@ -131,27 +156,30 @@ class Driver:
 
         a, b = matrix(m, k, *values[8:12]), matrix(k, n, *values[12:16])
         c = matrix(m, n, *values[16:20])
-        c.copy_(torch.baddbmm(c.double(), a.double(), b.double(), alpha=alpha, beta=beta))
+        bias = matrix(m, 1, values[20], 0, m, 0) if values[20] else torch.zeros(())
+        activate = _ACTIVATIONS[values[21]]
+
+        def multiply():
+            total = torch.baddbmm(c.double(), a.double(), b.double(), alpha=alpha, beta=beta)
+            c.copy_(activate(total + bias))
+
+        self._queue(stream, multiply)
 
 
 class Library:
     """A program's C, built with every warning as an error, and called as a C user would."""
 
     def __init__(self, program, folder, driver, name="model"):
-        program.save_c(folder, name)
+        with patch.object(Binaries, "number", autospec=True, side_effect=Binaries.number) as number:
+            program.save_c(folder, name)
+        self.variants = [call.args[1] for call in number.call_args_list]
+        driver.variants += self.variants
         self.folder, self.driver, self.name = folder, driver, name
         flags = ["-std=c11", "-O1", "-Wall", "-Wextra", "-Werror", "-fvisibility=hidden"]
         flags += ["-shared", "-fPIC", "-Ddlopen=open_stand_in", "-o", folder / "lib.so"]
         shell("cc", *flags, *folder.glob("*.c"), driver.path, "-lm")
         self.c = ctypes.CDLL(str(folder / "lib.so"))
         self.function("error").restype = c_char_p
-        for each in (program._exported, *program._small.cases.values()):
-            if not isinstance(each, str):
-                cases = cover(each.graph.plan, each.graph.kernels.values(), "sm_90")
-                for found in cases.values():
-                    driver.variants += found.values()
-        text = (folder / "binaries.c").read_text()
-        driver.variants += [copy_kernel(n) for n in (1, 2, 4, 8) if f"copy_i{8 * n}" in text]
 
     def function(self, name):
         return getattr(self.c, f"{self.name}_{name}")

@@ -58,7 +58,7 @@ def test_block_with_a_users_kernel_equals_eager(mlp, block, driver):
 def test_header_serves_cpp_and_only_the_interface_is_exported(mlp):
     shell("c++", "-Wall", "-Wextra", "-Werror", "-fsyntax-only", mlp.folder / "include/mlp.h")
     symbols = shell("nm", "-Dj", "--defined-only", mlp.folder / "lib.so").split()
-    names = ["load", "free", "error", "output_sizes", "workspace_size", "run"]
+    names = ["load", "free", "error", "output_sizes", "workspace_size", "run", "seed"]
     names += ["input_count", "input_dtype", "output_count", "output_dtype"]
     assert {name for name in symbols if name[0] != "_"} == {f"mlp_{name}" for name in names}
     for side in ("input", "output"):
@@ -182,13 +182,16 @@ def test_a_size_that_overflows_a_dtype_is_refused(driver, tmp_path):
 
 
 def test_refusals_name_the_cause_and_write_nothing(tmp_path):
-    def sorts(x):
-        return x.sort().values
+    def factors(x):
+        return torch.geqrf(x)[0]
 
     folder, x = tmp_path / "out", torch.randn(4, 3)
-    line = sorts.__code__.co_firstlineno + 1
+    line = factors.__code__.co_firstlineno + 1
     for program, message in (
-        (export(sorts, x), rf"aten\.sort\.\w+ at .*test_c_host\.py:{line} needs PyTorch"),
+        (
+            pipeline.export(factors, (x,)),
+            rf"aten\.geqrf\.\w+ at .*test_c_host\.py:{line} needs PyTorch",
+        ),
         (export(lambda x: x @ x.t(), x.long()), r"aten\.mm\.default .* for torch\.int64"),
         (export(lambda x: x + 1, x.t()), "input 'x' is not contiguous"),
         (export(lambda x: (x + 1, 3), x), "output 1 is not a tensor"),

@@ -4,7 +4,7 @@ project(NAME LANGUAGES C)
 
 find_package(Threads REQUIRED)
 
-add_library(NAME SHARED binaries.c call.c load.c program.c steps.c)
+add_library(NAME SHARED binaries.c call.c load.c products.c program.c replay.c steps.c)
 set_target_properties(NAME PROPERTIES C_STANDARD 11 C_VISIBILITY_PRESET hidden)
 target_compile_options(NAME PRIVATE -ffp-contract=off $<$<CONFIG:>:-O2>)
 target_include_directories(NAME INTERFACE "${CMAKE_CURRENT_SOURCE_DIR}/include")

@@ -1,7 +1,7 @@
 /* A compiled PyTorch program. It needs the CUDA driver, and cuBLAS if it has matrix products.
  *
- * load, output_sizes, workspace_size and run return 0 on success. Otherwise NAME_error() gives the
- * cause. Any thread may call any function. */
+ * load, output_sizes, workspace_size, run and seed return 0 on success. Otherwise NAME_error()
+ * gives the cause. Any thread may call any function. */
 #ifndef PIPELINE_NAME_H
 #define PIPELINE_NAME_H
 
@@ -72,6 +72,10 @@ int NAME_workspace_size(const pipeline_tensor *inputs, size_t *bytes);
  * `workspace` is GPU memory at a multiple of 256, which runs that overlap in time cannot share. */
 int NAME_run(NAME_program *program, const pipeline_tensor *inputs, const pipeline_tensor *outputs,
              void *workspace, size_t workspace_bytes, void *stream);
+
+/* The runs that follow on `stream` draw the random numbers of this seed, each run new ones. Until
+ * then the seed is one from the operating system. A program that draws none ignores it. */
+int NAME_seed(NAME_program *program, uint64_t seed, void *stream);
 
 #pragma GCC visibility pop
 

@@ -127,8 +127,10 @@ bool start(Call *c) {
   if (!succeeded(c, driver->cuCtxPushCurrent_v2(program->context), "entering", "the context"))
     return false;
   c->started = true;
+  c->locked = program->blas || program->recorder;
+  if (c->locked) pthread_mutex_lock(&program->lock);
+  if (begin_replay(c)) return false;
   if (program->blas) {
-    pthread_mutex_lock(&program->blas_lock);
     int status = driver->cublasSetStream_v2(program->blas, c->stream); /* resets the workspace */
     if (!status)
       status = driver->cublasSetWorkspace_v2(program->blas, (void *)c->workspace,
@@ -146,7 +148,8 @@ static int perform(Call *c) {
   if (!c->failed) walk(c);
   if (c->started) {
     void *context;
-    if (c->program->blas) pthread_mutex_unlock(&c->program->blas_lock);
+    end_replay(c);
+    if (c->locked) pthread_mutex_unlock(&c->program->lock);
     c->program->driver.cuCtxPopCurrent_v2(&context);
   }
   return c->failed;
@@ -188,4 +191,17 @@ int NAME_run(NAME_program *program, const pipeline_tensor *inputs, const pipelin
   if (!program) fail(&c, "program is a null pointer");
   if (description.output_count && !outputs) fail(&c, "outputs is a null pointer");
   return perform(&c);
+}
+
+int NAME_seed(NAME_program *program, uint64_t seed, void *stream) {
+  Call call = {.program = program}, *c = &call;
+  if (!program) {
+    fail(c, "program is a null pointer");
+  } else if (description.draws && succeeded(c, program->driver.cuCtxPushCurrent_v2(program->context),
+                                            "entering", "the context")) {
+    void *context;
+    set_seed(c, seed, stream);
+    program->driver.cuCtxPopCurrent_v2(&context);
+  }
+  return c->failed;
 }

@@ -29,14 +29,30 @@ typedef struct {
   uint64_t weight_bytes;
   uint32_t weight_crc;
   int64_t blas_bytes; /* at the start of the workspace; 0 if there are no matrix products */
+  int least_cuda;     /* the major version that the driver must support */
+  const char *least_driver;
+  bool draws;   /* random numbers */
+  bool replays; /* runs as CUDA graphs */
 } Description;
+
+enum { MOST_RECORDINGS = 32 };
+
+typedef struct {
+  int64_t *key;      /* the addresses and sizes of a run */
+  void *graph;       /* NULL until that run comes again */
+  uint64_t last_run; /* 0 if there was none */
+} Recording;
 
 struct NAME_program {
   Driver driver;
   int device, multiprocessors, shared_bytes; /* the last is that of each */
-  void *context, *blas;
-  pthread_mutex_t blas_lock; /* the handle holds one run's stream and workspace */
-  Address weights;
+  int cuda_version;                          /* the driver's, as 12030 for 12.3 */
+  void *context, *blas, *lt;
+  pthread_mutex_t lock; /* of the recordings, and of `blas`, which has one stream and workspace */
+  Address weights, seed;
+  void *recorder; /* the stream on which graphs are recorded; NULL if none are */
+  Recording recordings[MOST_RECORDINGS];
+  uint64_t runs;
   struct {
     void *module, *function;
   } kernels[];
@@ -64,7 +80,9 @@ typedef struct {
   Address workspace;
   size_t workspace_bytes;
   void *stream;
-  bool started;
+  bool started, locked;
+  Recording *recording; /* which this run makes or replays, and then launches on `callers_stream` */
+  void *callers_stream;
 } Call;
 
 /* A kernel's argument. The driver reads as many bytes as the parameter has, low ones first. */
@@ -103,9 +121,22 @@ bool start(Call *c);
 void launch(Call *c, int binary, const int64_t grid[3], size_t count, Slot *arguments);
 void copy(Call *c, int binary, int itemsize, int rank, const int64_t *sizes, Address to,
           Address from, const int64_t *strides); /* `to` is contiguous */
+void next_seed(Call *c, int binary, Address to);
+void set_seed(Call *c, uint64_t seed, void *stream);
+
+/* products.c */
 /* result = alpha * a @ b + beta * result, where the sizes are batch, rows, columns and depth. */
 void product(Call *c, int dtype, const int64_t sizes[4], double alpha, Matrix a, Matrix b,
              double beta, Address result);
+/* result = epilogue(alpha * a @ b + bias), for a row `bias`. False if cuBLAS has no such kernel. */
+bool biased_product(Call *c, int dtype, const int64_t sizes[4], double alpha, Matrix a, Matrix b,
+                    Address bias, int epilogue, Address result);
+
+/* replay.c */
+void open_recordings(Call *c);
+void close_recordings(NAME_program *program);
+bool begin_replay(Call *c); /* whether a graph has this run's steps; else it may redirect them */
+void end_replay(Call *c);
 
 /* Python's integer arithmetic. Sizes and products stay so far below 2^63 that sums are safe. */
 #define LARGEST (INT64_C(1) << 55)

@@ -9,11 +9,13 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/random.h>
 #include <sys/stat.h>
 
 #include "host.h"
 
 enum { CHUNK_BYTES = 8 << 20 };
+enum { CUDA_FOR_GRAPHS = 12030 }; /* the first whose graphs can hold kernels that start early */
 
 static void find(Call *c, void *library, const char *name, void *field) {
   void *function = dlsym(library, name);
@@ -26,28 +28,38 @@ static void find(Call *c, void *library, const char *name, void *field) {
 /* Neither library is ever closed, since both leave threads and exit handlers behind. */
 static bool open_driver(Call *c) {
   void *library = dlopen("libcuda.so.1", RTLD_NOW);
-  if (library) {
-    DRIVER_FUNCTIONS(FIND)
-  } else {
+  int *version = &c->program->cuda_version;
+  if (!library) {
     fail(c, "cannot open the CUDA driver: %s", dlerror());
+    return false;
   }
+  FIND(cuDriverGetVersion, int *)
+  if (!c->failed) c->program->driver.cuDriverGetVersion(version);
+  if (*version < 1000 * description.least_cuda)
+    fail(c, "the NVIDIA driver supports CUDA %d.%d, but this program needs %d.0: install %s",
+         *version / 1000, *version % 1000 / 10, description.least_cuda, description.least_driver);
+  DRIVER_FUNCTIONS(FIND)
   return !c->failed;
 }
 
 static void open_blas(Call *c) {
-  void *library = dlopen("libcublas.so.13", RTLD_NOW), *handle = NULL;
+  bool takes_13 = c->program->cuda_version >= 13000;
+  void *library = takes_13 ? dlopen("libcublas.so.13", RTLD_NOW) : NULL, *handle = NULL;
   if (!library) library = dlopen("libcublas.so.12", RTLD_NOW);
   if (!library) {
-    fail(c, "cannot open cuBLAS 13 or 12, which must be on the library path: %s", dlerror());
+    fail(c, "cannot open cuBLAS %s, which must be on the library path: %s",
+         takes_13 ? "13 or 12" : "12 (13 needs driver 580 or newer)", dlerror());
     return;
   }
-  BLAS_FUNCTIONS(FIND)
+  BLAS_FUNCTIONS(FIND) /* those of cuBLASLt are in a library that this one loads */
   if (c->failed) return;
   int status = c->program->driver.cublasCreate_v2(&handle);
   if (!status) {
     c->program->blas = handle;
     status = c->program->driver.cublasSetMathMode(handle, BLAS_FULL_PRECISION_SUMS);
   }
+  if (!status) status = c->program->driver.cublasLtCreate(&handle);
+  if (!status) c->program->lt = handle;
   if (status) fail(c, "cuBLAS error %d while starting cuBLAS", status);
 }
 
@@ -158,6 +170,18 @@ static void load_weights(Call *c, const char *path) {
   if (file) fclose(file);
 }
 
+static void first_seed(Call *c) {
+  const Driver *driver = &c->program->driver;
+  uint64_t seed = 0;
+  Address state = 0;
+  if (getentropy(&seed, sizeof seed)) fail(c, "cannot get a random seed: %s", strerror(errno));
+  if (c->failed || !succeeded(c, driver->cuMemAlloc_v2(&state, sizeof seed), "allocating", "a seed"))
+    return;
+  c->program->seed = state;
+  set_seed(c, seed, NULL);
+  succeeded(c, driver->cuCtxSynchronize(), "setting", "the seed");
+}
+
 int NAME_load(const char *weights, int device, NAME_program **loaded) {
   Call call = {0}, *c = &call;
   if (!loaded) {
@@ -172,7 +196,7 @@ int NAME_load(const char *weights, int device, NAME_program **loaded) {
     return 1;
   }
   c->program = program;
-  pthread_mutex_init(&program->blas_lock, NULL);
+  pthread_mutex_init(&program->lock, NULL);
   const Driver *driver = &program->driver;
   if (open_driver(c) && open_device(c, device) &&
       succeeded(c, driver->cuCtxPushCurrent_v2(program->context), "entering", "the context")) {
@@ -180,6 +204,9 @@ int NAME_load(const char *weights, int device, NAME_program **loaded) {
     if (description.weight_bytes) load_weights(c, weights);
     for (int i = 0; i < description.binary_count && !c->failed; i++) load_kernel(c, i);
     if (description.blas_bytes && !c->failed) open_blas(c);
+    if (description.draws && !c->failed) first_seed(c);
+    if (description.replays && program->cuda_version >= CUDA_FOR_GRAPHS && !c->failed)
+      open_recordings(c);
     driver->cuCtxPopCurrent_v2(&context);
   }
   if (c->failed)
@@ -195,13 +222,16 @@ void NAME_free(NAME_program *program) {
   if (program->context && !driver->cuCtxPushCurrent_v2(program->context)) {
     void *context;
     driver->cuCtxSynchronize();
+    close_recordings(program);
     if (program->blas) driver->cublasDestroy_v2(program->blas);
+    if (program->lt) driver->cublasLtDestroy(program->lt);
+    if (program->seed) driver->cuMemFree_v2(program->seed);
     for (int i = 0; i < description.binary_count; i++)
       if (program->kernels[i].module) driver->cuModuleUnload(program->kernels[i].module);
     if (program->weights) driver->cuMemFree_v2(program->weights);
     driver->cuCtxPopCurrent_v2(&context);
   }
   if (program->context) driver->cuDevicePrimaryCtxRelease_v2(program->device);
-  pthread_mutex_destroy(&program->blas_lock);
+  pthread_mutex_destroy(&program->lock);
   free(program);
 }

@@ -1,4 +1,4 @@
-/* What a program queues on its stream: kernels, copies and matrix products. */
+/* What a program queues on its stream: kernels, copies and seeds. */
 #include <inttypes.h>
 #include <limits.h>
 
@@ -60,55 +60,14 @@ void copy(Call *c, int binary, int itemsize, int rank, const int64_t *sizes, Add
   }
 }
 
-typedef struct {
-  int transposed;
-  int64_t leading;
-} Operand;
-
-/* cuBLAS is column-major, so it sees a row-major matrix as the transpose that `product` needs.
- * program.c has copied any matrix that is neither row-major nor column-major. */
-static Operand operand(Matrix m, int64_t rows, int64_t columns) {
-  if ((columns <= 1 || m.column_stride == 1) && (rows <= 1 || m.row_stride >= columns))
-    return (Operand){0, max(rows > 1 ? m.row_stride : columns, 1)};
-  return (Operand){1, max(columns > 1 ? m.column_stride : rows, max(rows, 1))};
+void next_seed(Call *c, int binary, Address to) {
+  launch(c, binary, LIST(1, 1, 1), SLOTS({.p = to}, {.p = c->program->seed}));
 }
 
-void product(Call *c, int dtype, const int64_t sizes[4], double alpha, Matrix a, Matrix b,
-             double beta, Address result) {
-  int64_t batch = sizes[0], rows = sizes[1], columns = sizes[2], depth = sizes[3];
-  if (c->failed || !batch || !rows || !columns) return;
-  const Driver *driver = &c->program->driver;
-  bool wide = dtype == PIPELINE_FLOAT64;
-  int type = dtype == PIPELINE_FLOAT16    ? BLAS_F16
-             : dtype == PIPELINE_BFLOAT16 ? BLAS_BF16
-             : wide                       ? BLAS_F64
-                                          : BLAS_F32;
-  if (!depth && beta == 0) {
-    size_t bytes = (size_t)(batch * rows * columns) * (wide ? 8 : type == BLAS_F32 ? 4 : 2);
-    succeeded(c, driver->cuMemsetD8Async(result, 0, bytes, c->stream), "clearing", "a product");
-    return;
-  }
-  Operand left = operand(a, rows, depth), right = operand(b, depth, columns);
-  int64_t most = max(max(max(batch, rows), max(columns, depth)), max(left.leading, right.leading));
-  if (most > INT_MAX) {
-    fail(c, "a matrix product has the size or stride %" PRId64 ", too large for cuBLAS", most);
-    return;
-  }
-  float narrow_alpha = (float)alpha, narrow_beta = (float)beta;
-  const void *scale = wide ? (void *)&alpha : (void *)&narrow_alpha;
-  const void *keep = wide ? (void *)&beta : (void *)&narrow_beta;
-  int compute = wide ? BLAS_COMPUTE_F64 : BLAS_COMPUTE_F32, status;
-  if (batch == 1)
-    status = driver->cublasGemmEx(c->program->blas, right.transposed, left.transposed, (int)columns,
-                                  (int)rows, (int)depth, scale, (void *)b.data, type,
-                                  (int)right.leading, (void *)a.data, type, (int)left.leading, keep,
-                                  (void *)result, type, (int)columns, compute,
-                                  BLAS_DEFAULT_ALGORITHM);
-  else
-    status = driver->cublasGemmStridedBatchedEx(
-        c->program->blas, right.transposed, left.transposed, (int)columns, (int)rows, (int)depth,
-        scale, (void *)b.data, type, (int)right.leading, b.batch_stride, (void *)a.data, type,
-        (int)left.leading, a.batch_stride, keep, (void *)result, type, (int)columns, rows * columns,
-        (int)batch, compute, BLAS_DEFAULT_ALGORITHM);
-  if (status) fail(c, "cuBLAS error %d in a matrix product", status);
+void set_seed(Call *c, uint64_t seed, void *stream) {
+  const NAME_program *program = c->program;
+  int status = program->driver.cuMemsetD32Async(program->seed, (uint32_t)seed, 1, stream);
+  if (!status)
+    status = program->driver.cuMemsetD32Async(program->seed + 4, (uint32_t)(seed >> 32), 1, stream);
+  succeeded(c, status, "setting", "the seed");
 }

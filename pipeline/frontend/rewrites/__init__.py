@@ -11,6 +11,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from pipeline.frontend import fx_compile
+from pipeline.frontend.rewrites import standalone
 from pipeline.frontend.rewrites.alignment import align_products
 from pipeline.frontend.rewrites.attention import fuse_attention
 from pipeline.frontend.rewrites.attention.arguments import simplify_attention
@@ -90,12 +91,19 @@ def for_export(
     """
     simplify_attention(gm.graph, is_exported=True)
     fold_uploads(gm)
+    if options.freezing or is_standalone:
+        merge_duplicates(gm.graph)  # so that siblings read one node, and layers one mask
     if options.freezing:
-        merge_duplicates(gm.graph)  # so that siblings read one node
         fold_batch_norms(gm.graph, weights)
+    policy = Policy(options.products, fx_compile.main_device(gm), is_exported=True)
+    if is_standalone:
+        standalone.open_calls(gm.graph, policy)
     if _is_on_one_device(gm):
-        fuse_attention(gm, Policy(options.products, fx_compile.main_device(gm), is_exported=True))
+        fuse_attention(gm, policy)
         _arrange_library_calls(gm, target, options)
+    if is_standalone:
+        standalone.generate_products(gm.graph, policy.device)
+        fuse_activations(gm.graph)
     return _fold(gm, options, weights)
 
 

@@ -33,8 +33,8 @@ _LEAST_BYTES = 2 << 20
 def choose_products(graph: Graph, device: torch.device, target: Target, wish: str) -> None:
     """`wish` is the option "products"."""
     for node in calls_of(graph, *GENERATED):
-        if obstacle := _obstacle(node, device):
-            generates, why = False, obstacle
+        if reason := obstacle(node, device):
+            generates, why = False, reason
         elif wish != "auto":
             generates, why = wish == "generate", f'the option "products" is "{wish}"'
         elif node.target is aten._weight_int4pack_mm.default:
@@ -57,7 +57,7 @@ def _is_strided_product(node: Any) -> bool:
     return groups == 1 and max(stride) > 1
 
 
-def _obstacle(node: Any, device: torch.device) -> str | None:
+def obstacle(node: Any, device: torch.device) -> str | None:
     """Why no kernel can stand in. Where eager refuses a call, it must be eager that runs it."""
     fakes = [x for x in fakes_in([node, *node.all_input_nodes]) if isinstance(x, torch.Tensor)]
     if not all(is_plain(x) and x.device == device for x in fakes):
