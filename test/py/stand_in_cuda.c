@@ -88,12 +88,21 @@ CUresult cuMemsetD32Async(CUdeviceptr to, unsigned word, size_t count, CUstream 
   return *(unsigned *)to = word, IN_CONTEXT(count != 1);
 }
 
+CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void *from, size_t bytes, CUstream stream) {
+  return cuMemcpyHtoD(to, from, bytes);
+}
+
+CUresult cuMemcpyDtoH(void *to, CUdeviceptr from, size_t bytes) {
+  return memcpy(to, (void *)from, bytes), IN_CONTEXT(0);
+}
+
+CUresult cuStreamSynchronize(CUstream stream) { return IN_CONTEXT(0); }
 CUresult cuStreamDestroy(CUstream stream) { return held--, 0; }
 CUresult cuGraphDestroy(CUgraph graph) { return held--, 0; }
 CUresult cuGraphExecDestroy(CUgraphExec graph) { return held--, 0; }
 
 CUresult cuStreamCreate(CUstream *to, unsigned flags) {
-  return *to = (void *)to, held++, IN_CONTEXT(flags != CU_STREAM_NON_BLOCKING);
+  return held++, IN_CONTEXT(flags != CU_STREAM_NON_BLOCKING || ASK("stream", to, 0));
 }
 
 CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) {

@@ -64,7 +64,7 @@ class Driver:
             self._callback, c_void_p
         ).value
         self.memory, self.variants, self.launched = [], [], []
-        self.captures, self.graphs, self.replayed = {}, [], []
+        self.captures, self.graphs, self.replayed, self.streams = {}, [], [], [STREAM]
 
     def variable(self, name):
         return c_int.in_dll(self.library, name)
@@ -96,8 +96,12 @@ class Driver:
         if stream in self.captures:
             self.captures[stream].append(work)
         else:
-            assert stream == STREAM
+            assert stream in self.streams
             work()
+
+    def _stream(self, values):
+        self.streams.append(self.streams[-1] + 1)
+        return self.streams[-1]
 
     def _is_capturing(self, values):
         return int(values[0] in self.captures)
@@ -212,3 +216,12 @@ class Library:
         memory = c_void_p(workspace.data_ptr()), c_size_t(len(workspace))
         self.call("run", program, describe(inputs), describe(outputs), *memory, c_void_p(STREAM))
         return outputs
+
+    def run_main(self, source, arguments):
+        """Runs a C program that uses this library, in this process, where the driver is."""
+        flags = ["-Wall", "-Wextra", "-Werror", "-shared", "-fPIC", "-Ddlopen=open_stand_in"]
+        linked = self.folder / "lib.so", self.driver.path, f"-I{self.folder / 'include'}"
+        shell("cc", *flags, source, *linked, "-o", self.folder / "main.so")
+        words = [b"main", *map(str.encode, arguments)]
+        main = ctypes.CDLL(str(self.folder / "main.so")).main
+        assert main(len(words), (c_char_p * len(words))(*words)) == 0
