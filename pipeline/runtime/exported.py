@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
+from pipeline import forks
+from pipeline.runtime.folding import Folder
 from pipeline.runtime.graph import CompiledGraph, Entry
 
 MOST_TRACES = 26  # which is every combination of three dynamic sizes
@@ -26,12 +28,13 @@ class Interface:
     names: tuple[str, ...]  # of the input's leaves
     fixed: dict[int, Any]  # the leaves that tracing took as constants, which the graph lacks
     renewed: tuple[int, ...] = ()  # the outputs that must become objects of their own
+    size_names: dict[str, str] = field(default_factory=dict)  # for a symbol, that of its `Dim`
 
 
 @dataclass(frozen=True, eq=False)
 class Exported:
     graph: CompiledGraph
-    state: list[Any]  # the parameters, buffers and constants
+    traced_state: list[Any]  # the parameters, buffers and constants
     interface: Interface
     small: "SmallSizes"
     target: str
@@ -40,6 +43,20 @@ class Exported:
     text_after: Callable[[str, bool], str] | None = None  # for `Program.ir`; a file keeps none
     # Compiles the same trace, on the present state, so that it needs no PyTorch. A file cannot.
     standalone: Callable[[], "Exported"] | None = None
+
+    @property
+    def state(self) -> list[Any]:
+        """The graph's arguments before the inputs. A frozen one's are folded from the weights."""
+        if not self.graph.folding:
+            return self.traced_state
+        inputs = len(self.input_names)
+        arguments = self._folder([*self.traced_state, *[None] * inputs])
+        return arguments[: len(arguments) - inputs]
+
+    @forks.cached_property
+    def _folder(self) -> Folder:
+        assert self.graph.folding
+        return Folder(self.graph.folding)
 
     @property
     def input_names(self) -> list[str]:

@@ -51,6 +51,11 @@ class Folding(NamedTuple):
     shared: tuple[int, ...]  # weights that the graph reads too
     passed: tuple[int, ...]
 
+    def source(self, number: int) -> int:
+        """Of an argument that the graph is passed, the number among those that were traced."""
+        folded = sum(len(recipe.outputs) for recipe, _ in self.recipes)
+        return self.passed[number - folded - len(self.shared)]
+
 
 @cache
 def _function(recipe: Recipe, traced: torch.device | None, device: torch.device | None) -> Any:
@@ -113,21 +118,20 @@ class Folder:
     ) -> None:
         self._folding, self._devices = folding, (traced, device)
         read = (number for _, numbers in folding.recipes for number in numbers)
-        self._weights = tensors.picker(sorted({*read, *folding.shared}))
+        self.weights = tensors.picker(sorted({*read, *folding.shared}))
         self._passed = tensors.picker(folding.passed)
         # Repeated blocks call one graph, each with weights of its own.
         self._prepared: dict[tuple[int, ...], _Prepared] = {}
 
     def __call__(self, arguments: Sequence[Any]) -> list[Any]:
-        return [*self.leading(arguments), *self._passed(arguments)]
+        return [*self._leading(arguments), *self._passed(arguments)]
 
     def before(self, entry: Callable[[list[Any]], list[Any]]) -> Callable[[list[Any]], list[Any]]:
         # The caller's list keeps the shared weights allocated.
         return lambda arguments: entry(self(arguments))
 
-    def leading(self, arguments: Sequence[Any]) -> list[Tensor]:
-        """The graph's arguments before the passed ones. Only the weights need be given."""
-        weights = self._weights(arguments)
+    def _leading(self, arguments: Sequence[Any]) -> list[Tensor]:
+        weights = self.weights(arguments)
         key = *map(id, map(Tensor.untyped_storage, weights)), *map(Tensor.storage_offset, weights)
         found = self._prepared.get(key)
         if found and all(map(is_marked, weights)) and found.is_fresh:
@@ -151,7 +155,7 @@ class Folder:
         return [x for outputs in values for x in outputs] + shared
 
     def _prepare(self, key: tuple[int, ...], arguments: Sequence[Any]) -> _Prepared:
-        weights = self._weights(arguments)
+        weights = self.weights(arguments)
         written = {x.untyped_storage() for x in weights if not is_marked(x)}
         for storage in written:  # marking it again would hide the write from other graphs
             for dependent in _dependents.get(storage, ()):

@@ -60,9 +60,14 @@ def with_strides(tensor: Any, shape: Sizes, strides: Sizes) -> Any:
     if 0 in shape or all(n == 1 or a == b for n, a, b in zip(shape, tensor.stride(), strides)):
         return reinterpret_tensor(tensor, shape, strides, 0)
     copy = torch.empty_strided(shape, strides, dtype=tensor.dtype, device=tensor.device)
-    distinct = tuple(slice(None if stride else 1) for stride in strides)
-    copy[distinct].copy_(tensor.detach()[distinct])
+    copy_distinct(copy, tensor)
     return copy
+
+
+def copy_distinct(target: Tensor, source: Tensor) -> None:
+    """Like `copy_`, but `target` may be broadcast."""
+    distinct = tuple(slice(None if stride else 1) for stride in target.stride())
+    target[distinct].copy_(source.detach()[distinct])
 
 
 def conform_result(

@@ -1,1 +1,1 @@
-"""Program files. docs/deployment.md describes format 1, which every release must go on reading."""
+"""Program files. docs/deployment.md describes each format, which every release must read."""

@@ -6,15 +6,17 @@ import os
 import uuid
 import zipfile
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
+import torch
+
 from pipeline.errors import PipelineError
 from pipeline.saving import weights
 
-FORMAT = 1
+FORMAT = 2
 WEIGHTS = "weights.safetensors"
 _MANIFEST, _CHECKSUMS = "manifest.json", "checksums.json"
 # What `zipfile` and `json` raise on bytes that they cannot make sense of.
@@ -52,8 +54,11 @@ def _add(archive: zipfile.ZipFile, name: str, pieces: Iterable[Any]) -> str:
     return digest.hexdigest()
 
 
-def read(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The manifest and the members, all checked. The weights are tensors of bytes, by name."""
+def read(path: Path, place: Callable[[str], str] = str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The manifest and the members, all checked.
+
+    The weights are tensors of bytes, by name. `place` gives the device for the one that they had.
+    """
     with path.open("rb") as file:
         if file.read(2) != b"PK":
             raise PipelineError(f"{path} is not a program file")
@@ -61,15 +66,26 @@ def read(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
             raise PipelineError(f"{path} is truncated: the end of the archive is missing")
         try:
             with zipfile.ZipFile(file) as archive:
-                return _checked(path, archive)
+                return _checked(path, archive, place)
+        except torch.OutOfMemoryError:
+            raise
         except (*_DAMAGE, *_MISSHAPEN) as failure:
             raise PipelineError(f"{path} is damaged or was altered: {failure}") from failure
 
 
-def _checked(path: Path, archive: zipfile.ZipFile) -> tuple[dict[str, Any], dict[str, Any]]:
+def _checked(
+    path: Path, archive: zipfile.ZipFile, place: Callable[[str], str]
+) -> tuple[dict[str, Any], dict[str, Any]]:
     if _MANIFEST not in archive.namelist():
         raise PipelineError(f"{path} is not a program file: it has no {_MANIFEST}")
-    manifest = json.loads(archive.read(_MANIFEST))
+    devices: dict[str, str] = {}  # of the storages
+
+    def note(item: dict[str, Any]) -> dict[str, Any]:
+        if item.keys() >= {"storage", "device", "strides"}:
+            devices[item["storage"]] = item["device"]
+        return item
+
+    manifest = json.loads(archive.read(_MANIFEST), object_hook=note)
     version = manifest.get("format") if isinstance(manifest, dict) else None
     if type(version) is not int or version < 1:
         raise PipelineError(f"{path} is not a program file: its manifest names no format")
@@ -86,7 +102,10 @@ def _checked(path: Path, archive: zipfile.ZipFile) -> tuple[dict[str, Any], dict
         digest, size = hashlib.sha256(), archive.getinfo(name).file_size
         with archive.open(name) as member:
             take = partial(_take, member, digest)
-            members[name] = weights.decode(take, size) if name == WEIGHTS else take(size)
+            if name == WEIGHTS:
+                members[name] = weights.decode(take, size, lambda key: place(devices[key]))
+            else:
+                members[name] = take(size)
         if digest.hexdigest() != checksum:
             raise ValueError(f"{name} does not match its checksum")
     return manifest, members

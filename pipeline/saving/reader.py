@@ -1,5 +1,6 @@
 """Reads a program file, with no tracing and no compile."""
 
+import math
 import re
 from functools import partial
 from pathlib import Path
@@ -15,9 +16,11 @@ from pipeline.runtime import calls, cuda
 from pipeline.runtime.codegen import Contract
 from pipeline.runtime.covering import Covered
 from pipeline.runtime.exported import Dimension, Exported, Interface, SmallSizes
+from pipeline.runtime.folding import Call, Folding, Recipe
 from pipeline.runtime.graph import CompiledGraph, Entry, Subgraph
 from pipeline.runtime.kernel import Variant
 from pipeline.runtime.plan import Contents, Plan, Step
+from pipeline.runtime.weights import Weights, reserved
 from pipeline.saving import archive, structures
 from pipeline.saving.writer import MODULES
 from pipeline.targets.binary import Binary
@@ -26,18 +29,50 @@ from pipeline.targets.target import DEFAULT
 _DEVICE = re.compile(r'(?<=\{"device": ")[^"]+')  # its name, among the arguments of a call
 
 
-def read(path: Path) -> Exported:
-    manifest, members = archive.read(path)
-    return _Reader(path, manifest, members).program(manifest)
+def read(path: Path) -> tuple[list[Exported], Weights]:
+    """The program for each target, and the weights that they share."""
+    manifest, members = archive.read(path, _place)
+    reader = _Reader(path, manifest, members)
+    programs = [reader.program(item, item["target"]) for item in reader.items]
+    if (device := programs[0].graph.device) and device.type == "cuda":
+        found = [each for each in programs if each.target == cuda.target_of(device.index)]
+        (found or programs)[0].entry_on(device)  # a refusal should come now
+    return programs, reader.named(manifest.get("weights"))
 
 
-def _entry_on(path: Path, graph: CompiledGraph, target: str, replays: bool, device: Any) -> Entry:
-    if device.type == "cuda" and (found := cuda.target_of(device.index)) != target:
+def _place(name: str) -> str:
+    device, gpus = torch.device(name), torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if device.type == "cuda" and 0 < gpus <= (device.index or 0):
+        raise PipelineError(f"the program was traced on {name}, which this machine lacks")
+    return "cpu" if device.type == "cuda" and not gpus else name
+
+
+def _entry_on(
+    path: Path, graph: CompiledGraph, targets: list[str], replays: bool, device: Any
+) -> Entry:
+    if device.type == "cuda" and (found := cuda.target_of(device.index)) not in targets:
         raise PipelineError(
-            f"{path} holds binaries for the architecture {target}, but {device} is {found}: "
-            f'export it again with target="{found}"'
+            f"{path} holds binaries for the architecture {' and '.join(targets)}, but {device} is "
+            f'{found}: export it again with target="{found}"'
         )
     return graph.replaying_entry(device) if replays else graph.entry(device)
+
+
+def _placed(arguments: str) -> str:
+    return _DEVICE.sub(lambda name: _place(name[0]), arguments)
+
+
+def _folding(item: Any) -> Folding:
+    def call(target: str, arguments: str, operands: Any, results: Any) -> Call:
+        layouts = ((tuple(shape), tuple(strides), dtype) for shape, strides, dtype in results)
+        return Call(target, _placed(arguments), tuple(operands), tuple(layouts))
+
+    listed, shared, passed = item
+    recipes = (
+        (Recipe(count, tuple(call(*each) for each in steps), tuple(outputs)), tuple(sources))
+        for (count, steps, outputs), sources in listed
+    )
+    return Folding(tuple(recipes), tuple(shared), tuple(passed))
 
 
 def _refuse(kernel: str, facts: tuple[Facts, ...]) -> NoReturn:
@@ -47,12 +82,21 @@ def _refuse(kernel: str, facts: tuple[Facts, ...]) -> NoReturn:
 class _Reader:
     def __init__(self, path: Path, manifest: dict[str, Any], members: dict[str, Any]) -> None:
         self.path, self.members = path, members
-        self.target, self.replays = manifest["target"], manifest["cuda_graphs"]
+        self.items = [manifest, *manifest.get("other_targets", ())]
+        self.targets, self.replays = (
+            [item["target"] for item in self.items],
+            manifest["cuda_graphs"],
+        )
         self.weights = members.pop(archive.WEIGHTS)
-        self.storages: dict[str, Any] = {}
-        self.gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
 
-    def program(self, item: Any) -> Exported:
+    def named(self, item: Any) -> Weights:
+        if item is None:
+            return Weights(None)
+        named = {name: self.value(value) for name, value in item["named"].items()}
+        return Weights(named, frozenset(item["transient"]), set(item["absent"]))
+
+    def program(self, item: Any, target: str) -> Exported:
+        self.target = target
         graph = self.graph(item["graph"], from_user=True)
         interface = Interface(
             structures.decode(item["inputs"]),
@@ -61,21 +105,14 @@ class _Reader:
             tuple(item["names"]),
             {number: self.value(value) for number, value in item["fixed"]},
             tuple(item.get("renewed", ())),
+            item.get("size_names", {}),
         )
-        entry_on = partial(_entry_on, self.path, graph, self.target, self.replays)
-        if graph.device and graph.device.type == "cuda":
-            entry_on(graph.device)  # a refusal should come now
+        entry_on = partial(_entry_on, self.path, graph, self.targets, self.replays)
         state = list(map(self.value, item["state"]))
         small = SmallSizes([Dimension(*fields) for fields in item.get("dimensions", ())])
         for key, case in item.get("small_sizes", ()):
-            small.cases[tuple(key)] = case if isinstance(case, str) else self.program(case)
+            small.cases[tuple(key)] = case if isinstance(case, str) else self.program(case, target)
         return Exported(graph, state, interface, small, self.target, self.replays, entry_on)
-
-    def place(self, name: str) -> str:
-        device = torch.device(name)
-        if device.type == "cuda" and 0 < self.gpus <= (device.index or 0):
-            raise PipelineError(f"the program was traced on {name}, which this machine lacks")
-        return "cpu" if device.type == "cuda" and not self.gpus else name
 
     def graph(self, item: Any, from_user: bool = False) -> CompiledGraph:
         values = tuple(map(self.contents, item["values"]))
@@ -99,20 +136,21 @@ class _Reader:
                 message = f"the program calls the op {target}: define it before loading"
                 raise PipelineError(message) from None
         kernels = {kernel["name"]: self.kernel(kernel) for kernel in item["kernels"]}
-        device = item["device"] and torch.device(self.place(item["device"]))
-        return CompiledGraph(plan, dict(kernels), constants, contract, device)
+        device = item["device"] and torch.device(_place(item["device"]))
+        folding = item.get("folding") and _folding(item["folding"])
+        return CompiledGraph(plan, dict(kernels), constants, contract, device, folding=folding)
 
     def contents(self, item: Any) -> Contents:
         if not isinstance(item, dict):
             return None if item is None else symbolic.parse(item)
         shape, strides = (tuple(map(symbolic.parse, item[key])) for key in ("shape", "strides"))
-        return Buffer(shape, strides, item["dtype"], self.place(item["device"]))
+        return Buffer(shape, strides, item["dtype"], _place(item["device"]))
 
     def step(self, item: Any) -> Step:
         given = item["attributes"]
         attributes = {k: tuple(v) if isinstance(v, list) else v for k, v in given.items()}
         if "arguments" in given:
-            attributes["arguments"] = _DEVICE.sub(lambda m: self.place(m[0]), given["arguments"])
+            attributes["arguments"] = _placed(given["arguments"])
         operands, results = tuple(item["operands"]), tuple(item["results"])
         return Step(f"host.{item['op']}", operands, results, attributes, item["place"])
 
@@ -147,7 +185,7 @@ class _Reader:
             case {"torch": name}:
                 return getattr(torch, name)
             case {"device": name}:
-                return torch.device(self.place(name))
+                return torch.device(_place(name))
             case {"graph": graph}:
                 return Subgraph(self.graph(graph))
             case {"tensor": tensor}:
@@ -158,8 +196,10 @@ class _Reader:
         return item
 
     def tensor(self, item: Any) -> torch.Tensor:
-        name, device = item["storage"], self.place(item["device"])
-        if name not in self.storages:
-            self.storages[name] = self.weights.pop(name).to(device).untyped_storage()
+        name, device = item["storage"], _place(item["device"])
+        if name not in self.weights:  # its values are yet to be loaded
+            own = math.prod(item["shape"]) * getattr(torch, item["dtype"]).itemsize
+            self.weights[name] = reserved(item["empty"], own, device)
         tensor = torch.empty(0, dtype=getattr(torch, item["dtype"]), device=device)
-        return tensor.set_(self.storages[name], item["offset"], item["shape"], item["strides"])
+        storage = self.weights[name].untyped_storage()
+        return tensor.set_(storage, item["offset"], item["shape"], item["strides"])

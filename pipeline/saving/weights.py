@@ -18,20 +18,26 @@ def encode(storages: Mapping[str, torch.Tensor]) -> Iterator[Any]:
     header += b" " * (-len(header) % 8)
     yield len(header).to_bytes(8, "little") + header
     for data in storages.values():
-        yield from (piece.cpu().numpy() for piece in data.split(_PIECE))
+        # A storage that NumPy has seen cannot be resized, nor watched for writes.
+        yield from (piece.to("cpu", copy=True).numpy() for piece in data.split(_PIECE))
 
 
-def decode(read: Callable[[int], bytes], size: int) -> dict[str, torch.Tensor]:
+def decode(
+    read: Callable[[int], bytes], size: int, device_of: Callable[[str], str]
+) -> dict[str, torch.Tensor]:
     """Reads all `size` bytes. Raises `ValueError` if they are not what `encode` gives."""
     length = int.from_bytes(read(8), "little")
     table = json.loads(read(min(length, size)))
-    storages, position = {}, 0
+    storages, position, staging = {}, 0, torch.empty(_PIECE, dtype=torch.uint8, device="cpu")
     for (start, end), name in sorted((item["data_offsets"], name) for name, item in table.items()):
         if not position == start <= end <= size:
             raise ValueError("its weights are not laid end to end")
-        storages[name], position = torch.empty(end - start, dtype=torch.uint8, device="cpu"), end
+        storages[name] = torch.empty(end - start, dtype=torch.uint8, device=device_of(name))
         for piece in storages[name].split(_PIECE):
-            piece.numpy().data[:] = read(len(piece))
+            staged = staging[: len(piece)]
+            staged.numpy().data[:] = read(len(piece))
+            piece.copy_(staged)
+        position = end
     if 8 + length + position != size:
         raise ValueError("its weights do not have the size that their header gives")
     return storages

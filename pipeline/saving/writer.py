@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Sequence
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -14,29 +15,48 @@ from pipeline.runtime.exported import Exported
 from pipeline.runtime.graph import CompiledGraph, Subgraph
 from pipeline.runtime.kernel import Kernel, Variant
 from pipeline.runtime.plan import Contents, Step
+from pipeline.runtime.weights import Weights
 from pipeline.saving import archive, structures
 
 # Where the functions that a plan calls may come from, besides `torch.ops`.
 MODULES = {"control": control, "operator": operator, "math": math, "torch": torch}
 
 
-def save(program: Exported, path: Path) -> None:
-    writer = _Writer(program.target)
-    manifest = {"target": program.target, "cuda_graphs": program.replays}
-    manifest |= writer.program(program)
-    weights = dict(writer.storages.values())
-    archive.write(path, manifest, {**writer.members, archive.WEIGHTS: weights})
+def save(programs: Sequence[Exported], weights: Weights, path: Path) -> None:
+    """`programs` has one for each target."""
+    writer = _Writer(weights)
+    first, *others = ({"target": each.target, **writer.program(each)} for each in programs)
+    manifest = {**first, "cuda_graphs": programs[0].replays, "other_targets": others}
+    manifest["weights"] = writer.weights(weights)
+    stored = {
+        name: data for key, (name, data) in writer.storages.items() if key not in writer.empty
+    }
+    archive.write(path, manifest, {**writer.members, archive.WEIGHTS: stored})
 
 
 class _Writer:
-    def __init__(self, target: str) -> None:
-        self.target = target
+    def __init__(self, weights: Weights) -> None:
         self.members: dict[str, bytes] = {}
         self.storages: dict[Any, tuple[str, torch.Tensor]] = {}
         self._code: dict[tuple[str, bytes], str] = {}
+        named = {name: x for name, x in (weights.named or {}).items() if tensors.is_plain(x)}
+        self.empty = {named[name].untyped_storage() for name in weights.absent}
+        self.empty -= {
+            x.untyped_storage() for name, x in named.items() if name not in weights.absent
+        }
+
+    def weights(self, weights: Weights) -> dict[str, Any] | None:
+        if weights.named is None or not all(map(_can_be_stored, weights.named.values())):
+            weights.require_values()
+            return None
+        return {
+            "named": {name: self.value(weight, name) for name, weight in weights.named.items()},
+            "transient": sorted(weights.transient),
+            "absent": sorted(weights.absent),
+        }
 
     def program(self, program: Exported) -> dict[str, Any]:
-        interface = program.interface
+        interface, self.target = program.interface, program.target
         return {
             "inputs": structures.encode(interface.inputs, is_input=True),
             "outputs": structures.encode(interface.outputs, is_input=False),
@@ -44,7 +64,8 @@ class _Writer:
             "names": interface.names,
             "fixed": [[n, self.value(v, interface.names[n])] for n, v in interface.fixed.items()],
             "renewed": interface.renewed,
-            "state": [self.value(value, "an attribute of the model") for value in program.state],
+            "size_names": interface.size_names,
+            "state": [self.value(x, "an attribute of the model") for x in program.traced_state],
             "graph": self.graph(program.graph),
             "dimensions": program.small.dimensions,
             "small_sizes": [
@@ -73,6 +94,7 @@ class _Writer:
             "steps": list(map(_step, plan.steps)),
             "outputs": plan.outputs,
             "constants": constants,
+            "folding": graph.folding,
             "kernels": [self.kernel(k, cases[name]) for name, k in graph.kernels.items()],
         }
 
@@ -120,7 +142,7 @@ class _Writer:
             return {"device": str(value)}
         if isinstance(value, Subgraph):
             return {"graph": self.graph(value.graph)}
-        if tensors.is_plain(value) and _can_be_stored(value):
+        if _can_be_stored(value):
             return {"tensor": self.tensor(value)}
         name = getattr(value, "__name__", None)
         for label, module in MODULES.items():
@@ -143,11 +165,13 @@ class _Writer:
             "offset": tensor.storage_offset(),
             "shape": list(tensor.shape),
             "strides": tensor.stride(),
+            **({"empty": storage.nbytes()} if storage in self.empty else {}),
         }
 
 
-def _can_be_stored(tensor: torch.Tensor) -> bool:
-    return tensor.device.type in ("cpu", "cuda") and not (tensor.is_quantized or tensor.is_nested)
+def _can_be_stored(x: Any) -> bool:
+    is_dense = tensors.is_plain(x) and not (x.is_quantized or x.is_nested)
+    return is_dense and x.device.type in ("cpu", "cuda")
 
 
 def _user_of(key: str, graph: CompiledGraph) -> str:

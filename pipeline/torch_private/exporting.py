@@ -66,6 +66,16 @@ def size_conditions(
     )
 
 
+def transient_buffers(model: torch.nn.Module) -> frozenset[str]:
+    """The names of those that are not persistent."""
+    modules = model.named_modules(remove_duplicate=False)
+    return frozenset(
+        f"{prefix}.{name}".removeprefix(".")
+        for prefix, module in modules
+        for name in module._non_persistent_buffers_set
+    )
+
+
 def is_assignment(node: Node) -> bool:
     """Whether export added this copy for `self.buffer = new`. A model's own has another name."""
     return node.target is torch.ops.aten.copy_.default and node.name.startswith("copy__default")

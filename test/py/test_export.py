@@ -151,8 +151,6 @@ def test_a_meta_example_stands_for_a_tensor_beside_the_weights(device):
     program = pipeline.export(model, (x.to("meta"),), options=STRICT)
     assert program.kernels
     assert_equal(program(x), model(x))
-    with pytest.raises(ValueError, match="weight is on the meta device"):
-        pipeline.export(model.to("meta"), (x.to("meta"),))
 
 
 def test_cpu_examples_give_the_kernels_that_gpu_examples_give():

@@ -1,7 +1,7 @@
 """`pipeline.export`: traces a model once, ahead of time, and compiles it to a `Program`."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -18,7 +18,7 @@ from pipeline.errors import PipelineError, UnsupportedError
 from pipeline.frontend import fx_compile, rewrites
 from pipeline.frontend.capture.decompositions import decompositions
 from pipeline.frontend.capture.tracing import amended_tracing
-from pipeline.frontend.export import aliases
+from pipeline.frontend.export import aliases, meta, retracing
 from pipeline.frontend.export.sizes import Example, SmallExamples
 from pipeline.frontend.export.strides import anchored_inputs, marking_questions, pinned_inputs
 from pipeline.frontend.fx.editing import insert, rebased
@@ -30,33 +30,56 @@ from pipeline.program import Program
 from pipeline.runtime.codegen import Contract
 from pipeline.runtime.exported import Exported, Interface, Key, SmallSizes
 from pipeline.runtime.graph import Entry
+from pipeline.runtime.weights import Weights
 from pipeline.targets.target import describe
 from pipeline.torch_private import exporting, pytree
 
 
 def export(
-    model: Callable[..., Any],
-    args: tuple[Any, ...],
+    model: Callable[..., Any] | ExportedProgram,
+    args: tuple[Any, ...] | None = None,
     kwargs: Mapping[str, Any] | None = None,
     dynamic_shapes: Any = None,
-    target: str = fx_compile.DEFAULT_TARGET,
+    target: str | Sequence[str] = fx_compile.DEFAULT_TARGET,
     options: Mapping[str, Any] | None = None,
 ) -> Program:
-    """Compiles a module or function for the GPU `target`, which this machine need not have.
+    """Compiles a module or function for one `target` or several, which this machine need not have.
 
-    `args`, `kwargs` and `dynamic_shapes` are those of `torch.export.export`.
+    `args`, `kwargs` and `dynamic_shapes` are those of `torch.export.export`. What that function
+    returns can be the `model` too, and then holds all three.
     """
-    settings = Options.parse(options)
-    describe(target)
-    if not isinstance(args, tuple):
-        raise TypeError(f"args must be a tuple of example inputs, not {type(args).__name__}")
+    settings, targets = Options.parse(options), _targets(target)
+    # Tracing patches PyTorch for all threads, so exports take turns with each other and Dynamo.
+    with exporting.compile_lock:
+        module, example = _module_and_example(model, Example(args, kwargs, dynamic_shapes))  # type: ignore[arg-type]
+        device = _device_of(module, example)
+        if isinstance(model, ExportedProgram):
+            retracing.leave_meta(module, device)  # type: ignore[arg-type]
+        with meta.allocated(module, device) as absent:
+            example = _example(module, example, device)
+            first, *others = (_export(module, example, each, settings) for each in targets)
+            named = {name: _alias(weight) for name, weight in meta.named_weights(module)}
+        return Program(first, Weights(named, exporting.transient_buffers(module), absent), others)
+
+
+def _targets(target: Any) -> list[str]:
+    targets = list(target) if isinstance(target, list | tuple) else [target]
+    if not targets or not all(isinstance(name, str) for name in targets):
+        raise TypeError(f'target must be a name such as "sm_90" or a list of some, not {target!r}')
+    return [describe(name).name for name in dict.fromkeys(targets)]
+
+
+def _module_and_example(model: Any, given: Example) -> tuple[torch.nn.Module, Example]:
+    if isinstance(model, ExportedProgram):
+        if any(part is not None for part in given):
+            raise TypeError("an ExportedProgram has its own args, kwargs and dynamic_shapes")
+        return retracing.module_and_example(model)
+    if not isinstance(given.args, tuple):
+        raise TypeError(f"args must be a tuple of example inputs, not {type(given.args).__name__}")
     if not callable(model):
         raise TypeError(f"the model must be a module or a function, not {type(model).__name__}")
     module = model if isinstance(model, torch.nn.Module) else _Function(model)
-    # Tracing patches PyTorch for all threads, so exports take turns with each other and Dynamo.
-    with exporting.compile_lock:
-        example = _example(module, args, dict(kwargs or {}), dynamic_shapes)
-        return Program(_export(module, example, target, settings))
+    return module, given._replace(kwargs=dict(given.kwargs or {}))
 
 
 def _export(module: torch.nn.Module, example: Example, target: str, settings: Options) -> Exported:
@@ -87,7 +110,8 @@ def _export(module: torch.nn.Module, example: Example, target: str, settings: Op
             return again(traced, SmallSizes(small.dimensions, cases(again)))
 
     small.cases.update(cases(build))
-    return replace(program, standalone=standalone)
+    interface = replace(program.interface, size_names=examples.names)
+    return replace(program, interface=interface, standalone=standalone)
 
 
 def _current_modes() -> Callable[[], Any]:
@@ -178,19 +202,22 @@ def _build(
     traced = _decomposed(original, target)
     state, gm = _state(traced), _plain_graph(traced, aliasing)
     user_kernels.guard_constants(gm)
-    rewrites.for_export(gm, target, settings, (), is_standalone)
+    weights = list(gm.graph.find_nodes(op="placeholder"))[: len(state)]
+    folding = rewrites.for_export(gm, target, settings, weights, is_standalone)
     given = [name for number, name in enumerate(interface.names) if number not in interface.fixed]
+    first = len(gm.graph.find_nodes(op="placeholder")) - len(given)
     contract = Contract(
-        dict(enumerate(given, len(state))),
+        dict(enumerate(given, first)),
         fx_compile.mutated_inputs(gm),
         from_user=True,
         conditions=exporting.size_conditions(traced, [inputs[number] for number in pinned]),
-        pinned={len(state) + number: reason for number, reason in pinned.items()},
-        offsets={len(state) + number: offset for number, offset in offsets.items()},
-        returned=frozenset(n for n, x in enumerate(inputs, len(state)) if returned & storages(x)),
+        pinned={first + number: reason for number, reason in pinned.items()},
+        offsets={first + number: offset for number, offset in offsets.items()},
+        returned=frozenset(n for n, x in enumerate(inputs, first) if returned & storages(x)),
     )
     device = fx_compile.main_device(gm)
     graph, origin = fx_compile.compile_graph(gm, contract, settings, device, target)
+    graph.folding = folding
 
     def entry_on(place: torch.device) -> Entry:
         if fx_compile.has_kernels_on(place, settings):
@@ -225,17 +252,18 @@ def _as_forward(function: Any) -> Callable[..., Any]:
     return renamed
 
 
-def _example(module: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> Example:
+def _device_of(module: torch.nn.Module, example: Example) -> torch.device:
+    """The one that the meta device stands for."""
+    tensors = [*module.parameters(), *module.buffers(), *pytree.tree_leaves(tuple(example[:2]))]
+    devices = (x.device for x in tensors if isinstance(x, torch.Tensor) and not x.is_meta)
+    return next(devices, fx_compile.CPU)
+
+
+def _example(module: torch.nn.Module, given: Example, device: torch.device) -> Example:
+    args, kwargs, dynamic_shapes = given
     if isinstance(dynamic_shapes, torch.export.AdditionalInputs | torch.export.ShapesCollection):
         dynamic_shapes = dynamic_shapes.dynamic_shapes(module, args, kwargs)  # by their identity
-    weights = dict([*module.named_parameters(), *module.named_buffers()])
-    for name, weight in weights.items():
-        if weight.is_meta:
-            raise ValueError(f"{name} is on the meta device, but a program needs its values")
-    tensors = [*weights.values(), *pytree.tree_leaves((args, kwargs))]
-    devices = (x.device for x in tensors if isinstance(x, torch.Tensor) and not x.is_meta)
-    apart = partial(_apart, next(devices, fx_compile.CPU))
-    args, kwargs = pytree.tree_map_only(torch.Tensor, apart, (args, kwargs))
+    args, kwargs = pytree.tree_map_only(torch.Tensor, partial(_apart, device), (args, kwargs))
     return Example(args, kwargs, dynamic_shapes)
 
 

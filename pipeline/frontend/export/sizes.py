@@ -40,11 +40,15 @@ class SmallExamples:
         declared: dict[int, Any] = {}
         map_dynamic_shapes(lambda x, part: declared.update({id(x): part}), module, *example)
         shown: dict[Any, list[tuple[Any, int, int, int]]] = {}
+        self.names: dict[str, str] = {}  # for a symbol, the name of its `Dim`
         for number, x in enumerate(leaves[at] for at in inputs):
             for dim, size in enumerate(self._fakes[id(x)].shape if id(x) in self._fakes else ()):
                 if isinstance(size, torch.SymInt) and len(size.node.expr.free_symbols) == 1:
-                    least = getattr(_dim_of(declared[id(x)], dim), "min", None) or 0
+                    given = _dim_of(declared[id(x)], dim)
+                    least = getattr(given, "min", None) or 0
                     (symbol,) = size.node.expr.free_symbols
+                    if isinstance(root := getattr(given, "root", given), Dim):
+                        self.names[symbol.name] = root.__name__
                     shown.setdefault(symbol, []).append((size.node.expr, least, number, dim))
         self._symbols = [found for pair in shown.items() if (found := _small_values(*pair))]
         self.dimensions = tuple(symbol.dimension for symbol in self._symbols)
