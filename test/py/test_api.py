@@ -48,7 +48,7 @@ def test_modes_and_inductors_names():
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"options": {"fallbak": "error"}}, "'fallbak'; the options are fallback, interpret"),
+        ({"options": {"fallbak": "error"}}, "'fallbak'; the options are fallback, freezing"),
         ({"options": {"fallback": "never"}}, "must be 'allow' or 'error', not 'never'"),
         ({"options": {"schedule": -1}}, "'schedule' must be an integer from 0"),
         ({"mode": "fast"}, "must be one of default"),
