@@ -35,11 +35,14 @@ class Job:
     with_eager: bool
     setting: Setting
     folder: Path  # of the caches, which the cold job and the warm one share
+    freezing: bool = False
 
 
-def _compiler(contender: str, mode: str, device: str) -> Compiler:
-    if contender == "pipeline":
+def _compiler(job: Job, mode: str) -> Compiler:
+    device = job.setting.device
+    if job.contender == "pipeline":
         options = {"fallback": "error", "mode": mode, "interpret": device == "cpu"}
+        options["freezing"] = job.freezing
         return partial(pipeline.compile, fullgraph=True, options=options)
     if device == "cpu":
         return partial(torch.compile, fullgraph=True, backend="aot_eager")
@@ -109,7 +112,7 @@ class _Worker:
                 self.measure("step", self.trial.stepper(_uncompiled), "eager")
 
     def stepper(self, mode: str) -> Callable[[], object]:
-        return self.trial.stepper(_compiler(self.job.contender, mode, self.job.setting.device))
+        return self.trial.stepper(_compiler(self.job, mode))
 
     def exported(self, fn: Callable) -> Any:
         options = {"fallback": "error", "interpret": not self.on_gpu}
@@ -192,6 +195,10 @@ def serve(pipe: Connection, job: Job) -> None:
         from pipeline.targets import workers
 
         workers._MOST_WORKERS = COMPILE_WORKERS
+    elif job.freezing:  # Dynamo must know it too, and sees no option of `torch.compile`
+        from torch._inductor import config
+
+        config.freezing = True
     worker = _Worker(pipe, job)
     with worker.stage("warm" if job.is_warm else "step"):
         worker.run()

@@ -30,6 +30,7 @@ _CONTENDERS = ("inductor", "pipeline")
 class Report:
     """`results[case][contender]` has fields such as `step_ms`, `replay_ms` and `cold_seconds`."""
 
+    freezing: bool = False
     environment: dict[str, str] = field(default_factory=dict)
     results: dict[str, dict[str, dict[str, Any]]] = field(default_factory=dict)
 
@@ -50,6 +51,8 @@ class Report:
 
     def markdown(self) -> str:
         about = ", ".join(f"{name} {version}" for name, version in self.environment.items())
+        if self.freezing:
+            about += ". Both compilers have the option freezing"
         if self.environment.get("device") == "CPU":
             about += ". A check of the harness: aot_eager stands in for Inductor"
         problems = "\n".join(f"- {case}, {who}: {text}" for case, who, text in self.problems())
@@ -121,6 +124,7 @@ def _options() -> argparse.Namespace:
     add = parser.add_argument
     add("--only", type=names_among(CASES), default=list(CASES), help="cases, with commas between")
     add("--contenders", type=names_among(_CONTENDERS), default=list(_CONTENDERS))
+    add("--freezing", action="store_true", help="give both compilers that option")
     add("--json", type=Path, metavar="FILE", help="write the results here as they come")
     add("--markdown", type=Path, metavar="FILE", help="write the tables here as they come")
     add("--jobs", type=positive, default=jobs, help=f"cold compiles at a time (default: {jobs})")
@@ -136,10 +140,10 @@ def main() -> int:
         raise SystemExit("There is no GPU. --device cpu checks the harness without one.")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that no process is left stopped
     setting = Setting(options.device, is_shrunken=options.device == "cpu")
-    report, start = Report(), time.monotonic()
+    report, start, first = Report(options.freezing), time.monotonic(), options.contenders[0]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         jobs = [
-            Job(case, who, False, who == options.contenders[0], setting, Path(folder, case, who))
+            Job(case, who, False, who == first, setting, Path(folder, case, who), options.freezing)
             for case in options.only
             for who in options.contenders
         ]

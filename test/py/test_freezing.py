@@ -12,6 +12,9 @@ from torch import nn
 from torch.nn import functional
 
 import pipeline
+from benchmarks import shrunken
+from benchmarks.agreement import disagreement, observe, prepared
+from pipeline.frontend import rewrites
 from pipeline.runtime import folding
 
 FROZEN = {"freezing": True, "fallback": "error"}
@@ -121,6 +124,22 @@ def test_a_sibling_that_needs_its_own_memory_stays_apart(device):
     assert products(check(Attention(returns_values=True).to(device), x, options=FROZEN)) == 2
     a, b = nn.Linear(16, 8).to(device), nn.Linear(16, 8).to(device)
     assert products(check(lambda x: a(x).view(-1).sin() + b(x).view(-1), x, options=FROZEN)) == 2
+
+
+@pytest.mark.parametrize("groups", [1, 8])
+def test_weights_are_laid_out_once(device, monkeypatch, groups):
+    monkeypatch.setattr(rewrites, "_suits_gpu_libraries", lambda gm: True)
+    model = nn.Conv2d(8, 8, 3, groups=groups, bias=False).to(device, torch.bfloat16)
+    x = torch.randn(2, 8, 6, 6).to(device, torch.bfloat16, memory_format=torch.channels_last)
+    record = check(model, x, options=FROZEN | {"products": "generate"})
+    assert recipe_ops(record) == ["aten.clone.default"] and record.launches == (groups > 1)
+
+
+def test_autocast_converts_a_weight_once(device):
+    model, x = nn.Linear(8, 8).to(device), torch.randn(2, 8, device=device)
+    with torch.autocast(device, torch.bfloat16):
+        record = check(model, x, options=FROZEN)
+    assert recipe_ops(record) == ["aten._to_copy.default"] * 2
 
 
 def test_what_depends_on_weights_alone_is_computed_once(device, folds):
@@ -324,3 +343,37 @@ def test_a_first_call_under_a_users_capture_leaves_nothing_unfolded():
     assert_current(fast, model, x)
     graph.replay()
     torch.testing.assert_close(captured, model(x), rtol=1e-4, atol=1e-4)
+
+
+# Whole models
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["resnet50", "convnext", "bert", "llama", "gpt2", "swin2sr"])
+def test_models_are_as_accurate_as_in_eager(device, monkeypatch, name):
+    monkeypatch.setattr(rewrites, "_suits_gpu_libraries", lambda gm: True)
+    model, inputs = prepared(getattr(shrunken, name), False, device, torch.bfloat16)
+    trained(model)
+    with recording() as record:
+        actual = observe(frozen(model), inputs, False)
+    assert record.graphs[0].folding or name == "gpt2"
+    eager, precise = (observe(each, inputs, False) for each in (model, deepcopy(model).float()))
+    assert disagreement(actual, eager, precise) is None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_a_published_resnet_with_tiny_variances(device, dtype, capsys):
+    transformers, plots = map(pytest.importorskip, ("transformers", "matplotlib.pyplot"))
+    from matplotlib.cbook import get_sample_data
+
+    model = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
+    assert min(x.min() for name, x in model.named_buffers() if name.endswith("_var")) < 1e-30
+    photo = torch.tensor(plots.imread(get_sample_data("grace_hopper.jpg"))).permute(2, 0, 1)
+    x = (functional.interpolate(photo[None] / 255, (128, 128), mode="area") - 0.45) / 0.225
+    model, x = model.to(device, dtype), torch.cat([x, x.flip(3)]).to(device, dtype).contiguous()
+    precise = deepcopy(model).double()(x.double()).logits
+    ours, eager = ((f(x).logits - precise).norm() / precise.norm() for f in (frozen(model), model))
+    with capsys.disabled():
+        print(f"\n{dtype}: the relative error is {ours:.2g} frozen, and {eager:.2g} in eager")
+    assert ours <= 2 * eager

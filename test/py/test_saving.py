@@ -253,3 +253,12 @@ def test_a_saved_program_names_files_but_no_folder(device, tmp_path):
         assert bytes(folder) not in contents
     line = function.__code__.co_firstlineno + 1
     assert any(f"in index at test_saving.py:{line}" in kernel.ttir for kernel in loaded.kernels)
+
+
+@pytest.mark.slow
+def test_two_gigabytes_of_weights_add_under_a_quarter_to_the_peak(capsys):
+    command = [sys.executable, "-m", "benchmarks.weight_memory"]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
+    assert done.returncode == 0, done.stdout + done.stderr
+    with capsys.disabled():
+        print(f"\n{done.stdout}")

@@ -30,6 +30,7 @@ from pipeline.frontend.rewrites.folding import fold_constants, fold_uploads
 from pipeline.frontend.rewrites.freezing.batch_norms import fold_batch_norms
 from pipeline.frontend.rewrites.freezing.siblings import join_siblings
 from pipeline.frontend.rewrites.freezing.split import split
+from pipeline.frontend.rewrites.freezing.windows import lay_out_windows
 from pipeline.frontend.rewrites.products import choose_products
 from pipeline.frontend.rewrites.training import recompute_relu_masks, slim_max_pools
 from pipeline.options import Options
@@ -112,6 +113,7 @@ def _fold(gm: GraphModule, options: Options, weights: Sequence[Node]) -> Folding
     folding = None
     if options.freezing:
         join_siblings(gm.graph, weights)
+        lay_out_windows(gm.graph, weights)
         folding = split(gm.graph, weights)
     fold_constants(gm)
     return folding

@@ -13,6 +13,7 @@ import torch
 from pipeline import symbolic
 from pipeline.dialects.graph import joint_shape, position
 from pipeline.frontend.building.builder import Builder
+from pipeline.frontend.building.memory import Placed
 from pipeline.frontend.building.positions import coordinate
 from pipeline.frontend.building.tensor import Operand, Tensor
 from pipeline.frontend.fx.registry import Rule, aten, rule
@@ -119,7 +120,8 @@ def _pixels(windows: Windows, image: Tensor) -> Tensor:
 def _weighted(windows: Windows, image: Tensor, weight: Tensor) -> Tensor:
     """The sum over each window. Where channels are adjacent, the weights are laid out so too."""
     g, (channels, _, *taps) = windows.g, weight.shape
-    if g.first_out.strides[1] == 1 != image.shape[-1]:
+    is_laid_out = isinstance(weight, Placed) and weight.layout.strides[0] == 1
+    if g.first_out.strides[1] == 1 != image.shape[-1] and not is_laid_out:
         steps = symbolic.dense_strides([symbolic.expr(1), *taps, channels])
         weights = g.allocate(
             replace(g.first_out, shape=weight.shape, strides=(steps[-1], *steps[:-1]))
