@@ -2,11 +2,10 @@
 
 Each graph is compiled as usual, but eager PyTorch computes its results: the code after a graph
 break needs real values, and the interpreter would be slow. On a GPU the compiled graph also runs
-once on the side, forward and backward, so that its kernels are timed on real arguments.
+once on the side, forward and backward, so that its kernels and calls are timed on real arguments.
 """
 
 import logging
-import re
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,13 +15,15 @@ from typing import Any
 import torch
 
 from pipeline.frontend import backend, fx_compile
+from pipeline.report.breaks import Break, Breaks
 from pipeline.report.isolation import fresh_dynamo
-from pipeline.report.places import Place
+from pipeline.report.times import Stopwatch, Use, bytes_of, dense_tensors, estimate
 from pipeline.report.undo import Journal, same_random_state, stand_in, storages
 from pipeline.runtime import autotune, cuda
 from pipeline.runtime.graph import CompiledGraph
 from pipeline.runtime.kernel import Kernel
-from pipeline.torch_private import explaining, pytree
+from pipeline.targets.target import describe
+from pipeline.torch_private import backward_pass_number, explaining, pytree
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +35,7 @@ _DROPPED_OPTIONS = ("mode", "triton.cudagraphs", "max_autotune", "fallback")
 class Frame:
     """One graph of Dynamo's."""
 
+    ended_by: Break | None
     graphs: list[CompiledGraph] = field(default_factory=list)  # each after its subgraphs
     runs: int = 0
 
@@ -42,9 +44,9 @@ class Capture:
     def __init__(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.frames: list[Frame] = []
         self.origins: dict[CompiledGraph, fx_compile.Origin] = {}
-        self.breaks: dict[tuple[Place | None, str], None] = {}
+        self.breaks, self.stopwatch = Breaks(), Stopwatch()
         self.microseconds: dict[Kernel, float | None] = {}
-        self._journal = Journal()
+        self._journal, self._is_in_graph = Journal(), False
         self._inputs: weakref.WeakSet[Any] = weakref.WeakSet()  # the storages that graphs are given
 
         original, its_backend = explaining.compile_settings(fn)
@@ -55,18 +57,23 @@ class Capture:
             same_random_state(),
             fresh_dynamo(),
             explaining.replaced_backend(backend.backend, self._backend),
-            explaining.graph_breaks(self._note_break),
-            self._journal.undoing(),
+            explaining.graph_breaks(self.breaks.note),
+            self._journal.undoing(self._note_op),
         ):
             compiled(*args, **kwargs)
 
-    def _note_break(self, reason: str, stack: list[Any]) -> None:
-        own = [at for at in stack if not at.filename.startswith(torch.__path__[0] + "/")] or stack
-        place = Place(own[-1].filename, own[-1].lineno or 0) if own else None
-        summary = reason.strip().partition("\n")[0].rstrip(".")
-        if detail := re.search(r"Explanation: (.*?)(\. |\.?$)", reason, re.MULTILINE):
-            summary += f". {detail[1]}"
-        self.breaks[place, summary] = None
+    def _time_op(self, op: Any, *use: Any) -> None:
+        self.stopwatch.measure(op, Use(str(op), *use))
+
+    def _note_op(self, op: Any, *parts: Any) -> None:
+        """Eager's backward pass stands in for the backward graphs, so none of it is counted."""
+        if self._is_in_graph or torch.compiler.is_compiling() or backward_pass_number() >= 0:
+            return
+        if (use := Use(str(op), *parts)).tensors and not _is_free(op):
+            self.stopwatch.measure(op, use)
+            device = use.tensors[0].device
+            time = self.stopwatch.time_of(use, describe(fx_compile.target_of(device)), device)
+            self.breaks.note_op(use.target.removesuffix(".default"), time)
 
     def _backend(
         self,
@@ -75,7 +82,7 @@ class Capture:
         mode: str | None = None,
         options: Mapping[str, Any] | None = None,
     ) -> Callable[..., Any]:
-        frame = Frame()
+        frame = Frame(self.breaks.ending(explaining.stack_at_the_end(gm)))
         kept = {k: v for k, v in (options or {}).items() if k not in _DROPPED_OPTIONS}
         listening = fx_compile.listener.set(partial(self._note_graph, frame))
         try:
@@ -96,9 +103,22 @@ class Capture:
         self._inputs.update(storages([*inputs, *held]))
         if frame.runs == 1 and _is_on_gpu(frame):
             self._rehearse(compiled, inputs, held)
-        if any(kernel.configs for graph in frame.graphs for kernel in graph.kernels.values()):
-            return compiled(*inputs)  # PyTorch could not run a user's kernel without a GPU
-        return gm(*inputs)
+        # PyTorch could not run a user's kernel without a GPU.
+        has_users = any(k.configs for graph in frame.graphs for k in graph.kernels.values())
+        outer, self._is_in_graph = self._is_in_graph, True
+        try:
+            results = (compiled if has_users else gm)(*inputs)
+        finally:
+            self._is_in_graph = outer
+        if found := frame.ended_by:
+            size = sum(map(bytes_of, dense_tensors(results)))
+            target = describe(
+                fx_compile.target_of(frame.graphs[0].device if frame.graphs else None)
+            )
+            found.ended_runs += 1
+            found.stored_bytes += size
+            found.storing_microseconds += estimate(2 * size, 0, target).microseconds
+        return results
 
     def _rehearse(self, compiled: Any, inputs: Sequence[Any], held: list[torch.Tensor]) -> None:
         outer, self._journal = self._journal, Journal()
@@ -106,7 +126,7 @@ class Capture:
             with explaining.outside_dispatch_modes():
                 self._journal.keep(*held)
                 twins = list(map(stand_in, inputs))
-                with same_random_state(), self._journal.undoing():
+                with same_random_state(), self._journal.undoing(self._time_op):
                     _forward_and_backward(compiled, twins)
         except torch.OutOfMemoryError:
             log.warning("pipeline: some kernels are not timed, for lack of GPU memory")
@@ -129,7 +149,13 @@ class Capture:
 
 
 def _is_on_gpu(frame: Frame) -> bool:
-    return any(g.kernels and g.device and g.device.type == "cuda" for g in frame.graphs)
+    return any(g.device and g.device.type == "cuda" for g in frame.graphs)
+
+
+def _is_free(op: Any) -> bool:
+    """Whether an op launches nothing."""
+    name = op.overloadpacket.__name__
+    return op.is_view or name == "_unsafe_view" or "empty" in name or op.namespace == "prim"
 
 
 def _forward_and_backward(compiled: Any, inputs: list[Any]) -> None:

@@ -7,11 +7,14 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pipeline import ir
+from pipeline.dialects.base import ELEMENT_BYTES
 from pipeline.frontend.fx_compile import Origin
 from pipeline.pass_manager.manager import run_passes
 from pipeline.passes.order import graph_passes, kernel_passes
+from pipeline.report.breaks import Break, Uncompiled
 from pipeline.report.capture import Capture
 from pipeline.report.places import Line, Place, mlir_lines
+from pipeline.report.times import Stopwatch, Time, estimate
 from pipeline.runtime.graph import CompiledGraph, Subgraph
 from pipeline.runtime.kernel import Kernel
 from pipeline.targets.target import describe
@@ -36,20 +39,29 @@ class Node(NamedTuple):
     place: Place | None
     sources: list[int]  # the earlier nodes whose results it takes
     reason: str  # for a fallback or a product
+    time: Time
 
 
 @dataclass
 class KernelFacts:
     kernel: Kernel
     launches: list[Place | None]
-    microseconds: float | None
+    measured: float | None  # microseconds
     is_users: bool = True
+    tensor_core_bytes: int | None = None  # of the elements that it multiplies on those
     lines: dict[Place, list[str]] = field(default_factory=dict)  # with the ops fused from each
     schedule: str = ""
     products: list[str] = field(default_factory=list)  # why each is generated
     masks: list[Mask] = field(default_factory=list)
     apart: list[tuple[str, str]] = field(default_factory=list)  # a neighbour, and why
     levels: dict[str, list[Line]] = field(default_factory=dict)
+
+    @property
+    def time(self) -> Time:
+        if self.measured is not None:
+            return Time(self.measured, True)
+        kernel, target = self.kernel, describe(self.kernel.target)
+        return estimate(kernel.bytes_moved, kernel.flops, target, self.tensor_core_bytes)
 
     @property
     def floor(self) -> float:
@@ -66,7 +78,8 @@ class KernelFacts:
 @dataclass
 class GraphFacts:
     title: str
-    runs: int | None  # unknown for a subgraph
+    runs: int
+    is_subgraph: bool  # which is taken to run once for each run of the graph that calls it
     kernels: list[KernelFacts]
     nodes: list[Node]
     levels: dict[str, list[Line]]
@@ -77,16 +90,17 @@ class Facts:
     name: str
     targets: list[str]
     graphs: list[GraphFacts]
-    breaks: list[tuple[Place | None, str]]
+    breaks: list[Break]  # the costliest first
+    uncompiled: list[Uncompiled]
 
 
 def read_facts(name: str, capture: Capture) -> Facts:
     found: list[GraphFacts] = []
 
-    def add(graph: CompiledGraph, title: str, runs: int | None) -> None:
-        found.append(_read_graph(capture, graph, title, runs))
+    def add(graph: CompiledGraph, title: str, runs: int, is_subgraph: bool = False) -> None:
+        found.append(GraphFacts(title, runs, is_subgraph, *_read_graph(capture, graph)))
         for name, inner in _subgraphs(graph):
-            add(inner, f"{title}, {name}", None)
+            add(inner, f"{title}, {name}", runs, True)
 
     for number, frame in enumerate(capture.frames, 1):
         inner = {nested for graph in frame.graphs for nested in graph.with_subgraphs()[1:]}
@@ -94,7 +108,7 @@ def read_facts(name: str, capture: Capture) -> Facts:
         for graph, part in zip(outer, (" forward", " backward") if len(outer) > 1 else ("",)):
             add(graph, f"Graph {number}{part}", frame.runs)
     targets = sorted({origin.target for origin in capture.origins.values()})
-    return Facts(name, targets, found, list(capture.breaks))
+    return Facts(name, targets, found, capture.breaks.by_cost(), capture.breaks.uncompiled)
 
 
 def _subgraphs(graph: CompiledGraph) -> Iterator[tuple[str, CompiledGraph]]:
@@ -107,19 +121,22 @@ def _subgraphs(graph: CompiledGraph) -> Iterator[tuple[str, CompiledGraph]]:
                 yield f"subgraph {numbers[name]} of {name}", inner.pop(key)
 
 
-def _read_graph(capture: Capture, graph: CompiledGraph, title: str, runs: int | None) -> GraphFacts:
+def _read_graph(
+    capture: Capture, graph: CompiledGraph
+) -> tuple[list[KernelFacts], list[Node], dict[str, list[Line]]]:
     origin = capture.origins[graph]
-    nodes = _nodes(graph, origin)
+    nodes = _nodes(graph, origin, capture.stopwatch)
     kernels: dict[str, KernelFacts] = {}
     for node in (node for node in nodes if node.kind == "kernel"):
         kernel = graph.kernels[node.name]
         facts = KernelFacts(kernel, [], capture.microseconds.get(kernel))
         kernels.setdefault(node.name, facts).launches.append(node.place)
     levels = _read_remarks(origin, kernels)
-    return GraphFacts(title, runs, list(kernels.values()), nodes, levels)
+    nodes = [n._replace(time=kernels[n.name].time) if n.kind == "kernel" else n for n in nodes]
+    return list(kernels.values()), nodes, levels
 
 
-def _nodes(graph: CompiledGraph, origin: Origin) -> list[Node]:
+def _nodes(graph: CompiledGraph, origin: Origin, stopwatch: Stopwatch) -> list[Node]:
     nodes: list[Node] = []
     memory: dict[int, int] = {}
     writers: dict[int, int] = {}
@@ -135,7 +152,10 @@ def _nodes(graph: CompiledGraph, origin: Origin) -> list[Node]:
             name = kernel or given["target"].removesuffix(".default")
             kind, place = given.get("kind", "kernel"), Place.parse(step.place)
             reason = origin.reasons.get((given.get("target", ""), step.place), "")
-            nodes.append(Node(kind, name, place, sources, reason))
+            time = (
+                Time() if kernel else stopwatch.time_of_call(step, graph, describe(origin.target))
+            )
+            nodes.append(Node(kind, name, place, sources, reason, time))
     return nodes
 
 
@@ -162,6 +182,10 @@ def _read_remarks(origin: Origin, kernels: dict[str, KernelFacts]) -> dict[str, 
 
 def _read_kernel(function: ir.Op, origin: Origin, facts: KernelFacts) -> None:
     facts.is_users, facts.lines = False, _fused_lines(function)
+    for op in (op for op in ir.walk(function) if op.name == "kern.contract"):
+        width = ELEMENT_BYTES[ir.type_of(op.operands[0])]
+        if width < 4 or ir.get(op, "precision") == "tf32":
+            facts.tensor_core_bytes = width
     reasons = origin.reasons.items()
     own = [(Place.parse(at), why) for (target, at), why in reasons if target == "generated"]
     facts.products = [why for place, why in own if place in facts.lines]

@@ -49,7 +49,7 @@ class _Page:
     def render(self) -> str:
         facts = self.facts
         drawings = [self._graph(number, graph) for number, graph in enumerate(facts.graphs)]
-        breaks = self._table("Graph breaks", text.break_rows(facts)) if facts.breaks else ""
+        overview = "".join(self._table(*section) for section in text.overview(facts))
         self.listings["source"] = self._sources()
         choices = "".join(
             f'<option value="{number}">{escape(graph.title)}</option>'
@@ -78,7 +78,7 @@ class _Page:
 <p class="key"><b class="kernel">kernel</b><b class="library">library call</b>\
 <b class="fallback">fallback</b></p>
 <div class="scroll">{"".join(drawings)}</div></nav>
-<aside>{"".join(self.cards)}<div id="breaks">{breaks}</div></aside>
+<aside><div id="overview">{overview}</div>{"".join(self.cards)}</aside>
 <form>{switches}<label><input type="checkbox" id="wrap">Wrap lines</label>
 <span id="status">Choose a line to see its matches.</span></form>
 <main>{panes}</main><script>{script}</script></body></html>

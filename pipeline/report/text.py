@@ -5,12 +5,20 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from pipeline.report.costs import Cost, Costs
 from pipeline.report.facts import Facts, GraphFacts, KernelFacts, Mask, Node
 from pipeline.report.places import Place
 
 _WIDTH = 100
 _LABEL_WIDTH = 15
 _MOST_LISTED = 4
+_MOST_RANKED = 8
+_KINDS = {
+    "kernel": "kernels",
+    "library": "library calls",
+    "fallback": "fallbacks",
+    "uncompiled": "ops outside graphs",
+}
 _CALL_HEADINGS = {
     "fallback": "Fell back to PyTorch",
     "library": "Library calls",
@@ -26,8 +34,8 @@ class Row(NamedTuple):
 
 def render(facts: Facts) -> str:
     lines = textwrap.wrap(f"{facts.name}: {summary(facts)}", _WIDTH, subsequent_indent="  ")
-    if facts.breaks:
-        lines += ["", "Graph breaks", *_table(break_rows(facts))]
+    for heading, rows in overview(facts):
+        lines += ["", heading, *_table(rows)]
     for graph in facts.graphs:
         lines += ["", f"== {graph.title}: {graph_summary(graph)}"]
         for kernel in graph.kernels:
@@ -64,6 +72,8 @@ def amount(number: float, unit: str) -> str:
 
 
 def _microseconds(time: float) -> str:
+    if time >= 10_000:
+        return f"{time / 1000:.1f} ms"
     return f"{time:.0f} us" if time >= 100 else f"{time:.1f} us" if time >= 1 else f"{time:.2g} us"
 
 
@@ -87,7 +97,7 @@ def summary(facts: Facts) -> str:
 def graph_summary(graph: GraphFacts) -> str:
     moved = sum(k.kernel.bytes_moved * len(k.launches) for k in graph.kernels)
     traffic = f"; kernels move {amount(moved, 'B')}" if moved else ""
-    runs = f"; runs {graph.runs} times" if graph.runs and graph.runs > 1 else ""
+    runs = f"; runs {graph.runs} times" if graph.runs > 1 and not graph.is_subgraph else ""
     return _totals([graph]) + traffic + runs
 
 
@@ -110,10 +120,10 @@ def kernel_rows(facts: KernelFacts) -> Iterator[Row]:
     yield from (Row("product", f"generated, because {why}") for why in facts.products)
     if facts.schedule:
         yield Row("schedule", facts.schedule)
-    if facts.microseconds is not None:
-        time = f"{_microseconds(facts.microseconds)} from a cold L2"
+    if facts.measured is not None:
+        time = f"{_microseconds(facts.measured)} from a cold L2"
         if facts.floor:
-            time += f", {facts.microseconds / facts.floor:.2f} times the floor"
+            time += f", {facts.measured / facts.floor:.2f} times the floor"
             time += f" of {_microseconds(facts.floor)}"
         yield Row("time", time)
     for label, removed in (("masks removed", True), ("masks kept", False)):
@@ -146,9 +156,53 @@ def _some(items: list[str]) -> str:
     return ", ".join(items[:_MOST_LISTED]) + f" and {more} more" if more > 1 else ", ".join(items)
 
 
-def break_rows(facts: Facts) -> Iterator[Row]:
-    for place, reason in facts.breaks:
-        yield from (_quote("at", place), Row("because", reason))
+def overview(facts: Facts) -> Iterator[tuple[str, list[Row]]]:
+    """The sections that a report opens with."""
+    costs = Costs(facts)
+
+    def share(time: float) -> str:
+        percent = 100 * time / costs.microseconds
+        return f"{percent:.0f}%" if percent >= 1 else "under 1%"
+
+    def ranking(ranked: list[Cost], has_reasons: bool) -> Iterator[Row]:
+        for rank, cost in enumerate(ranked[:_MOST_RANKED], 1):
+            label = f"{rank}. {_microseconds(cost.microseconds)}"
+            words = cost.name + (f" x{cost.count}" if cost.count > 1 else "")
+            words += f", {share(cost.microseconds)}"
+            if cost.graph is None or len(facts.graphs) > 1:
+                words += f", in {cost.graph or 'no graph'}"
+            yield Row(label, words, cost.place)
+            if has_reasons and cost.reason:
+                yield Row(label, f"because {cost.reason}")
+        if rest := ranked[_MOST_RANKED:]:
+            time = sum(cost.microseconds for cost in rest)
+            yield Row(f"{len(rest)} more", f"{_microseconds(time)}, {share(time)}")
+
+    if costs.ranked:
+        kinds = sorted(costs.by_kind.items(), key=lambda pair: -pair[1])
+        by_kind = ", ".join(f"{_KINDS[kind]} {share(time)}" for kind, time in kinds if time)
+        how = "estimated from bytes and FLOP"
+        if costs.measured_microseconds:
+            how = f"{share(costs.measured_microseconds)} of it measured"
+        heading = f"Where the time goes: {_microseconds(costs.microseconds)}, {how}"
+        yield heading, [Row("by kind", by_kind), *ranking(costs.ranked, False)]
+    if costs.fallbacks:
+        yield "The fallbacks that cost most", list(ranking(costs.fallbacks, True))
+    if facts.breaks:
+        yield "Graph breaks, the costliest first", list(_break_rows(facts))
+
+
+def _break_rows(facts: Facts) -> Iterator[Row]:
+    for found in facts.breaks:
+        yield from (_quote("at", found.place), Row("because", found.reason))
+        effects = []
+        if found.ended_runs:
+            stored = amount(found.stored_bytes, "B")
+            effects.append(f"ends {count(found.ended_runs, 'graph run')}, with {stored} of results")
+        if found.uncompiled:
+            effects.append(f"leaves {count(len(found.uncompiled), 'op')} outside graphs")
+        if effects:
+            yield Row("costs", f"{_microseconds(found.microseconds)}: it {', and '.join(effects)}")
 
 
 def call_rows(graph: GraphFacts) -> Iterator[tuple[str, list[Row]]]:

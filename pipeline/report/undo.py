@@ -31,9 +31,10 @@ class Journal:
         self._undo = ExitStack()
 
     @contextmanager
-    def undoing(self) -> Iterator[None]:
+    def undoing(self, ran: Callable[..., None]) -> Iterator[None]:
+        """`ran` is told of each op meanwhile."""
         try:
-            with explaining.watching_writes(self._before, self._after):
+            with explaining.watching_ops(self._before, self._after, ran):
                 yield
         finally:
             with explaining.outside_dispatch_modes(), torch.no_grad(), self._undo:

@@ -6,8 +6,9 @@ The trials write to copies, so they harm neither a mutated input nor the target 
 import logging
 import statistics
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -183,18 +184,30 @@ def times_of(
     launcher: cuda.Launches, launches: list[cuda.Launch], trial: Trial, rounds: int = _ROUNDS
 ) -> list[float]:
     """The median time of each launch, in milliseconds, from a cold L2."""
+    starts = [partial(launcher.start, launch, trial.arguments) for launch in launches]
+    return cold_times(launcher.device, starts, trial.reset, rounds)
+
+
+def cold_times(
+    device: int,
+    actions: Sequence[Callable[[], object]],
+    reset: Callable[[], None] = lambda: None,
+    rounds: int = _ROUNDS,
+) -> list[float]:
+    """The same for any work that goes to the current stream of a GPU."""
     # Reading this leaves no dirty line in L2, and lets the host queue a launch well ahead.
-    size = max(4 * describe(cuda.target_of(launcher.device)).l2_bytes, 128 << 20)
-    other_data = torch.zeros(size // 4, dtype=torch.float32, device=f"cuda:{launcher.device}")
-    spans: list[list[Any]] = [[] for _ in launches]
+    size = max(4 * describe(cuda.target_of(device)).l2_bytes, 128 << 20)
+    other_data = torch.zeros(size // 4, dtype=torch.float32, device=f"cuda:{device}")
+    stream = torch.cuda.current_stream(device)
+    spans: list[list[Any]] = [[] for _ in actions]
     for _ in range(rounds):
-        for launch, events in zip(launches, spans):
+        for action, events in zip(actions, spans):
             start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-            trial.reset()
+            reset()
             other_data.sum()
-            start.record()
-            launcher.start(launch, trial.arguments)
-            end.record()
+            start.record(stream)
+            action()
+            end.record(stream)
             events.append((start, end))
-    torch.cuda.current_stream().synchronize()
+    stream.synchronize()
     return [statistics.median(start.elapsed_time(end) for start, end in each) for each in spans]

@@ -59,6 +59,17 @@ def graph_breaks(note: Callable[[str, list[Any]], None]) -> Any:
     return patch.object(translator, "log_graph_break", log)
 
 
+def stack_at_the_end(gm: Any) -> list[Any]:
+    """The user's stack at the break that has ended a graph of Dynamo's; empty if none has."""
+    reason = getattr(gm, "compile_subgraph_reason", None)
+    return reason.user_stack if reason and reason.graph_break else []
+
+
+def only_computes(op: Any) -> bool:
+    """Whether an op gives new tensors or numbers, and is declared to write to nothing."""
+    return bool(op._schema.returns) and not op._schema.is_mutable and not op.is_view
+
+
 def traced_code() -> list[Any]:
     """The code objects that Dynamo has been asked to compile."""
     return [code for weak in torch._dynamo.convert_frame.input_codes.seen if (code := weak())]
@@ -80,9 +91,10 @@ def no_sizes_seen() -> Iterator[None]:
         yield
 
 
-def watching_writes(note: Callable[[list[Any], list[Any]], None], made: Any) -> Any:
+def watching_ops(note: Callable[[list[Any], list[Any]], None], made: Any, ran: Any) -> Any:
     """A context that Dynamo compiles in. Before each op, `note` gets its arguments and those that
     it may change. After it, `made` gets the arguments that its results may share, and the results.
+    Unless it is of higher order, `ran` then gets the op, its two sets of arguments and its results.
     """
 
     class Watcher(torch.utils._python_dispatch.TorchDispatchMode):
@@ -104,7 +116,9 @@ def watching_writes(note: Callable[[list[Any], list[Any]], None], made: Any) -> 
             note(given, written)
             result = op(*args, **kw)
             is_literal = op is torch.ops.aten.lift_fresh.default
-            made([] if is_literal else given, pytree.tree_leaves(result))
+            made([] if is_literal else given, results := pytree.tree_leaves(result))
+            if not higher_order_name(op):
+                ran(op, args, kw, results)
             return result
 
     return Watcher()

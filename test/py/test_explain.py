@@ -53,7 +53,7 @@ def normalize_inputs(device):
 def test_a_kernel_has_its_lines_figures_schedule_and_masks(device):
     report = pipeline.explain(normalize, *normalize_inputs(device))
     assert repr(report) == str(report)
-    kernel, calls = flowed(report).split("Library calls")
+    kernel, calls = flowed(report).partition("\n== ")[2].split("Library calls")
     assert "1 kernel in 1 launch, 1 library call, 0 fallbacks" in kernel
     assert re.search(r"sum_exp_div_0: 1 launch of [\d.]+ kFLOP and 51.2 kB", kernel)
     for words in ("y = x.exp()", "total = y.sum(1, keepdim=True)", "shares = y / total"):
