@@ -25,7 +25,8 @@ def by_name(pages):
     return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
 
 
-@by_name([page for page in PAGES if blocks(page, "python")])
+# test_recipes.py runs that page, section by section.
+@by_name([page for page in PAGES if blocks(page, "python") and page.name != "recipes.md"])
 def test_examples(page, tmp_path, monkeypatch, caplog):
     """A page's Python runs as one file, and then its `pipeline-opt` commands."""
     monkeypatch.chdir(tmp_path)
