@@ -229,3 +229,21 @@ def test_a_new_process_with_an_empty_cache_compiles_nothing(device, tmp_path):
     changes = {"PYTHONPATH": os.pathsep.join(sys.path), "PIPELINE_CACHE_DIR": str(tmp_path / "new")}
     command = [sys.executable, "-c", _NEW_PROCESS, device, tmp_path]
     assert subprocess.run(command, env=os.environ | changes).returncode == 0
+
+
+def apply(model, x):
+    return model(x)
+
+
+@torch.no_grad()
+def test_a_precompiled_function_that_is_frozen_sees_new_weights(device, monkeypatch, tmp_path):
+    def build():
+        layers = torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4), torch.nn.SiLU()
+        return torch.nn.Sequential(*layers).to(device).eval()
+
+    x, model = torch.randn(3, 4, device=device), build()
+    made = precompiled(apply, build(), x, options={"freezing": True})
+    loaded = reloaded(made, monkeypatch, tmp_path)
+    for _ in range(2):
+        torch.testing.assert_close(loaded(model, x), model(x))
+        model[1].running_var.mul_(3)
