@@ -58,13 +58,19 @@ def open_calls(graph: Graph, policy: Policy) -> None:
 
 def generate_products(graph: Graph, device: torch.device) -> None:
     """Once the layouts are final. cuBLAS adds a bias only to a matrix of several columns."""
-    for call in calls_of(graph, aten.convolution.default, aten.addmm.default, *_QUANTIZED):
-        if call.target is aten.addmm.default and min(map(hint_of, fake_of(call.args[2]).shape)) > 1:
-            continue
-        if not products.obstacle(call, device):
-            call.target = GENERATED[call.target]
-        elif call.target is aten.convolution.default and _is_fixed_convolution(call, device):
+    plain, twin = aten.convolution.default, GENERATED[aten.convolution.default]
+    for call in calls_of(graph, plain, twin):
+        call.target = plain
+        # A twin's kernels choose their own layouts, which would break a chain of channels-last ones.
+        is_in_chain = call.args[-1] == 1 and proved(fake_of(call.args[0]).stride(1) == 1)
+        if not is_in_chain and not products.obstacle(call, device):
+            call.target = twin
+        elif _is_fixed_convolution(call, device):
             call.target = convolutions.convolution
+    for call in calls_of(graph, aten.addmm.default, *_QUANTIZED):
+        lacks_library = call.target in _QUANTIZED or 1 in map(hint_of, fake_of(call.args[2]).shape)
+        if lacks_library and not products.obstacle(call, device):
+            call.target = GENERATED[call.target]
 
 
 def _is_on(call: Node, device: torch.device) -> bool:

@@ -49,7 +49,8 @@ def _convolution(g: Builder, x: Tensor, weight: Tensor, bias: Tensor | None, *se
     elif width == channels:
         index = [item, *(p * s + t * d - before for p, t, s, before, d in reach)]
         index = _within(shape, *index, group * channels + channel)
-        windows, weight = _channels_last(x).pad(shape, index, 0), _channels_last(weight)
+        image, weight = _channels_last(x), _channels_last(weight)
+        windows = image.pad(shape, index, 0) if any(padding) else image.view(shape, index)
     else:
         # The channels must be copied to be aligned, and that copy takes the padding as well.
         index = [item, *(p * s + t * d for p, t, s, _, d in reach), channel]
