@@ -3,6 +3,7 @@
 import ctypes
 import subprocess
 import traceback
+from contextlib import contextmanager
 from ctypes import POINTER, byref, c_char_p, c_double, c_float, c_int, c_int64, c_size_t, c_void_p
 from functools import partial
 from pathlib import Path
@@ -68,6 +69,15 @@ class Driver:
 
     def variable(self, name):
         return c_int.in_dll(self.library, name)
+
+    @contextmanager
+    def setting(self, name, value):
+        variable = self.variable(name)
+        usual, variable.value = variable.value, value
+        try:
+            yield
+        finally:
+            variable.value = usual
 
     def allocate(self, size):
         """Bytes that read as NaN, at a multiple of 256."""

@@ -2,20 +2,25 @@
 
 import importlib.util
 import os
+import re
 import shutil
-from ctypes import byref, c_size_t
+from ctypes import CDLL, byref, c_char, c_size_t, c_uint64, c_void_p
 from pathlib import Path
 
 import pytest
 import torch
 from helpers import needs_gpu
-from stand_in_cuda import DTYPES, Driver, Library, Refusal, describe, pip_cuda, shell
+from stand_in_cuda import DTYPES, STREAM, Driver, Library, Refusal, describe, pip_cuda, shell
 from torch.export import Dim
+from torch.nn.functional import scaled_dot_product_attention as attend
 
 import pipeline
-from pipeline.errors import UnsupportedError
+from pipeline.c_host.binaries import LIBRARY
+from pipeline.errors import PipelineError, UnsupportedError
+from pipeline.runtime import cuda
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "deploy"
+OLD_DRIVER = r"supports CUDA 11\.8, but this program needs 1\d\.0: install driver 5\d\d or newer"
 
 
 def export(model, *args, shapes=None):
@@ -104,13 +109,104 @@ def test_bad_loads_name_the_cause_and_hold_nothing(mlp, driver, tmp_path):
             mlp.load(tmp_path / name)
     with pytest.raises(Refusal, match="while finding GPU 3"):
         mlp.load(device=3)
-    driver.variable("capability").value = 86
-    try:
-        with pytest.raises(Refusal, match="compiled for sm_90, but GPU 0 is sm_86"):
+    for name, value, message in (
+        ("capability", 86, "compiled for sm_90, but GPU 0 is sm_86"),
+        ("version", 11080, OLD_DRIVER),
+    ):
+        with driver.setting(name, value), pytest.raises(Refusal, match=message):
             mlp.load()
-    finally:
-        driver.variable("capability").value = 90
     assert driver.variable("held").value == held
+
+
+def test_python_names_a_driver_that_is_too_old(mlp, driver, monkeypatch):
+    monkeypatch.setattr(cuda, "driver", lambda: driver.library)
+    binary = mlp.variants[0].binary("sm_90")
+    with driver.setting("version", 11080), pytest.raises(PipelineError, match=OLD_DRIVER):
+        cuda._load.__wrapped__(binary, 0)
+    newer = binary._replace(ptx="//\n.version 9.0\n")
+    with driver.setting("version", 12080), pytest.raises(PipelineError, match="driver 580"):
+        cuda._load.__wrapped__(newer, 0)
+
+
+@pytest.fixture(scope="module")
+def noisy(driver, tmp_path_factory):
+    """Its replays must follow the sizes, the addresses, the data and the seed."""
+
+    def model(x, w, bias):
+        return torch.addmm(bias[::2], x, w), torch.rand(x.shape)
+
+    shapes, options = ({0: Dim("n", min=2, max=8)}, None, None), {"mode": "reduce-overhead"}
+    program = pipeline.export(model, operands(4), dynamic_shapes=shapes, options=options)
+    return Library(program, tmp_path_factory.mktemp("noisy"), driver)
+
+
+def operands(rows):
+    return torch.randn(rows, 8), torch.randn(8, 3), torch.randn(6)
+
+
+def run_noisy(library, program, inputs, outputs, workspace):
+    """Checks the product of new data, and gives the random numbers."""
+    x, w, bias = (x.normal_() for x in inputs)
+    y, noise = library.run(program, inputs, outputs, workspace)
+    torch.testing.assert_close(y, x @ w + bias[::2])
+    return noise.flatten().tolist()
+
+
+def test_random_numbers_follow_the_seed(noisy):
+    first, second, memory = noisy.load(), noisy.load(), noisy.prepare(*operands(4))
+
+    def draws(program, seed=None):
+        if seed is not None:
+            noisy.call("seed", program, c_uint64(seed), c_void_p(STREAM))
+        return [tuple(run_noisy(noisy, program, *memory)) for _ in range(3)]
+
+    assert len({*draws(first), *draws(second)}) == 6
+    assert draws(first, 7) == draws(second, 7) == draws(first, 7)
+    assert len({x for seed in (7, 8, 7 + 2**32) for x in draws(first, seed)}) == 9
+    with pytest.raises(Refusal, match="program is a null pointer"):
+        draws(None, 7)
+
+
+def test_a_run_that_comes_again_is_one_graph(noisy, driver):
+    held, program = driver.variable("held").value, noisy.load()
+    inputs, outputs, workspace = whole = noisy.prepare(*operands(4))
+    fewer = [inputs[0][:3], *inputs[1:]], [y[:3] for y in outputs], workspace
+    elsewhere = inputs, [noisy.empty(y.shape, y.dtype) for y in outputs], workspace
+
+    def queued(memory):
+        """Whether it made launches of its own, and whether it launched a graph."""
+        before = len(driver.launched), len(driver.replayed)
+        run_noisy(noisy, program, *memory)
+        return len(driver.launched) > before[0], len(driver.replayed) > before[1]
+
+    for expected in ((True, False), (True, True), (False, True)):
+        assert [queued(memory) for memory in (whole, fewer, elsewhere)] == [expected] * 3
+
+    driver.captures[STREAM], replays = [], len(driver.replayed)  # as the caller's own capture
+    noisy.run(program, *whole)
+    assert len(driver.captures.pop(STREAM)) == 4 and len(driver.replayed) == replays
+
+    for _ in range(32):
+        noisy.run(program, [noisy.empty((4, 8), torch.float32), *inputs[1:]], outputs, workspace)
+    assert queued(whole) == (True, False)  # it was forgotten
+    noisy.function("free")(program)
+    assert driver.variable("held").value == held
+
+
+def test_older_libraries_get_plain_launches_and_products(noisy, driver):
+    with driver.setting("version", 12020), driver.setting("has_epilogues", 0):
+        program, memory, replays = noisy.load(), noisy.prepare(*operands(4)), len(driver.replayed)
+        assert (c_char * 32).in_dll(driver.library, "opened").value == b"libcublas.so.12"
+        for _ in range(3):
+            run_noisy(noisy, program, *memory)
+    assert len(driver.replayed) == replays
+
+
+def test_the_real_cublas_has_every_function():
+    """The library looks for those of cuBLASLt among what cuBLAS loads."""
+    real = CDLL(str(next(pip_cuda("*/lib/libcublas.so.*").glob("libcublas.so.*"))))
+    names = re.findall(r"F\((cublas\w+)", (LIBRARY / "driver.h").read_text())
+    assert "cublasLtMatmul" in names and not [name for name in names if not hasattr(real, name)]
 
 
 def test_products_views_and_mutation(driver, tmp_path):
@@ -193,6 +289,7 @@ def test_refusals_name_the_cause_and_write_nothing(tmp_path):
             rf"aten\.geqrf\.\w+ at .*test_c_host\.py:{line} needs PyTorch",
         ),
         (export(lambda x: x @ x.t(), x.long()), r"aten\.mm\.default .* for torch\.int64"),
+        (export(lambda x: attend(x, x, x), x.double()), r"attention.default at .*test_c_host"),
         (export(lambda x: x + 1, x.t()), "input 'x' is not contiguous"),
         (export(lambda x: (x + 1, 3), x), "output 1 is not a tensor"),
     ):

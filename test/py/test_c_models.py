@@ -1,10 +1,12 @@
 """Whole models from C: on the GPU as a program of their own, and else on the stand-in driver."""
 
+import re
 from ctypes import c_uint64, c_void_p
 
 import pytest
 import torch
 from stand_in_cuda import STREAM, Driver, Library
+from torch import nn
 
 from benchmarks import from_c
 from examples.deploy import decoder
@@ -17,6 +19,15 @@ def driver(tmp_path_factory):
     return Driver(tmp_path_factory.mktemp("driver"))
 
 
+def check(case, driver, folder, freezing=False):
+    if case.inputs[0].is_cuda:
+        assert from_c.from_c(case, folder, freezing)()["error"] is None
+        return
+    library = Library(from_c.export(case, freezing), folder, driver)
+    library.run_main(from_c.RUNNER, from_c.arguments(case, folder))
+    assert from_c.mismatch(case, folder) is None
+
+
 @pytest.mark.parametrize(
     ("name", "freezing"),
     [
@@ -27,13 +38,16 @@ def driver(tmp_path_factory):
     ],
 )
 def test_model_gives_eagers_results(name, freezing, device, driver, tmp_path):
-    case = from_c.build(name, device, tiny=True)
-    if device == "cuda":
-        assert from_c.from_c(case, tmp_path, freezing)()["error"] is None
-        return
-    library = Library(from_c.export(case, freezing), tmp_path, driver)
-    library.run_main(from_c.RUNNER, from_c.arguments(case, tmp_path))
-    assert from_c.mismatch(case, tmp_path) is None
+    check(from_c.build(name, device, tiny=True), driver, tmp_path, freezing)
+
+
+def test_biases_and_activations_join_their_products(device, driver, tmp_path):
+    layers = nn.Linear(24, 33), nn.ReLU(), nn.Linear(33, 16), nn.GELU("tanh"), nn.Linear(16, 7)
+    model, x = nn.Sequential(*layers), torch.randn(5, 24)
+    case = from_c.Case(model.to(device, torch.bfloat16), (x.to(device, torch.bfloat16),), jobs=1)
+    check(case, driver, tmp_path)
+    epilogues = re.findall(r"EPILOGUE_(\w+)", (tmp_path / "program.c").read_text())
+    assert epilogues == ["RELU", "GELU", "BIAS"]
 
 
 @slow

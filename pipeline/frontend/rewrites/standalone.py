@@ -10,7 +10,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true as proved
 
-from pipeline.frontend.fx.editing import emit, replace
+from pipeline.frontend.fx.editing import emit, insert, replace
 from pipeline.frontend.fx.nodes import calls_of, fake_of, fakes_in, hint_of, is_plain, packet_of
 from pipeline.frontend.fx.registry import aten
 from pipeline.frontend.fx.strides import are_equal
@@ -38,7 +38,8 @@ def open_calls(graph: Graph, policy: Policy) -> None:
     """Before products are chosen, since their cost depends on what reads them."""
     for call in calls_of(graph, aten.scaled_dot_product_attention.default):
         given = arguments(call)
-        if _has_kernel(call, policy.device, ("query", "key", "value")) and _is_static(given):
+        floats = [given[name] for name in ("query", "key", "value")]
+        if _is_on(call, policy.device) and _are_floats(floats) and _is_static(given):
             operands = call.all_input_nodes
             replace(call, cast_as(call, _attention(call, given, policy)))
             _erase_unused(operands)
@@ -61,7 +62,7 @@ def generate_products(graph: Graph, device: torch.device) -> None:
     plain, twin = aten.convolution.default, GENERATED[aten.convolution.default]
     for call in calls_of(graph, plain, twin):
         call.target = plain
-        # A twin's kernels choose their own layouts, which would break a chain of channels-last ones.
+        # A twin's kernel chooses its own layout, which would break a chain of channels-last ones.
         is_in_chain = call.args[-1] == 1 and proved(fake_of(call.args[0]).stride(1) == 1)
         if not is_in_chain and not products.obstacle(call, device):
             call.target = twin
@@ -78,17 +79,16 @@ def _is_on(call: Node, device: torch.device) -> bool:
     return all(is_plain(x) and x.device == device for x in tensors)
 
 
-def _has_kernel(call: Node, device: torch.device, operands: tuple[str, ...]) -> bool:
-    given = arguments(call)
-    dtypes = {fake_of(given[name]).dtype for name in operands if given[name]}
-    return _is_on(call, device) and len(dtypes) == 1 and dtypes.issubset(_FLOATS)
+def _are_floats(nodes: list[Node]) -> bool:
+    dtypes = {fake_of(node).dtype for node in nodes}
+    return len(dtypes) == 1 and dtypes.issubset(_FLOATS)
 
 
 def _is_fixed_convolution(call: Any, device: torch.device) -> bool:
     _, weight, _, stride, padding, dilation, _, _, groups = call.args
     numbers = *fake_of(weight).shape, *stride, *padding, *dilation, groups
     is_fixed = all(type(n) is int for n in numbers) and fake_of(weight).numel() > 0
-    return is_fixed and _has_kernel(call, device, ("input", "weight", "bias"))
+    return is_fixed and _is_on(call, device) and _are_floats([x for x in call.args[:3] if x])
 
 
 # Attention
@@ -117,7 +117,9 @@ def _attention(call: Node, given: dict[str, Any], policy: Policy) -> Node:
         if mask and fake_of(mask).dtype == torch.bool:
             zero = at(aten.new_zeros.default, q, [])
             mask = at(aten.masked_fill.Scalar, zero, at(aten.logical_not.default, mask), -inf)
-        out = at(decoding.attention, q, k, v, mask, heads.scale)
+        with (like := fake_of(q)).fake_mode:
+            fake = like.new_empty([*like.shape[:3], fake_of(v).size(3)])
+        out = insert(call, decoding.attention, (q, k, v, mask, heads.scale), fake)
     else:
         out, _ = heads.forward(at, _masked(call, heads.scores(at), mask, is_causal, policy))
     if len(sizes) > 2:
