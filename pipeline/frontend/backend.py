@@ -56,15 +56,15 @@ def backend(
 ) -> Callable[..., Any]:
     """What `torch.compile(backend="pipeline")` calls with each graph that Dynamo captures."""
     settings = Options.parse(options, mode)
+    # A weight may be unfrozen, and a buffer may come to need a gradient through a write.
+    # What was folded from a weight is also wrong once its `.data` has another dtype or strides.
+    autograd.guard_module_tensors(always=torch.is_grad_enabled() or settings.freezing)
     if caching.is_precompiling():
         with _compiling("tracing"), user_kernels.traceable(fx_compile.DEFAULT_TARGET):
             return precompiled.precompile(gm, example_inputs, settings, _trace, _entry)
     slot, is_strict = graph_cache.Slot(), settings.fallback == "error"
     if not overlaps.share_memory(example_inputs):  # for which tracing adds guards of another kind
         slot.find(gm, example_inputs, settings)
-    # A weight may be unfrozen, and a buffer may come to need a gradient through a write.
-    # What was folded from a weight is also wrong once its `.data` has another dtype or strides.
-    autograd.guard_module_tensors(always=torch.is_grad_enabled() or settings.freezing)
     if _needs_gradients(example_inputs):
         # Checkpointing runs a call again, and needs the same tensors saved, so the same graph.
         autograd.keep_graphs_in_order()

@@ -121,7 +121,7 @@ class Folder:
         self.weights = tensors.picker(sorted({*read, *folding.shared}))
         self._passed = tensors.picker(folding.passed)
         # Repeated blocks call one graph, each with weights of its own.
-        self._prepared: dict[tuple[int, ...], _Prepared] = {}
+        self._prepared: dict[Any, _Prepared] = {}
 
     def __call__(self, arguments: Sequence[Any]) -> list[Any]:
         return [*self._leading(arguments), *self._passed(arguments)]
@@ -154,7 +154,7 @@ class Folder:
         shared = [arguments[number] for number in self._folding.shared]
         return [x for outputs in values for x in outputs] + shared
 
-    def _prepare(self, key: tuple[int, ...], arguments: Sequence[Any]) -> _Prepared:
+    def _prepare(self, key: Any, arguments: Sequence[Any]) -> _Prepared:
         weights = self.weights(arguments)
         written = {x.untyped_storage() for x in weights if not is_marked(x)}
         for storage in written:  # marking it again would hide the write from other graphs
@@ -167,6 +167,8 @@ class Folder:
         ]
         for weight in weights:
             mark(weight)
+        if not all(map(is_marked, weights)):
+            log.info("a weight is folded at each call, since PyTorch does not own its memory")
         values = [x for each in folded for x in each.values]
         values += [unwatched(arguments[number]) for number in self._folding.shared]
         owner = weakref.ref(self)

@@ -32,6 +32,17 @@ def format_1_model(x, *, scale):
     return {"y": torch.cond(x.sum() > 0, torch.relu, torch.neg, (y,)), "rows": x.shape[0]}
 
 
+# Written frozen, for sm_80 and sm_90, from `format_2_model`. It must never be made again either.
+FORMAT_2 = FORMAT_1.with_name("format_2.pipeline")
+
+
+def format_2_model():
+    model = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.BatchNorm1d(2)).eval()
+    for number, weight in enumerate(model.state_dict().values(), 1):
+        weight.copy_(torch.arange(weight.numel()).view_as(weight) + number)
+    return model
+
+
 def round_trip(program, folder):
     program.save(folder / "program")
     return pipeline.load(folder / "program")
@@ -41,6 +52,18 @@ def test_format_1_still_runs():
     program = pipeline.load(FORMAT_1)
     for x in (torch.rand(4, 3), -torch.rand(7, 3)):
         torch.testing.assert_close(program(x, scale=0.5), format_1_model(x, scale=0.5))
+
+
+def test_format_2_still_runs(device):
+    program, model, x = pipeline.load(FORMAT_2), format_2_model(), torch.rand(4, 3)
+    assert program.targets == ["sm_80", "sm_90"]
+    assert program.inputs == (("input", torch.float32, (("batch", 2, 8), 3)),)
+    torch.testing.assert_close(program.state_dict(), dict(model.state_dict()))
+    is_served = device == "cpu" or cuda.target_of(0) in program.targets
+    for _ in range(2):
+        torch.testing.assert_close(program(x.to(device) if is_served else x).cpu(), model(x))
+        model[1].running_var.add_(1)
+        program.load_state_dict(model.state_dict())
 
 
 @needs_gpu

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import needs_gpu
+from stand_in_cuda import Driver, Library
 from torch import nn
 from torch.export import Dim
 
@@ -214,7 +215,7 @@ def test_weights_come_after_the_export(device, tmp_path, monkeypatch, options):
     assert empty.a.weight.is_meta and empty.tied.weight is empty.a.weight
     loaded = round_trip(program, tmp_path)
     assert not archive.read(tmp_path / "program")[1][archive.WEIGHTS]
-    forbid_compiles(monkeypatch)
+    monkeypatch.delattr(compiler, "compile_module")
     for each in (program, loaded):
         assert all(value.is_meta for value in each.state_dict().values())
         with pytest.raises(ValueError, match=r"lacks 'steps' .*named_buffers"):
@@ -304,6 +305,19 @@ def test_one_file_serves_several_targets(device, tmp_path, monkeypatch):
     for wrong in (None, "sm_86"):
         with pytest.raises(ValueError, match=f"must be one of sm_75, {TARGET}"):
             program.save_c(tmp_path / "c", target=wrong)
+
+
+@pytest.mark.slow
+def test_c_gets_the_folding_of_the_weights_last_loaded(tmp_path):
+    (empty, example), (model, x) = made("meta"), made("cpu")
+    program = pipeline.export(empty, (example,), target="sm_90", options=FROZEN)
+    driver = Driver(tmp_path)
+    for number, each in enumerate([program, round_trip(program, tmp_path)]):
+        each.load_state_dict(model.state_dict() | {"steps": model.steps})
+        each(x)
+        each.load_state_dict((model := Model()).state_dict())
+        library = Library(each, tmp_path / str(number), driver)
+        torch.testing.assert_close(library.run(library.load(), *library.prepare(x)), [model(x)])
 
 
 @pytest.mark.parametrize("target", [[], [90], None, ["sm_90", "gfx942"]])

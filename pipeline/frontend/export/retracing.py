@@ -42,7 +42,7 @@ def _example(fake: Any) -> Any:
 def _dynamic(traced: ExportedProgram, fake: Any) -> Any:
     """Only the ranges. The module asserts how its sizes are related, and tracing sees that."""
     if isinstance(fake, torch.Tensor):
-        return {dim: _dynamic(traced, size) for dim, size in enumerate(fake.shape)}
+        return [_dynamic(traced, size) or Dim.STATIC for size in fake.shape]
     if not isinstance(fake, torch.SymInt) or fake.node.expr.is_number:
         return None
     size = fake.node.expr
