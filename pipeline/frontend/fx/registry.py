@@ -16,23 +16,25 @@ aten = torch.ops.aten
 prims = torch.ops.prims
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
-RULES: dict[Any, Callable[..., Any]] = {}
+Table = dict[Any, Callable[..., Any]]
+RULES: Table = {}
+COMPLEX_RULES: Table = {}  # for the calls that have a complex operand or result
 
 
-def rule(*ops: Any) -> Callable[[Rule], Rule]:
+def rule(*ops: Any, table: Table = RULES) -> Callable[[Rule], Rule]:
     """Registers a rule for overloads, or for every overload of a packet that mutates nothing."""
 
     def register(function: Rule) -> Rule:
         for op in ops:
-            assert op not in RULES, f"{op} has two rules"
-            RULES[op] = function
+            assert op not in table, f"{op} has two rules"
+            table[op] = function
         return function
 
     return register
 
 
-def rule_for(op: Any) -> Callable[..., Any] | None:
-    if op in RULES:
-        return RULES[op]
+def rule_for(op: Any, table: Table = RULES) -> Callable[..., Any] | None:
+    if op in table:
+        return table[op]
     packet = getattr(op, "overloadpacket", None)
-    return RULES[packet] if packet in RULES and not is_mutating(op) else None
+    return table[packet] if packet in table and not is_mutating(op) else None

@@ -19,14 +19,16 @@ from pipeline.frontend.building.builder import Builder
 from pipeline.frontend.building.calls import Constants, is_library
 from pipeline.frontend.building.in_place import mark_in_place, writable
 from pipeline.frontend.building.memory import Layout, Placed, Storage
+from pipeline.frontend.building.pairs import Pair, is_complex
 from pipeline.frontend.building.symbols import Symbols, is_symbolic
 from pipeline.frontend.building.tensor import Tensor
 from pipeline.frontend.fx import dtypes
 from pipeline.frontend.fx.nodes import leaves, map_leaves, packet_of
-from pipeline.frontend.fx.registry import aten, rule, rule_for
+from pipeline.frontend.fx.registry import COMPLEX_RULES, RULES, aten, rule, rule_for
 from pipeline.frontend.importer import associative_scan, higher_order, user_kernels
 from pipeline.frontend.importer.aliases import is_forward, view_inputs
 from pipeline.frontend.importer.call_importer import ITEM, OFFSET, CallImporter, CompileSubgraph
+from pipeline.frontend.importer.conjugates import compute_conjugates
 from pipeline.frontend.importer.rehearsal import rehearse
 from pipeline.frontend.importer.unused_indices import assert_unused_indices
 from pipeline.frontend.importer.values import Values, is_strided, shares_memory
@@ -84,6 +86,7 @@ class Importer:
     def run(self) -> Imported:
         higher_order.unwrap(self.gm.graph)
         user_kernels.unwrap(self.gm.graph, self.g.device)
+        compute_conjugates(self.gm.graph)
         mark_in_place(self.gm.graph)
         view_inputs(self.gm.graph)
         for node in self.gm.graph.nodes:
@@ -218,12 +221,14 @@ class Importer:
         """Whether a kernel can read or compute `value`, a fake tensor or an argument."""
         if isinstance(value, Placed):
             device = value.layout.device
-            reachable = device == self.g.device or (device.type == "cpu" and not value.shape)
+            reachable = device == self.g.device or (
+                device.type == "cpu" and not value.shape and not is_complex(value)
+            )
         elif isinstance(value, torch.Tensor):
             reachable = is_strided(value) and value.device == self.g.device
         else:
             return not isinstance(value, ir.Value)
-        return reachable and value.dtype in dtypes.IN_KERNELS
+        return reachable and value.dtype.to_real() in dtypes.IN_KERNELS
 
     def _rule_argument(self, value: Any) -> Any:
         if not is_symbolic(value):
@@ -236,11 +241,12 @@ class Importer:
 
     def _run_rule(self, node: Node, fake: Any) -> Any:
         """What the op's rule gives. None if there is none, or if no kernel can reach its data."""
-        function = rule_for(node.target)
+        args, kwargs = self.values.lookup((node.args, node.kwargs))
+        values = leaves([args, kwargs, fake])
+        function = rule_for(node.target, COMPLEX_RULES if any(map(is_complex, values)) else RULES)
         if function is None or node.meta.get("unbacked_bindings"):
             return None
-        args, kwargs = self.values.lookup((node.args, node.kwargs))
-        if not all(map(self._in_kernels, leaves([args, list(kwargs.values()), fake]))):
+        if not all(map(self._in_kernels, values)):
             return None
         g = self.g
         g.out = map_leaves(fake, lambda x: self.values.layout(x) if is_strided(x) else None)
@@ -248,7 +254,7 @@ class Importer:
         outs = leaves(g.out)
         rehearse(g, node)
         if all(out is not None and 0 in out.shape for out in outs):
-            return map_leaves(g.out, lambda out: g.full(out.shape, 0, out.dtype))
+            return map_leaves(g.out, lambda out: g.full(out.shape, 0, out.dtype.to_real()))
         args, kwargs = map_leaves((args, kwargs), self._rule_argument)
         return function(g, *args, **kwargs)
 
@@ -260,12 +266,16 @@ class Importer:
             return self._place(result, self.g.out)
         return [self._place(*pair) for pair in zip(result, self.g.out, strict=True)]
 
-    def _place(self, result: Tensor | None, out: Layout | None) -> Placed | None:
+    def _place(self, result: Tensor | Pair | None, out: Layout | None) -> Placed | None:
         """A rule's result, with the shape, dtype and strides that eager gives it."""
         if result is None or out is None:
             return None
         if isinstance(result, Placed) and result in self.g.destinations and result.has_layout(out):
             return Placed(self.g, result.storage, out, result.offset)
+        if isinstance(result, Pair):
+            return result.placed(out)
+        if is_complex(out):
+            return Pair.of(self.g, result, result.dtype).placed(out)
         if 0 in out.shape:
             result = self.g.full(out.shape, 0, out.dtype)
         value = result.to(out.dtype).expand(out.shape).value

@@ -17,6 +17,7 @@ from pipeline.frontend import fx_compile, rewrites
 from pipeline.frontend.building.calls import is_library
 from pipeline.frontend.fx.nodes import is_random, packet_of
 from pipeline.frontend.fx.registry import aten, prims, rule_for
+from pipeline.frontend.importer.conjugates import compute_conjugates
 from pipeline.frontend.rewrites.duplicates import merge_duplicates
 from pipeline.frontend.rewrites.training import batch_normalized
 from pipeline.frontend.training import random, statistics
@@ -29,6 +30,7 @@ _VIEWS = {
     *(aten.view, aten._unsafe_view, aten.alias, aten.detach, aten.squeeze, aten.unsqueeze),
     *(aten.t, aten.transpose, aten.permute, aten.expand, aten.as_strided),
     *(aten.slice, aten.select, aten.split, aten.split_with_sizes, aten.unbind),
+    *(aten.view_as_real, aten.view_as_complex),
 }
 # Besides the ops that PyTorch tags as pointwise. The partitioner itself keeps long reductions.
 _CHEAP = {
@@ -40,7 +42,7 @@ _CHEAP = {
     *(aten.index, aten.gather, aten.triu, aten.tril, aten.constant_pad_nd, aten.flip),
     *(aten.gelu, aten.silu, aten.mish, aten.softplus, aten.elu, aten.leaky_relu, aten.glu),
     *(aten.hardtanh, aten.hardswish, aten.hardsigmoid, aten.threshold, aten.masked_fill),
-    *(aten.native_dropout_backward, random.seeded, operator.getitem),
+    *(aten._conj_physical, aten.native_dropout_backward, random.seeded, operator.getitem),
     *(statistics.softmax_from, statistics.normalized, batch_normalized),
 }
 
@@ -49,6 +51,7 @@ def partition(
     options: Options, joint: GraphModule, inputs: Any, **settings: Any
 ) -> tuple[GraphModule, GraphModule]:
     state = unsaved_state(joint.graph)
+    compute_conjugates(joint.graph)  # so that no such view is saved
     merge_duplicates(joint.graph)
     device = fx_compile.main_device(joint)
     if has_kernels := fx_compile.has_kernels_on(device, options):
