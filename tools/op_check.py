@@ -34,6 +34,8 @@ TOLERANCES = {
     torch.float64: (1e-7, 1e-7),
     torch.complex128: (1e-7, 1e-7),
 }
+# These give the index of any of equal elements, as PyTorch documents. Each has the place of `dim`.
+ANY_OF_TIES = {"median": 0, "nanmedian": 0, "kthvalue": 1}
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
@@ -192,6 +194,18 @@ def _refuse_division_by_zero(op: Any, call: Call) -> None:
             raise
 
 
+def _with_indexed(op: Any, dim_position: int, x: Any, *args: Any, **kwargs: Any) -> Any:
+    """The op's values, and in place of its indices the elements that those point at."""
+    result = op(x, *args, **kwargs)
+    if isinstance(result, torch.Tensor) or not x.ndim:
+        return result
+    values, indices = result
+    dim = args[dim_position] if len(args) > dim_position else kwargs.get("dim", -1)
+    return values, x.detach().gather(
+        dim, indices if indices.ndim == x.ndim else indices.unsqueeze(dim)
+    )
+
+
 def make_trial(entry: Any, case: str, device: str) -> Trial | None:
     """None where eager itself has nothing to offer."""
     is_strided = case == "strided"
@@ -227,7 +241,12 @@ def make_trial(entry: Any, case: str, device: str) -> Trial | None:
             break
     is_defined = "empty" not in entry.name and not entry.name.startswith("resize")
     is_repeatable = is_defined and _generator_states(device) == before
-    return Trial(entry.op, calls, is_repeatable, plain) if calls else None
+    op = (
+        partial(_with_indexed, entry.op, ANY_OF_TIES[entry.name])
+        if entry.name in ANY_OF_TIES
+        else entry.op
+    )
+    return Trial(op, calls, is_repeatable, plain) if calls else None
 
 
 def _failure(trial: Trial, **settings: Any) -> Exception | None:

@@ -152,6 +152,7 @@ def document(results: Results, device: str) -> str:
         "the strides of their results are compared too. Their values may instead match eager's on "
         "the plain inputs, since eager is wrong in some strides. Results must alias arguments as "
         "eager's do. Random and uninitialised results are compared by shape and dtype only. "
+        "An index from `median`, `nanmedian` or `kthvalue` may be that of any equal element. "
         "An entry counts under its worst dtype, and * marks one whose gradient leaves some op to "
         "PyTorch or cannot be traced whole."
     )

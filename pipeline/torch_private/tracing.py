@@ -40,6 +40,11 @@ def python_kernels(changes: dict[Any, dict[str, Callable[..., Any] | None]]) -> 
             install(op, kernels)
 
 
+def with_own_gradient(op: Any, *args: Any) -> Any:
+    """Calls autograd's kernel of an op, for a Python kernel that has taken its place."""
+    return op._op_dk(torch._C.DispatchKey.Autograd, *args)
+
+
 class Proceed(NamedTuple):
     """Runs an op as the dispatch mode would have. `with mode:` has the mode see further ops."""
 

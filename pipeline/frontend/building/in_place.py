@@ -36,7 +36,7 @@ VIEW_SCATTERS = {
 _INDEXED = {
     *(aten.index_put, aten._unsafe_index_put, aten._index_put_impl, aten.put),
     *(aten.scatter, aten.scatter_add, aten.scatter_reduce),
-    *(aten.index_add, aten.index_copy, aten.index_fill, aten.index_reduce),
+    *(aten.index_add, aten.index_copy, aten.index_fill, aten.index_reduce, aten.embedding_renorm),
 }
 # Views that lie within their source and name none of its elements twice.
 _PLAIN_VIEWS = {

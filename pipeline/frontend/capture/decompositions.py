@@ -6,17 +6,22 @@ does. So this is for the long tail; what models commonly use has a rule.
 
 from collections.abc import Callable
 from functools import cache, partial
+from math import prod
+from string import ascii_lowercase
 from typing import Any
+
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 import pipeline.frontend.rules  # noqa: F401 (registers them)
 from pipeline.frontend.capture import user_rules
 from pipeline.frontend.capture.fake_strides import decomposed
-from pipeline.frontend.capture.sampling import multinomial
+from pipeline.frontend.capture.sampling import multinomial, rrelu
 from pipeline.frontend.capture.tracing import AMENDED
 from pipeline.frontend.fx.registry import aten, rule_for
 from pipeline.frontend.importer.rehearsal import refusal
 from pipeline.torch_private.tracing import get_decompositions
 
+_MOST_BETWEEN_PRODUCTS = 1 << 26  # elements. Eager's loop needs no such memory
 _OPS = [
     *(aten._euclidean_dist, aten._weight_norm_interface, aten.dist, aten.norm, aten.renorm),
     *(aten.addr, aten.linalg_cross, aten.trace, aten.vdot),
@@ -43,6 +48,21 @@ def _assert_async(condition: Any) -> None:
     aten._assert_async.msg(condition, "a false value")
 
 
+def _trilinear(a: Any, b: Any, c: Any, *dims: Any, unroll_dim: int = 1) -> Any:
+    """`bilinear` and its gradients as two products. Eager makes two for each output feature."""
+    *missing, summed = dims[:4]
+    letters = ascii_lowercase[: a.ndim + len(missing[0])]
+    first, second, third, result = (
+        "".join(x for dim, x in enumerate(letters) if {dim, dim - len(letters)}.isdisjoint(left))
+        for left in (*missing, summed)
+    )
+    sizes = dict(zip(first + second + third, (*a.shape, *b.shape, *c.shape)))
+    between = (sizes[x] for x in set(first + second) & set(third + result))
+    if len(sizes) < len(letters) or not guard_or_false(prod(between) <= _MOST_BETWEEN_PRODUCTS):
+        return NotImplemented
+    return aten.einsum(f"{first},{second},{third}->{result}", [a, b, c]).contiguous()
+
+
 def _unless_refused(op: Any, decomposition: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A call that eager refuses stays whole, for PyTorch to raise its error."""
     if refusal(op, args, kwargs):
@@ -63,5 +83,7 @@ def _own_decompositions() -> dict[Any, Callable[..., Any]]:
     table[aten._assert_async.default] = _assert_async
     table[aten._linalg_check_errors.default] = _check_status
     table[aten.multinomial.default] = multinomial
+    table[aten.rrelu_with_noise_functional.default] = rrelu
+    table[aten._trilinear.default] = _trilinear
     kept = (op for op in table if rule_for(op) is None)
     return {op: partial(_unless_refused, op, table[op]) for op in kept} | AMENDED

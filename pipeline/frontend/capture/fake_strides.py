@@ -181,7 +181,12 @@ _OPS = {
     ),
     _contiguous: (
         *(aten.masked_fill, aten.tril, aten.triu, aten.pow.Scalar, aten.normal, aten.mvlgamma),
-        *(aten.index_add, aten.index_copy, aten.linalg_vector_norm),
+        *(
+            aten.index_add,
+            aten.index_copy,
+            aten.linalg_vector_norm,
+            aten.rrelu_with_noise_functional,
+        ),
         *(aten._log_softmax, aten.native_layer_norm, aten.grid_sampler_2d),
     ),
     _stacked: (aten.stack.default,),

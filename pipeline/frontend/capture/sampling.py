@@ -1,4 +1,4 @@
-"""`multinomial`, traced as random numbers and the ops that pick by them."""
+"""`multinomial` and `rrelu`, traced as plain random numbers and the ops that use them."""
 
 import math
 from typing import Any
@@ -50,3 +50,20 @@ def _by_lottery(weights: torch.Tensor, count: int) -> torch.Tensor:
     total = ends[..., -1:]
     share = torch.rand([*weights.shape[:-1], count], dtype=torch.float64, device=weights.device)
     return torch.searchsorted(ends, (share * total).long().minimum(total - 1), right=True)
+
+
+def rrelu(
+    x: torch.Tensor,
+    noise: torch.Tensor,
+    lower: float = 1 / 8,
+    upper: float = 1 / 3,
+    training: bool = False,
+    generator: Any = None,
+) -> Any:
+    """The result, and the slope of each element."""
+    if generator is not None or not x.is_floating_point():
+        return NotImplemented
+    if not training:
+        return aten.leaky_relu(x, (lower + upper) / 2).contiguous(), noise.clone()
+    slopes = torch.where(x <= 0, aten.uniform(x, lower, upper), 1)
+    return (x * slopes).contiguous(), aten.copy(noise, slopes)

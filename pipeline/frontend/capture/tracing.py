@@ -11,6 +11,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_kno
 
 from pipeline import torch_private
 from pipeline.frontend.building.in_place import VIEW_SCATTERS
+from pipeline.frontend.capture import masked_writes
 from pipeline.frontend.capture.fake_strides import with_eagers_strides
 from pipeline.frontend.capture.functionalization import as_in_eager
 from pipeline.frontend.fx import strides
@@ -33,6 +34,8 @@ def _python_kernels() -> dict[Any, dict[str, Callable[..., Any] | None]]:
         aten.dropout.default: dict.fromkeys(above_autograd, _dropout),
         aten.one_hot.default: dict.fromkeys(above_autograd, _one_hot),
     }
+    for op in (aten.index_put.default, aten.index_put_.default):
+        kernels[op] = {"Autograd": partial(masked_writes.index_put, op)}
     # Upsampling stays one op. PyTorch would trace it as gathers, and its gradient as atomics.
     for name in MODES:
         packet = getattr(aten, name)
@@ -127,6 +130,8 @@ def _guard_index_put(base: torch.Tensor, indices: Any, values: torch.Tensor, *_:
         ((dim, mask),) = masks
         _require_equal(mask.shape, base.shape[dim : dim + mask.ndim])
         _require_broadcast(values.shape, base.shape[dim + mask.ndim :])
+        leading = values.shape[: max(values.ndim - 1 - (base.ndim - dim - mask.ndim), 0)]
+        _require_broadcast(leading, [*[1] * len(leading), *base.shape[:dim]])
     return NotImplemented
 
 

@@ -50,6 +50,7 @@ _COMMON = {
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
     *(torch.float32, torch.float64),
 }
+_MASKS = (torch.bool, torch.uint8)
 _LONGEST = 2**31 - 1  # no size is checked against a limit above this
 _CPU = torch.device("cpu")
 
@@ -87,6 +88,9 @@ def refusal(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> str:
     failure = _run(op, named, on_cpu=True)
     if failure is None or "Expected a value of type" in str(failure):
         return ""  # tracing may have a number where eager has a tensor that wraps it
+    masks = [x for x in leaves(named.get("indices")) if getattr(x, "dtype", None) in _MASKS]
+    if masks and "shape mismatch" in str(failure):
+        return ""  # how many elements a mask selects is data
     dtypes = {d for x in leaves(named) if isinstance(d := getattr(x, "dtype", x), torch.dtype)}
     if isinstance(failure, NotImplementedError) and not dtypes <= _COMMON:
         return ""

@@ -5,7 +5,6 @@ from functools import partial
 
 import torch
 
-from pipeline.errors import UnsupportedError
 from pipeline.frontend.building.builder import Builder
 from pipeline.frontend.building.elementwise import (
     INF,
@@ -75,9 +74,13 @@ def frac(x: Tensor) -> Tensor:
 
 @pointwise(aten.nextafter, cast=rounded)
 def nextafter(x: Tensor, toward: Tensor) -> Tensor:
-    if x.dtype.itemsize < 4:
-        raise UnsupportedError("nextafter in 16 bits")
-    return x.apply("nextafter", toward)
+    if x.dtype.itemsize >= 4:
+        return x.apply("nextafter", toward)
+    bits, one = x.bitcast(torch.int16), x.g.tensor(1, torch.int16)
+    stepped = ((x < toward) ^ (x > 0)).where(bits - 1, bits + 1)
+    smallest = (toward < 0).where(one + -(2**15), one)
+    result = x.eq(toward).where(toward, x.eq(0).where(smallest, stepped).bitcast(x.dtype))
+    return (x.ne(x) | toward.ne(toward)).where(math.nan, result)
 
 
 @pointwise(aten.frexp)

@@ -71,18 +71,23 @@ def searchsorted(
     side: str | None = None,
     sorter: Tensor | None = None,
 ) -> Tensor:
-    """Bisects with the probes that eager makes, which matters where the sequence holds a NaN."""
-    dtype, shape, length = _search_type(sequence, values), g.out.shape, sequence.shape[-1]
     if sorter is not None:
-        g.require((sorter >= 0) & (sorter < length), "a sorter's index out of range")
-    values = g.tensor(values, dtype).widen()
+        g.require((sorter >= 0) & (sorter < sequence.shape[-1]), "a sorter's index out of range")
+    wanted = g.tensor(values, _search_type(sequence, values)).expand(g.out.shape)
+    return bisect(sequence, wanted, right or side == "right", sorter)
+
+
+def bisect(sequence: Tensor, values: Tensor, right: bool, sorter: Tensor | None = None) -> Tensor:
+    """It makes the probes that eager does, which matters where the sequence holds a NaN."""
+    g, dtype, shape, length = values.g, values.dtype, values.shape, sequence.shape[-1]
+    values = values.widen()
     index = [*position(sequence.ndim - 1), positions.FIRST_INDEX]
     low, high = g.tensor(0, torch.int64), g.tensor(length, torch.int64)
     for _ in range(int(min(g.bounds.interval(length)[1], LONGEST_SEQUENCE)).bit_length()):
         middle = (low + high) >> 1
         at = middle if sorter is None else sorter.gather(shape, index, [(middle, length)], "clamp")
         probe = sequence.gather(shape, index, [(at, length)], "clamp").to(dtype).widen()
-        before = probe > values if right or side == "right" else probe >= values
+        before = probe > values if right else probe >= values
         before |= low >= high
         low, high = before.where(low, middle + 1), before.where(middle, high)
     return low
@@ -95,7 +100,7 @@ def repeat_interleave(g: Builder, repeats: Tensor, output_size: Any = None) -> T
     is_last = g.iota(repeats.shape, position(1)[0]).eq(repeats.shape[0] - 1)
     valid = (repeats >= 0) & (~is_last | ends.eq(g.out.shape[0]))
     g.require(valid, "repeats that are negative or do not add up to output_size")
-    run = searchsorted(g, ends, g.iota(g.out.shape, position(1)[0]), right=True)
+    run = bisect(ends, g.iota(g.out.shape, position(1)[0]), right=True)
     return run.minimum(repeats.shape[0] - 1)
 
 

@@ -146,14 +146,15 @@ def std_mean(g: Builder, x: Tensor, dim: Dims = None, correction: Any = None, **
 def vector_norm(
     g: Builder, x: Tensor, order: Any = 2, dim: Dims = None, *_: Any, dtype: Any = None
 ) -> Tensor:
-    x, order, dims = x.to(g.out.dtype).widen(), known(order), _dims(x, dim)
+    return norm(x.to(g.out.dtype).widen(), known(order), _dims(x, dim)).reshape(g.out.shape)
+
+
+def norm(x: Tensor, order: float, dims: Dims) -> Tensor:
     if order == 0:
-        norm = x.ne(0).to(x.dtype).sum(dims)
-    elif abs(order) == INF or x.count(dims) == 1:
-        norm = abs(x).reduce("max" if order > 0 else "min", dims)
-    else:
-        norm = power(power(x if order == 2 else abs(x), order).sum(dims), 1 / order)
-    return norm.reshape(g.out.shape)
+        return x.ne(0).to(x.dtype).sum(dims)
+    if abs(order) == INF or x.count(dims) == 1:
+        return abs(x).reduce("max" if order > 0 else "min", dims)
+    return power(power(x if order == 2 else abs(x), order).sum(dims), 1 / order)
 
 
 # Softmax

@@ -10,13 +10,14 @@ from pipeline.dialects.graph import position
 from pipeline.errors import UnsupportedError
 from pipeline.frontend.building import positions
 from pipeline.frontend.building.builder import Builder
-from pipeline.frontend.building.elementwise import require_fit
+from pipeline.frontend.building.elementwise import INF, known, require_fit
 from pipeline.frontend.building.memory import Layout, Placed
-from pipeline.frontend.building.positions import Indices, Selection, by_indices, by_slice
+from pipeline.frontend.building.positions import Indices, Selection, by_indices, by_slice, replaced
 from pipeline.frontend.building.tensor import COMBINES, Operand, Shape, Tensor
 from pipeline.frontend.fx import dtypes
 from pipeline.frontend.fx.registry import aten, rule
 from pipeline.frontend.rules.gathers import wrapped
+from pipeline.frontend.rules.reductions import norm
 from pipeline.frontend.rules.scans import running
 from pipeline.frontend.rules.view_scatters import overwrites
 from pipeline.symbolic import ExprLike
@@ -47,8 +48,9 @@ def accumulated(
     """`start` combined with `values` by atomics, in new memory of a type that they take."""
     g, start = start.g, start.accumulator()
     _refuse_if_unordered(picked, values, kind)
-    strides = g.out.strides if start.shape == g.out.shape else symbolic.dense_strides(start.shape)
-    target = g.allocate(Layout(start.shape, strides, start.dtype, g.out.device))
+    out = g.first_out
+    strides = out.strides if start.shape == out.shape else symbolic.dense_strides(start.shape)
+    target = g.allocate(Layout(start.shape, strides, start.dtype, out.device))
     g.write(target, start)
     return _scatter(target, picked, values, kind, mask)
 
@@ -133,13 +135,30 @@ def scatter_reduce(
 
 
 def _put_where(base: Tensor, dim: int, mask: Tensor, values: Tensor, kind: str) -> Tensor:
-    """`base[:, mask] = values`, where `mask` starts at `dim` and all its hits get the same."""
-    trailing = base.ndim - dim - mask.ndim
-    outer, inner = values.shape[: max(values.ndim - trailing, 0)], values.shape[::-1][:trailing]
-    if any(size != 1 for size in outer):
-        raise UnsupportedError("values whose number depends on a mask")
-    new = _pointwise(base, values.reshape(inner[::-1]), kind)
-    return positions.with_trailing(mask.to(torch.bool), trailing).where(new, base)
+    """`base[:, mask] = values`, where `mask` starts at `dim`."""
+    g, mask, trailing = base.g, mask.to(torch.bool), base.ndim - dim - mask.ndim
+    rank = dim + 1 + trailing  # of `base[:, mask]`
+    values = values.reshape([*[1] * rank, *values.shape][-rank:])
+    if values.dtype != base.dtype and values.numel != 1:
+        raise UnsupportedError("values of another dtype, which eager refuses")
+    rows, spread = values.shape[dim], replaced(values.shape, dim, *mask.shape)
+    if rows == 1:
+        values = values.reshape(replaced(values.shape, dim, *[1] * mask.ndim))
+    else:
+        hits = running("sum", mask.reshape([mask.numel]).to(torch.int64), 0)
+        count = g.tensor(rows, torch.int64)
+        is_last = g.iota(hits.shape, position(1)[0]).eq(mask.numel - 1)
+        g.require(
+            ~is_last | hits.eq(count) | count.eq(1), "values that do not match a mask's count"
+        )
+        if not g.bounds.less(0, rows):  # a gather needs something to load
+            rows = symbolic.maximum(rows, 1)
+            values = values.pad(replaced(values.shape, dim, rows), position(rank), 0)
+        at = position(base.ndim)
+        row = positions.with_trailing((hits - 1).reshape(mask.shape), trailing)
+        index = [*at[:dim], positions.FIRST_INDEX, *at[dim + mask.ndim :]]
+        values = values.gather(spread, index, [(row, rows)], "clamp")
+    return positions.with_trailing(mask, trailing).where(_pointwise(base, values, kind), base)
 
 
 @rule(aten.index_put.default, aten._unsafe_index_put.default, aten._index_put_impl.default)
@@ -206,6 +225,19 @@ def max_unpool(g: Builder, x: Tensor, indices: Tensor, size: Shape, *window: Any
     place = positions.by_flat_index(shape[planes:], indices)
     picked = replace(place, index=[*position(planes), *place.index], policy="check")
     return _combine(g.full(shape, 0, x.dtype), picked, x, "set")
+
+
+@rule(aten.embedding_renorm.default)
+def embedding_renorm(g: Builder, table: Tensor, index: Tensor, most: float, order: float) -> Tensor:
+    if table.ndim != 2 or not table.dtype.is_floating_point or not 0 < known(order) < INF:
+        raise UnsupportedError("a table or a norm of an unusual kind")
+    if index.numel == 0:
+        return table
+    picked = by_slice(table.shape, 0, index, "wrap")
+    rows = picked.of(table).widen()
+    length, limit = norm(rows, order, [1]), g.tensor(most, rows.dtype)
+    factor = (length > limit).where(limit / (length + 1e-7), 1).to(table.dtype)
+    return _combine(table, picked, rows * factor.widen(), "set")
 
 
 @rule(aten.embedding_dense_backward)

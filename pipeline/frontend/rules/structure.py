@@ -5,6 +5,7 @@ from typing import Any
 
 from pipeline import symbolic
 from pipeline.dialects.graph import position
+from pipeline.errors import UnsupportedError
 from pipeline.frontend.building.builder import Builder
 from pipeline.frontend.building.positions import coordinate, replaced
 from pipeline.frontend.building.tensor import Tensor
@@ -14,6 +15,7 @@ from pipeline.frontend.rules.views import from_front
 from pipeline.symbolic import ExprLike
 
 MOST_FUSED_PIECES = 16  # a kernel that reads a `graph.cat` holds the code of every piece
+MOST_SWAPS = 64  # of `lu_unpack`, which holds the code of each
 
 
 @rule(aten.narrow_copy)
@@ -89,6 +91,25 @@ def tril(g: Builder, x: Tensor, diagonal: ExprLike = 0) -> Tensor:
 @rule(aten.triu)
 def triu(g: Builder, x: Tensor, diagonal: ExprLike = 0) -> Tensor:
     return (_diagonal_number(x) >= diagonal).where(x, 0)
+
+
+@rule(aten.lu_unpack.default)
+def lu_unpack(g: Builder, factors: Tensor, pivots: Tensor, *wanted: bool) -> list[Tensor]:
+    """Each column of the permutation follows its row back through the swaps."""
+    (*batch, rows, _), swaps = factors.shape, pivots.shape[-1].constant
+    if swaps is None or swaps > MOST_SWAPS or not factors.dtype.is_floating_point:
+        raise UnsupportedError(f"integers, or what may be more than {MOST_SWAPS} pivots")
+    if list(pivots.shape) != [*batch, g.bounds.simplify(symbolic.minimum(*factors.shape[-2:]))]:
+        raise UnsupportedError("pivots that do not match the factors")
+    g.require((pivots >= 1) & (pivots <= rows), "a pivot out of range")
+    down, across = position(2)
+    row = g.iota([1, rows], across)
+    for step in reversed(range(swaps)):
+        other = pivots.narrow(-1, step, 1).unsqueeze(-1).to(row.dtype) - 1
+        row = row.eq(step).where(other, row.eq(other).where(step, row))
+    lower, upper = factors.narrow(-1, 0, swaps), factors.narrow(-2, 0, swaps)
+    lower = _diagonal_number(lower).eq(0).where(1, tril(g, lower))
+    return [row.eq(g.iota([rows, 1], down)), lower, triu(g, upper)]
 
 
 @rule(aten.pixel_shuffle)
