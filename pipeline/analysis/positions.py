@@ -17,6 +17,7 @@ Number: TypeAlias = Expr | float  # a boolean is the expression 0 or 1
 Symbols: TypeAlias = dict[str, dict[str, int]]
 _ZERO, _ONE = symbolic.expr(0), symbolic.expr(1)
 _LARGEST_SIZE = 1 << 40  # more than any memory holds
+_LARGEST_SIDE = 1 << 30  # of a square that is computed, so its positions fit 32 bits
 _LONGEST = 200  # characters of an expression
 _FLOATS = ("f16", "bf16", "f32", "f64")
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
@@ -232,8 +233,13 @@ class Positions:
 def _with_capped_sizes(function: ir.Op, symbols: Symbols) -> Bounds:
     buffers = (x for x in ir.body(function).arguments if isinstance(x.type, host.BufferType))
     sizes = {str(size) for buffer in buffers for size in host.buffer_of(buffer).shape}
-    cap = {"max": _LARGEST_SIZE}
-    return host.declared_bounds({n: cap | x if n in sizes else x for n, x in symbols.items()})
+    caps = dict.fromkeys(sizes, _LARGEST_SIZE)
+    for op in ir.ops(ir.body(function)) if symbols else ():
+        if op.name == "graph.pointwise" and len(shape := _shape(op.result)) > 1:
+            caps |= {str(size): _LARGEST_SIDE for size in shape if shape.count(size) > 1}
+    return host.declared_bounds(
+        {n: {"max": caps[n]} | x if n in caps else x for n, x in symbols.items()}
+    )
 
 
 def _compared(fn: str, a: Expr, b: Expr) -> Fact:

@@ -7,6 +7,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import check
+from torch.export import Dim
+
+import pipeline
 
 
 def ttir(record):
@@ -27,6 +30,20 @@ def test_known_indices_need_no_assertion(device, dynamic):
 
     record = check(fn, torch.randn(5, 37, device=device), dynamic=dynamic, exact=True)
     assert record.kernels and "tt.assert" not in ttir(record)
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_a_mask_of_int32_positions_is_proved_causal(device, dtype):
+    def attend(q):
+        at = torch.arange(q.shape[2], dtype=torch.int32, device=q.device).to(dtype)
+        return F.scaled_dot_product_attention(q, q, q, at[:, None] >= at)
+
+    example, q = (torch.randn(1, 2, length, 16, device=device) for length in (8, 11))
+    options = {"fallback": "error"}
+    program = pipeline.export(attend, (example,), None, [{2: Dim("length")}], options=options)
+    torch.testing.assert_close(program(q), attend(q), rtol=1e-4, atol=1e-4)
+    assert program.kernels == [], "the mask is still computed"
+    assert not check(attend, q, dynamic=True).kernels
 
 
 def test_a_long_count_needs_no_scan(device):
