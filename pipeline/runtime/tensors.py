@@ -1,5 +1,7 @@
 """What generated host code does to tensors, off its fast path."""
 
+from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -20,6 +22,7 @@ DTYPES = {
     "bf16": torch.bfloat16,
     "f32": torch.float32,
     "f64": torch.float64,
+    "complex<f16>": torch.complex32,
     "complex<f32>": torch.complex64,
     "complex<f64>": torch.complex128,
 }
@@ -58,9 +61,14 @@ def with_strides(tensor: Any, shape: Sizes, strides: Sizes) -> Any:
     if 0 in shape or all(n == 1 or a == b for n, a, b in zip(shape, tensor.stride(), strides)):
         return reinterpret_tensor(tensor, shape, strides, 0)
     copy = torch.empty_strided(shape, strides, dtype=tensor.dtype, device=tensor.device)
-    distinct = tuple(slice(None if stride else 1) for stride in strides)
-    copy[distinct].copy_(tensor.detach()[distinct])
+    copy_distinct(copy, tensor)
     return copy
+
+
+def copy_distinct(target: Tensor, source: Tensor) -> None:
+    """Like `copy_`, but `target` may be broadcast."""
+    distinct = tuple(slice(None if stride else 1) for stride in target.stride())
+    target[distinct].copy_(source.detach()[distinct])
 
 
 def conform_result(
@@ -145,6 +153,10 @@ def byte_range(tensor: Tensor) -> range:
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
     length = (last + 1) * tensor.element_size() if tensor.numel() else 0
     return range(tensor.data_ptr(), tensor.data_ptr() + length)
+
+
+def picker(numbers: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    return itemgetter(*numbers) if len(numbers) > 1 else lambda items: [items[n] for n in numbers]
 
 
 def leaves(result: Any) -> list[Any]:
