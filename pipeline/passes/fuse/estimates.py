@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from math import ceil
 
-from pipeline import cost
+from pipeline import cost, symbolic
 from pipeline.cost import Work
 from pipeline.dialects import graph
 from pipeline.dialects.kern import SIZE_MULTIPLE
@@ -20,7 +20,7 @@ from pipeline.passes.fuse.steps import (
     Pointwise,
     Step,
 )
-from pipeline.symbolic import INF
+from pipeline.symbolic import INF, ExprLike
 from pipeline.targets.target import Target
 
 _LEAST_COLUMN_BYTES = 32  # to which `tile` narrows a program that reduces down whole columns
@@ -32,21 +32,25 @@ def largest_read(nest: Nest) -> Access | None:
     return max(reads, key=nest.bytes, default=None)
 
 
-def is_adjacent(read: Access, axis: str) -> bool:
+def is_adjacent(read: Access, axis: str, run: ExprLike = 1) -> bool:
+    """Whether each `run` of elements along `axis` begins where the last one ends."""
     if isinstance(op := read.step.op, Fetch) and op.anchor.inner >= 0:
-        return op.index[op.anchor.inner].stride(axis) == 1
-    return read.address.stride(axis) == 1
+        return op.index[op.anchor.inner].stride(axis) == run
+    return read.address.stride(axis) == run
 
 
 def spread(nest: Nest, reduced: Axes, width: int) -> tuple[int, bool]:
     """How many programs of `width` bytes the kept axes occupy, and whether loads are narrow."""
     kept, read = [axis for axis in nest.axes if axis not in reduced], largest_read(nest)
-    across = next((axis for axis in kept if read and is_adjacent(read, axis)), None)
+    # The channels of a group norm's group are such a run, if channels are last.
+    runs = [axis for axis in sorted(reduced) if read and is_adjacent(read, axis)][:1]
+    run = symbolic.product(nest.symbols.sizes[axis] for axis in runs)
+    across = next((axis for axis in kept if read and is_adjacent(read, axis, run)), None)
     if read is None or across is None:
         return max(1, nest.points(kept)), False
     element = nest.bytes(read) / max(nest.points(read.address.symbols & {*nest.axes}), 1)
-    programs = ceil(nest.points(kept) * element / width)
-    return max(1, programs), nest.points([across]) % SIZE_MULTIPLE != 0
+    programs = ceil(nest.points(kept) * min(1, nest.points(runs) * element / width))
+    return max(1, programs), not runs and nest.points([across]) % SIZE_MULTIPLE != 0
 
 
 def _instructions(step: Step) -> int:
