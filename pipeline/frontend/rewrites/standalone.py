@@ -17,6 +17,7 @@ from pipeline.frontend.fx.strides import are_equal
 from pipeline.frontend.rewrites import products
 from pipeline.frontend.rewrites.attention import masks
 from pipeline.frontend.rewrites.attention.calls import arguments, has_few_queries, scale_of
+from pipeline.frontend.rewrites.attention.searching import skipping
 from pipeline.frontend.rewrites.attention.steps import (
     Emit,
     Heads,
@@ -24,7 +25,6 @@ from pipeline.frontend.rewrites.attention.steps import (
     cast_as,
     emitter,
     positions,
-    skipping,
 )
 from pipeline.frontend.rules import convolutions, decoding, sorting
 from pipeline.frontend.rules.products import GENERATED
