@@ -41,8 +41,7 @@ def wav2vec2() -> Example:
 
 
 def segformer() -> Example:
-    model = hf.SegformerForSemanticSegmentation(hf.SegformerConfig(num_labels=150))
-    return model, {"pixel_values": torch.randn(16, 3, 512, 512)}
+    return hf.SegformerModel(hf.SegformerConfig()), {"pixel_values": torch.randn(16, 3, 512, 512)}
 
 
 def _from_timm(name: str, batch: int) -> Example:
@@ -89,7 +88,3 @@ def dit() -> Example:
         "timestep": steps,
         "class_labels": labels,
     }
-
-
-INFERENCE = [t5, qwen3, modernbert, whisper, wav2vec2, segformer, efficientnet, regnet, swin]
-INFERENCE += [unet, vae, dit]

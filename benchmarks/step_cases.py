@@ -4,6 +4,7 @@ from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -20,9 +21,8 @@ class Setting:
     is_shrunken: bool
 
     def model(self, name: str, training: bool) -> tuple[Any, dict[str, Tensor]]:
-        from benchmarks import models, shrunken  # transformers takes seconds to import
-
-        build = getattr(shrunken if self.is_shrunken else models, name)
+        source = "other_models" if name in OTHERS else "shrunken" if self.is_shrunken else "models"
+        build = getattr(import_module(f"benchmarks.{source}"), name)  # which takes seconds
         return prepared(build, training, self.device, torch.bfloat16, dropout=True)
 
 
@@ -207,6 +207,9 @@ def _models(names: str, training: bool) -> dict[str, Case]:
 
 
 # Those that take the longest start first.
+OTHERS = _models(
+    "swin efficientnet unet regnet segformer vae t5 qwen3 wav2vec2 dit whisper modernbert", False
+)
 CASES = {
     **_models("resnet50 llama gpt2 convnext gemma2", training=True),
     "fine_tuning": Case(FineTuning),
@@ -214,4 +217,5 @@ CASES = {
     **_models("swin2sr gemma2 convnext deberta", training=False),
     "generate": Case(Generation, mode="reduce-overhead"),
     "tiny_call": Case(TinyCall),
+    **OTHERS,
 }

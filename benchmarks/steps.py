@@ -19,7 +19,7 @@ from typing import Any
 import torch
 
 from benchmarks.harness import cell, geometric_mean, names_among, positive, quotient, table
-from benchmarks.step_cases import CASES, FineTuning, Generation, Setting
+from benchmarks.step_cases import CASES, OTHERS, FineTuning, Generation, Setting
 from benchmarks.step_runner import Runner
 from benchmarks.step_worker import COMPILE_WORKERS, Job
 
@@ -122,7 +122,9 @@ def _options() -> argparse.Namespace:
     jobs = max(1, len(os.sched_getaffinity(0)) // COMPILE_WORKERS)
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--only", type=names_among(CASES), default=list(CASES), help="cases, with commas between")
+    usual = [case for case in CASES if case not in OTHERS]
+    add("--only", type=names_among(CASES), default=usual, help="cases, with commas between")
+    add("--others", dest="only", action="store_const", const=list(OTHERS), help="other_models.py's")
     add("--contenders", type=names_among(_CONTENDERS), default=list(_CONTENDERS))
     add("--freezing", action="store_true", help="give both compilers that option")
     add("--json", type=Path, metavar="FILE", help="write the results here as they come")

@@ -354,3 +354,11 @@ def test_report(case, products, device):
     else:
         fn, args = case.make(device)
         check(fn, *args, backward="backward" in kinds, options=options)
+
+
+@pytest.mark.parametrize(("rank", "width", "calls"), [(2, 24, 0), (1, 48, 0), (2, 8, 1)])
+def test_groups_that_cudnn_is_slow_on_are_a_product(device, rank, width, calls):
+    x, weight = whole(device, (2, 3 * width, *[9] * rank), (3 * width, width, *[3] * rank))
+    convolve = getattr(F, f"conv{rank}d")
+    record = check(partial(convolve, stride=2, padding=1, groups=3), x, weight, options=GENERATE)
+    assert len(record.calls) == calls

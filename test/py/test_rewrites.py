@@ -237,6 +237,17 @@ def integers(*shape, device):
     return torch.randint(-2, 3, shape, device=device).to(torch.bfloat16)
 
 
+@pytest.mark.usefixtures("as_on_gpu")
+def test_lines_run_channels_last(device):
+    def fn(x, first, second):
+        return F.conv_transpose1d(F.conv1d(x * 2, first, None, 2, 1).relu(), second, None, 2).neg()
+
+    args = (integers(*shape, device=device) for shape in [(2, 8, 19), (16, 8, 3), (16, 8, 2)])
+    calls = operands(check(fn, *args), "aten.convolution.default")
+    assert [len(call[0].shape) for call in calls] == [4, 4]
+    assert all(buffer.strides[1] == 1 for call in calls for buffer in call)
+
+
 def has_aten_bias(record):
     """Whether PyTorch adds a convolution's bias, or sums its gradient."""
     steps = [step for graph in record.graphs for step in graph.plan.named("host.call")]

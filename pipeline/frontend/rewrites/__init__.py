@@ -18,7 +18,7 @@ from pipeline.frontend.rewrites.attention.arguments import simplify_attention
 from pipeline.frontend.rewrites.attention.decoding import split_attention
 from pipeline.frontend.rewrites.attention.steps import Policy
 from pipeline.frontend.rewrites.channels_last import use_channels_last
-from pipeline.frontend.rewrites.convolutions import embed_patches, split_biases
+from pipeline.frontend.rewrites.convolutions import embed_patches, lines_as_images, split_biases
 from pipeline.frontend.rewrites.counters import gather_counters
 from pipeline.frontend.rewrites.duplicates import merge_duplicates
 from pipeline.frontend.rewrites.epilogues import (
@@ -153,6 +153,7 @@ def _choose_products(gm: GraphModule, target: str, options: Options, is_for_gpu:
 def _arrange_library_calls(gm: GraphModule, target: str, options: Options | None = None) -> None:
     """With `options`, it first takes the products that kernels will run out of the library's."""
     embed_patches(gm.graph)
+    lines_as_images(gm.graph)
     use_channels_last(gm.graph, describe(target))
     if options:
         _choose_products(gm, target, options, True)

@@ -18,6 +18,22 @@ def embed_patches(graph: Graph) -> None:
             _as_product(node)
 
 
+def lines_as_images(graph: Graph) -> None:
+    """Only an image can be channels-last, so a line becomes one of a single row."""
+    if calls_of(graph, aten.convolution_backward.default):
+        return  # what is saved would keep its traced strides, and be copied twice
+    for node in calls_of(graph, aten.convolution.default):
+        x, weight, bias, stride, padding, dilation, transposed, extra, groups = node.args
+        kernel, fake = fake_of(weight), fake_of(node)
+        is_line = _is_float(fake) and fake.ndim == 3 and fake.dtype in HALVES and groups == 1
+        if is_line and proved(kernel.size(1) % 8 == 0) and proved(kernel.size(2) > 1):
+            x, weight = (emit(node, aten.unsqueeze.default, each, 2) for each in (x, weight))
+            steps = [1, *stride], [0, *padding], [1, *dilation], transposed, [0, *extra]
+            image = emit(node, node.target, x, weight, bias, *steps, groups)
+            line = emit(node, aten.squeeze.dim, image, 2)
+            replace(node, insert(node, aten.clone.default, (line,), fake))
+
+
 def split_biases(graph: Graph) -> None:
     """Eager adds a bias, and sums its gradient, in passes of their own.
 

@@ -22,17 +22,23 @@ from pipeline.frontend.fx.nodes import (
 )
 from pipeline.frontend.fx.registry import aten
 from pipeline.frontend.rewrites.product_costs import CONVOLUTIONS, bytes_of, predicted_us
+from pipeline.frontend.rules import convolutions
 from pipeline.frontend.rules.pooling import MOST_UNROLLED_TAPS
 from pipeline.frontend.rules.products import GENERATED
 from pipeline.targets.target import Target
 
 _MARGIN = 1.05  # by which ours must be predicted to win
 _LEAST_BYTES = 2 << 20
+_GENERAL = "it is neither pointwise nor depthwise"
 
 
 def choose_products(graph: Graph, device: torch.device, target: Target, wish: str) -> None:
     """`wish` is the option "products"."""
     for node in calls_of(graph, *GENERATED):
+        if wish != "library" and _has_awkward_groups(node, device):
+            node.target = convolutions.convolution
+            node.meta["why"] = "cuDNN has no fast kernel for groups of this width"
+            continue
         if reason := obstacle(node, device):
             generates, why = False, reason
         elif wish != "auto":
@@ -50,6 +56,15 @@ def choose_products(graph: Graph, device: torch.device, target: Target, wish: st
         unfused = node.meta.get("unfused")
         node.meta["why"] = f"{why}; its attention is not fused, since {unfused}" if unfused else why
         node.target = GENERATED[node.target] if generates else node.target
+
+
+def _has_awkward_groups(node: Any, device: torch.device) -> bool:
+    if node.target is not aten.convolution.default or obstacle(node, device) != _GENERAL:
+        return False
+    weight, (transposed, _, groups) = fake_of(node.args[1]), node.args[6:]
+    width, outputs = weight.size(1), weight.size(0) // groups
+    is_aligned = weight.dtype in HALVES and width % 8 == outputs % 8 == 0
+    return is_aligned and groups > 1 and not transposed and width.bit_count() > 1
 
 
 def _is_strided_product(node: Any) -> bool:
@@ -117,6 +132,6 @@ def _convolution_obstacle(node: Any) -> str | None:
     is_pointwise = groups == taps == 1 and not any(padding)
     is_depthwise = 1 < groups == weight.size(0) and weight.size(1) == 1
     if transposed or x.ndim != weight.ndim or not (is_pointwise or is_depthwise):
-        return "it is neither pointwise nor depthwise"
+        return _GENERAL
     is_large = taps > MOST_UNROLLED_TAPS
     return f"its window has over {MOST_UNROLLED_TAPS} elements" if is_large else None

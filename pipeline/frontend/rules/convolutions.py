@@ -1,4 +1,4 @@
-"""Any convolution as one product, for programs that have no cuDNN to call.
+"""Any convolution as one product, where there is no cuDNN to call, or no fast kernel in it.
 
 The product's rows are the result's pixels, and its depth is a window's taps and channels. The
 windows are never stored: the kernel reads them from an image whose channels are adjacent.
