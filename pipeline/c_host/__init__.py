@@ -6,6 +6,7 @@ from pathlib import Path
 
 from pipeline.c_host.binaries import LIBRARY, Binaries
 from pipeline.c_host.description import program_text
+from pipeline.c_host.rebuild import for_c
 from pipeline.c_host.weights import Weights
 from pipeline.runtime.exported import Exported
 
@@ -14,9 +15,8 @@ def save(program: Exported, folder: str | os.PathLike[str], name: str) -> None:
     """Nothing is written unless the whole program can run from C."""
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name):
         raise ValueError(f"name must be a C identifier that begins with a letter, not {name!r}")
-    program = program.standalone() if program.standalone else program
     weights, binaries = Weights(), Binaries(program.target)
-    texts = {"program.c": program_text(program, weights, binaries)}
+    texts = {"program.c": program_text(for_c(program), weights, binaries)}
     texts["binaries.c"] = binaries.definitions()
     for file in LIBRARY.iterdir():
         if file.suffix != ".ttir":
