@@ -1,7 +1,7 @@
 """Installs the package into fresh environments outside the checkout, and uses it there.
 
 One gets a wheel of the working tree, and one the last commit by its git URL. Each resolves its own
-dependencies, which take about 6 GB, and is removed before the next is made.
+dependencies, which take about 6 GB, unless it is `--offline`. The README's examples run in both.
 """
 
 import argparse
@@ -19,10 +19,10 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 _LEFTOVERS = shutil.ignore_patterns(".*", "__pycache__", "build", "*.egg-info")
 
-# Its argument is the README's first example, which may take `torch` and `model` as given.
 _PROGRAM = """
+import runpy
 import sys
-from importlib.metadata import version
+from importlib.metadata import metadata, version
 from pathlib import Path
 
 import torch
@@ -39,13 +39,13 @@ assert Path(pipeline.__file__).is_relative_to(sys.prefix), pipeline.__file__
 program = pipeline.export(model, (x,), target="sm_90", options=strict)
 program.save_c("library", name="norm")
 Path("norm.mlir").write_text(program.ir(after="import"))
+program.save("norm.pipeline")
+torch.testing.assert_close(pipeline.load("norm.pipeline")(x), model(x))
 
-Path("example.py").write_text(sys.argv[1])
-names = {"__name__": "__main__", "torch": torch, "model": model}
-exec(compile(sys.argv[1], "example.py", "exec"), names)
-if names["model"] is model and "fast" in names:
-    torch.testing.assert_close(names["fast"](x), model(x))
-print(f"torch {version('torch')} and Triton {version('triton')}")
+assert metadata("torch-ttir-pipeline").get_payload().startswith("# pipeline"), "it has no README"
+runpy.run_path("examples.py", run_name="__main__")
+device = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
+print(f"torch {version('torch')}, Triton {version('triton')} and {device}")
 """
 
 
@@ -81,18 +81,20 @@ def build_wheel(folder: Path, offline: bool) -> Path:
 def install(requirement: str, environment: Path, offline: bool) -> None:
     venv.create(environment, symlinks=True)
     pip = [sys.executable, "-m", "pip", "--python", environment / "bin" / "python"]
-    flags = ["--no-deps", "--no-index"] if offline else []
-    run(environment, *pip, "install", "--no-compile", *flags, requirement)
     if offline:  # Python reads no `.pth` files in these folders, so an editable install stays out
         (packages,) = environment.glob("lib/python*/site-packages")
         (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+    flags = ["--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed"] * offline
+    run(environment, *pip, "install", "--no-compile", *flags, requirement)
 
 
 def use(environment: Path, folder: Path) -> str:
     """Returns the versions that it ran with."""
     python, opt = environment / "bin" / "python", environment / "bin" / "pipeline-opt"
-    example = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"))[0]
-    versions = run(folder, python, "-c", _PROGRAM, example).splitlines()[-1]
+    examples = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"))
+    require(examples, "the README has no example")
+    (folder / "examples.py").write_text("\n".join(examples), "utf-8")
+    versions = run(folder, python, "-c", _PROGRAM).splitlines()[-1]
     for name in ("CMakeLists.txt", "include/norm.h", "load.c", "program.c", "norm.weights"):
         require((folder / "library" / name).is_file(), f"save_c wrote no {name}")
     fused = run(folder, opt, "--fuse", "norm.mlir")
@@ -104,20 +106,18 @@ def use(environment: Path, folder: Path) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--offline",
-        action="store_true",
-        help="check the wheel alone, with the dependencies of this environment",
-    )
-    offline = parser.parse_args().offline
-    with tempfile.TemporaryDirectory() as built:
-        requirements = {"wheel": str(build_wheel(Path(built), offline))}
-        if not offline:
-            requirements["git URL"] = f"git+{ROOT.as_uri()}"
-        for kind, requirement in requirements.items():
-            with tempfile.TemporaryDirectory() as home, tempfile.TemporaryDirectory() as work:
-                install(requirement, Path(home), offline)
-                print(f"The {kind} works, with {use(Path(home), Path(work))}.", flush=True)
+    add = parser.add_argument
+    add("--offline", action="store_true", help="borrow the dependencies of this environment")
+    add("--only", choices=("wheel", "git"))
+    add("--url", default=f"git+{ROOT.as_uri()}", help="default: this checkout's last commit")
+    options = parser.parse_args()
+    for kind in [options.only] if options.only else ["wheel", "git"]:
+        with tempfile.TemporaryDirectory() as temporary:
+            built, home, work = (Path(tempfile.mkdtemp(dir=temporary)) for _ in range(3))
+            source = build_wheel(built, options.offline) if kind == "wheel" else options.url
+            install(str(source), home, options.offline)
+            name = "wheel" if kind == "wheel" else "git URL"
+            print(f"The {name} works, with {use(home, work)}.", flush=True)
 
 
 if __name__ == "__main__":

@@ -16,8 +16,10 @@ from torch.nn.functional import scaled_dot_product_attention as attend
 
 import pipeline
 from pipeline.c_host.binaries import LIBRARY
+from pipeline.c_host.rebuild import for_c
 from pipeline.errors import PipelineError, UnsupportedError
 from pipeline.runtime import cuda
+from pipeline.runtime.covering import cover
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "deploy"
 OLD_DRIVER = r"supports CUDA 11\.8, but this program needs 1\d\.0: install driver 5\d\d or newer"
@@ -298,6 +300,22 @@ def test_refusals_name_the_cause_and_write_nothing(tmp_path):
     with pytest.raises(ValueError, match="name must be a C identifier"):
         program.save_c(folder, name="my-model")
     assert not folder.exists()
+
+
+def test_a_loaded_program_says_why_it_needs_pytorch(tmp_path):
+    export(lambda x: x.sort().values, torch.randn(4)).save(tmp_path / "file")
+    with pytest.raises(UnsupportedError, match=r"(?s)aten\.sort.*program that export returned"):
+        pipeline.load(tmp_path / "file").save_c(tmp_path / "out")
+
+
+def test_the_config_that_timing_chose_reaches_c(block):
+    program = export(block, torch.randn(2, 512))
+    (kernel,) = (kernel for kernel in program.kernels if kernel.configs)
+    winner = kernel.alternatives[0](facts := kernel.example_facts)
+    kernel.tuned[facts, (2 * 1408,)] = winner
+    graph = for_c(program._exported).graph
+    assert winner.warps != kernel.variant(facts).warps
+    assert cover(graph.plan, graph.kernels.values(), "sm_90")[kernel.name][facts] is winner
 
 
 @needs_gpu

@@ -12,10 +12,14 @@ ROOT = Path(__file__).parents[2]
 TOOL = ROOT / "tools" / "check_install.py"
 
 
-def test_a_wheel_works_outside_the_checkout():
-    done = subprocess.run([sys.executable, TOOL, "--offline"], capture_output=True, text=True)
+@pytest.mark.parametrize("kind", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
+def test_an_install_works_outside_the_checkout(kind):
+    if kind == "git" and not (ROOT / ".git").exists():
+        pytest.skip("this copy is no git repository")
+    command = [sys.executable, TOOL, "--offline", "--only", kind]
+    done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert done.stdout.startswith("The wheel works")
+    assert done.stdout.startswith(f"The {kind}")
 
 
 @pytest.mark.parametrize("own", ["pipeline.py", "pipeline/__init__.py"])

@@ -24,7 +24,7 @@ def standalone(fn, *args, shapes=None):
     exported = first._exported.standalone()
     calls = [step for step in exported.graph.plan.named("host.call") if not is_size_check(step)]
     assert {step.attributes["target"] for step in calls} <= PRODUCTS
-    return Program(exported)
+    return Program(exported, first._weights)
 
 
 def whole(*shape, device, dtype=torch.bfloat16):
