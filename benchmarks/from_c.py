@@ -97,7 +97,8 @@ def mismatch(case: Case, folder: Path) -> str | None:
         outputs.append(steps.to(like.device))
 
     def values(dtype: torch.dtype) -> dict[str, Tensor]:
-        model: Any = case.model.to(dtype)
+        # Some buffers of a bfloat16 model, as those of a rotary embedding, must stay wider.
+        model: Any = case.model.float() if dtype == torch.float32 else case.model
         if case.prompt is None:
             inputs = (x.to(dtype) if x.is_floating_point() else x for x in case.inputs)
             return {f"result {n}": x for n, x in enumerate(pytree.tree_leaves(model(*inputs)))}
