@@ -14,7 +14,7 @@ from pipeline.dialects.graph import position
 from pipeline.frontend.building.builder import Builder
 from pipeline.frontend.building.memory import Layout
 from pipeline.frontend.building.positions import FIRST_INDEX, by_element, coordinate
-from pipeline.frontend.building.tensor import Tensor
+from pipeline.frontend.building.tensor import Shape, Tensor
 from pipeline.frontend.fx.registry import rule
 from pipeline.symbolic import Expr, ExprLike
 
@@ -73,7 +73,8 @@ def _keys(x: Tensor) -> Tensor:
 def _places(keys: Tensor, run: int, runs: int, kept: int) -> tuple[Tensor, Tensor]:
     """Where each key goes if so many `runs` merge, and whether it is among the first `kept`."""
     g, length, (*rows, own, other) = keys.g, keys.shape[-1], position(keys.ndim + 1)
-    shape, start = [*keys.shape, runs], (own // (run * runs) * runs + other) * run
+    shape: Shape = [*keys.shape, runs]
+    start = (own // (run * runs) * runs + other) * run
 
     def integers(index: ExprLike) -> Tensor:
         return coordinate(g, shape, index).to(torch.int32)
