@@ -32,7 +32,7 @@ STATUSES = {
 }
 FAILURES = ("wrong", "crash")
 TABLE = Path(__file__).parents[1] / "docs" / "ops.md"
-SECONDS_PER_CASE = 300
+SECONDS_PER_CASE = 120
 
 Results = dict[str, dict[str, tuple[str, str]]]  # by entry and case: the status and a detail
 
@@ -194,6 +194,8 @@ def main() -> int:
         wanted = re.compile(settings.only or ".*").fullmatch
     except re.error as error:
         parser.error(f"--only: {error}")
+    if not settings.only and not settings.output.parent.is_dir():
+        parser.error(f"--output: there is no folder {settings.output.parent}")
     device = settings.device or default_device()
 
     def select(names: list[str]) -> list[tuple[str, str]]:

@@ -63,8 +63,18 @@ def test_arithmetic_and_its_gradient(device):
 def test_copies_keep_eagers_strides_and_aliases(device):
     def fn(z, at, x):
         z[1:].mul_(2j)
+        filled = torch.full_like(z, 3, dtype=torch.int32)
         joined = torch.cat([z.t()[at], F.pad(z.t()[:, 1:], (1, 0)).flip(0)]) + x.cfloat()
-        return joined, -z.t(), z.cdouble().mean(), z.real, z == 2j, z[:0] * 2, torch.ones_like(z)
+        return (
+            joined,
+            -z.t(),
+            z.cdouble().mean(),
+            z.real,
+            z == 2j,
+            z[:0] * 2,
+            torch.ones_like(z),
+            filled,
+        )
 
     z, at = (
         torch.randn(3, 4, device=device, dtype=torch.complex64),

@@ -12,6 +12,7 @@ from pipeline.errors import UnsupportedError
 from pipeline.frontend.building.builder import Builder
 from pipeline.frontend.building.memory import Placed
 from pipeline.frontend.building.pairs import Pair, interleaved, is_complex, part
+from pipeline.frontend.building.symbols import is_symbolic
 from pipeline.frontend.building.tensor import Tensor
 from pipeline.frontend.fx import dtypes
 from pipeline.frontend.fx.nodes import fake_of, leaves, map_leaves
@@ -63,6 +64,8 @@ def _cast(g: Builder, z: Any) -> Any:
     dtype = g.out.dtype
     if dtype.is_complex:
         return Pair.of(g, z, dtype.to_real())
+    if not is_complex(z):
+        return g.tensor(z, dtype)
     return part(z, 0).ne(0) | part(z, 1).ne(0) if dtype == torch.bool else part(z, 0)
 
 
@@ -168,7 +171,8 @@ def masked_fill(g: Builder, z: Placed, mask: Tensor, value: Any) -> Pair:
 
 @complex_rule(aten.eq.Tensor, aten.eq.Scalar, aten.ne.Tensor, aten.ne.Scalar)
 def compare(g: Builder, a: Any, b: Any) -> Tensor:
-    dtype = torch.result_type(*map(fake_of, g.node.args)).to_real()
+    fakes = map(fake_of, g.node.args)
+    dtype = torch.result_type(*(1.0 if is_symbolic(x) else x for x in fakes)).to_real()
     x, y = Pair.of(g, a, dtype), Pair.of(g, b, dtype)
     same = x.real.eq(y.real) & x.imag.eq(y.imag)
     return same if g.node.target.overloadpacket is aten.eq else ~same

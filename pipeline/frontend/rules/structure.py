@@ -101,7 +101,8 @@ def lu_unpack(g: Builder, factors: Tensor, pivots: Tensor, *wanted: bool) -> lis
         raise UnsupportedError(f"integers, or what may be more than {MOST_SWAPS} pivots")
     if list(pivots.shape) != [*batch, g.bounds.simplify(symbolic.minimum(*factors.shape[-2:]))]:
         raise UnsupportedError("pivots that do not match the factors")
-    g.require((pivots >= 1) & (pivots <= rows), "a pivot out of range")
+    if 0 not in g.out[0].shape:  # the permutation is wanted
+        g.require((pivots >= 1) & (pivots <= rows), "a pivot out of range")
     down, across = position(2)
     row = g.iota([1, rows], across)
     for step in reversed(range(swaps)):
