@@ -35,6 +35,7 @@ def test_the_gradient_of_a_rotary_embedding(device):
     assert not check(rotate, x, table(device), backward=True).calls
 
 
+@pytest.mark.slow
 def test_a_saved_program_holds_a_complex_table(device, tmp_path):
     class Rotary(torch.nn.Module):
         def __init__(self):
@@ -49,6 +50,7 @@ def test_a_saved_program_holds_a_complex_table(device, tmp_path):
     torch.testing.assert_close(pipeline.load(tmp_path / "rotary.pipeline")(x), model(x))
 
 
+@pytest.mark.slow
 def test_arithmetic_and_its_gradient(device):
     def fn(x, y, z):
         a, b = torch.complex(x, y), torch.polar(x.abs(), y)

@@ -20,6 +20,7 @@ def test_histc(device, dynamic):
     check(fn, x, dynamic=dynamic, exact=True)
 
 
+@pytest.mark.slow
 def test_the_places_of_elements(device):
     def fn(x):
         return (
@@ -67,7 +68,10 @@ def test_a_row_for_each_true_of_a_mask(device, dynamic):
     check(fn, x, mask, rows, columns, dynamic=dynamic)
 
 
-@pytest.mark.parametrize("shape", [(2, 3), (3,), ()])
+@pytest.mark.parametrize(
+    "shape",
+    [(2, 3), pytest.param((3,), marks=pytest.mark.slow), pytest.param((), marks=pytest.mark.slow)],
+)
 def test_the_gradient_of_a_write_through_a_mask(device, shape):
     def fn(x, mask, rows):
         added = x.transpose(0, 1).index_put((mask.T,), rows, accumulate=True)

@@ -44,7 +44,9 @@ def test_without_replacement_each_draw_is_among_those_left(device):
     assert_shares(second, [1 / 3, 0, 1 / 3, 1 / 3])
 
 
-@pytest.mark.parametrize(("count", "replacement"), [(1, False), (3, True)])
+@pytest.mark.parametrize(
+    ("count", "replacement"), [(1, False), pytest.param(3, True, marks=pytest.mark.slow)]
+)
 def test_one_graph_serves_every_number_of_categories(device, count, replacement):
     draw = sampler(count, replacement, dynamic=True)
     for size in (5, 7):

@@ -38,7 +38,7 @@ def test_a_mask_of_int32_positions_is_proved_causal(device, dtype):
         at = torch.arange(q.shape[2], dtype=torch.int32, device=q.device).to(dtype)
         return F.scaled_dot_product_attention(q, q, q, at[:, None] >= at)
 
-    example, q = (torch.randn(1, 2, length, 16, device=device) for length in (8, 11))
+    example, q = (torch.randn(1, 2, length, 16, device=device) for length in (40, 43))
     options = {"fallback": "error"}
     program = pipeline.export(attend, (example,), None, [{2: Dim("length")}], options=options)
     torch.testing.assert_close(program(q), attend(q), rtol=1e-4, atol=1e-4)

@@ -15,7 +15,15 @@ def bags(device, dtype=torch.int64):
     return [torch.tensor(x, device=device, dtype=dtype) for x in (indices, offsets)]
 
 
-@pytest.mark.parametrize(("mode", "dynamic"), [("sum", False), ("mean", True), ("max", False)])
+@pytest.mark.parametrize(
+    ("mode", "dynamic"),
+    [
+        ("sum", False),
+        ("mean", False),
+        pytest.param("mean", True, marks=pytest.mark.slow),
+        ("max", False),
+    ],
+)
 def test_ragged_bags_and_their_gradients(device, mode, dynamic):
     def fn(table, indices, offsets, weights):
         weights = weights if mode == "sum" else None
@@ -56,6 +64,7 @@ def test_bad_indices_and_offsets_fail_an_assertion():
             fast(bad[0], torch.ones(10, 3), bad[1])
 
 
+@pytest.mark.slow
 def test_segment_reduce(device):
     def fn(x, lengths, offsets):
         return (

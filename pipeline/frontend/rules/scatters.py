@@ -138,7 +138,7 @@ def _put_where(base: Tensor, dim: int, mask: Tensor, values: Tensor, kind: str) 
     """`base[:, mask] = values`, where `mask` starts at `dim`."""
     g, mask, trailing = base.g, mask.to(torch.bool), base.ndim - dim - mask.ndim
     rank = dim + 1 + trailing  # of `base[:, mask]`
-    values = values.reshape([*[1] * rank, *values.shape][-rank:])
+    values = values.reshape([*[1] * (rank - values.ndim), *values.shape[-rank:]])
     if values.dtype != base.dtype and values.numel != 1:
         raise UnsupportedError("values of another dtype, which eager refuses")
     rows, spread = values.shape[dim], replaced(values.shape, dim, *mask.shape)

@@ -5,6 +5,7 @@ import operator
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 from functools import cache, partial, reduce
+from typing import Any
 
 import torch
 from numpy.polynomial import Polynomial, chebyshev
@@ -98,10 +99,12 @@ def _fitted(function: Exact, x: Tensor, low: float, high: float) -> Tensor:
     if x.dtype == torch.float64:
         raise UnsupportedError("float64, in which a fit is less accurate than its source")
     middle, half = (high + low) / 2, (high - low) / 2
-    with torch_private.untraced():
-        series = chebyshev.chebinterpolate(
-            lambda t: function(torch.from_numpy(t * half + middle)).numpy(), 31
-        )
+
+    def sample(t: Any) -> Any:
+        with torch_private.untraced():
+            return function(torch.from_numpy(t * half + middle)).numpy()
+
+    series = chebyshev.chebinterpolate(sample, 31)
     negligible = torch.finfo(x.dtype).eps / 16 * abs(series).max()
     first, *others = map(float, chebyshev.chebtrim(series, negligible))
     twice = fma(x, 2 / half, -2 * middle / half)

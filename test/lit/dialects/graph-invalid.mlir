@@ -312,6 +312,22 @@ func.func @scan_past_the_rank(%a: !graph.tensor<"4", f32>) {
 
 // -----
 
+func.func @formula_uses_a_later_step(%a: !graph.tensor<"4", f32>) {
+  // expected-error @below {{has a formula whose step 't0' is not valid}}
+  %r = "graph.scan"(%a) {kind = "(f32) -> (t0): t0 f32 = add a0 t1; t1 f32 = abs b0", dim = 0} : (!graph.tensor<"4", f32>) -> !graph.tensor<"4", f32>
+  return
+}
+
+// -----
+
+func.func @formula_changes_the_type(%a: !graph.tensor<"4", f32>) {
+  // expected-error @below {{expects a formula that gives a state of the types that it takes}}
+  %r = "graph.scan"(%a) {kind = "(f32) -> (t0): t0 i1 = lt a0 b0", dim = 0} : (!graph.tensor<"4", f32>) -> !graph.tensor<"4", f32>
+  return
+}
+
+// -----
+
 func.func @scan_shrinks(%a: !graph.tensor<"4", f32>) {
   // expected-error @below {{cannot change the shape}}
   %r = "graph.scan"(%a) {kind = "sum", dim = 0} : (!graph.tensor<"4", f32>) -> !graph.tensor<"1", f32>
