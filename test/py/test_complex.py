@@ -35,6 +35,7 @@ def test_the_gradient_of_a_rotary_embedding(device):
     assert not check(rotate, x, table(device), backward=True).calls
 
 
+@pytest.mark.slow
 def test_a_saved_program_holds_a_complex_table(device, tmp_path):
     class Rotary(torch.nn.Module):
         def __init__(self):
@@ -49,6 +50,7 @@ def test_a_saved_program_holds_a_complex_table(device, tmp_path):
     torch.testing.assert_close(pipeline.load(tmp_path / "rotary.pipeline")(x), model(x))
 
 
+@pytest.mark.slow
 def test_arithmetic_and_its_gradient(device):
     def fn(x, y, z):
         a, b = torch.complex(x, y), torch.polar(x.abs(), y)
@@ -63,8 +65,18 @@ def test_arithmetic_and_its_gradient(device):
 def test_copies_keep_eagers_strides_and_aliases(device):
     def fn(z, at, x):
         z[1:].mul_(2j)
+        filled = torch.full_like(z, 3, dtype=torch.int32)
         joined = torch.cat([z.t()[at], F.pad(z.t()[:, 1:], (1, 0)).flip(0)]) + x.cfloat()
-        return joined, -z.t(), z.cdouble().mean(), z.real, z == 2j, z[:0] * 2, torch.ones_like(z)
+        return (
+            joined,
+            -z.t(),
+            z.cdouble().mean(),
+            z.real,
+            z == 2j,
+            z[:0] * 2,
+            torch.ones_like(z),
+            filled,
+        )
 
     z, at = (
         torch.randn(3, 4, device=device, dtype=torch.complex64),
