@@ -7,7 +7,7 @@ import itertools
 import logging
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ from pipeline.options import Options
 from pipeline.pass_manager.base import Pass
 from pipeline.pass_manager.manager import run_passes
 from pipeline.passes.order import graph_passes, kernel_passes
+from pipeline.passes.tile import Tile
 from pipeline.runtime import user_kernels
 from pipeline.runtime.codegen import Contract
 from pipeline.runtime.graph import CompiledGraph, observers
@@ -151,7 +152,14 @@ class Lowering:
                 symbolic.parse_list(ir.get(function, "kern.grid")),
                 ir.get(function, "kern.warps"),
                 dump_folder,
+                next=partial(self._with_next_schedule, facts),
             )
+
+    def _with_next_schedule(self, facts: tuple[kern.Facts, ...]) -> Variant:
+        passes = [
+            replace(p, choice=p.choice + 1) if isinstance(p, Tile) else p for p in self.passes
+        ]
+        return replace(self, passes=passes)(facts)
 
 
 def _new_folder(parent: Path, name: str) -> Path:

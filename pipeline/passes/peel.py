@@ -53,8 +53,11 @@ class Peel(KernelPass):
         elif not any(op.name.startswith(("scf.", "kern.contract")) for op in ops):
             ranges = Ranges(kernel)
             _peel_programs(kernel, ops, ranges, _whole_rows(kernel, ops, ranges, self.target))
-        for loop in ops:
-            if loop.name == "scf.for" and not any(op.name == "scf.for" for op in ir.walk(loop)):
+        for loop in (op for op in ops if op.name == "scf.for"):
+            inside = {op.name for op in ir.walk(loop)}
+            # Triton would stage a product's operands once for each piece of an inner loop.
+            is_staged = "kern.contract" in inside and loop.parent.name == "scf.for"
+            if "scf.for" not in inside and not is_staged:
                 _peel_loop(kernel, loop)
 
 

@@ -34,6 +34,7 @@ class Variant:
     sources: tuple[str | int | float, ...] = ()
     options: tuple[tuple[str, int | None], ...] = ()  # Triton's, for a user's kernel
     config: int = 0  # which of a user's autotuning configs it has
+    next: Callable[[], "Variant"] | None = None  # makes it with the next schedule of the ranking
 
     def __post_init__(self) -> None:
         self.sources = self.sources or tuple(map(ARGUMENT, range(len(self.signature))))
@@ -80,15 +81,24 @@ def assemble(variants: Iterable[Variant], target: str) -> None:
     binaries = cubin.compile_all(requests())
     for variant, binary in zip(lacking, binaries, strict=True):
         # A user's kernel may have other configs that fit, so its tuner decides.
-        if not variant.options and binary.shared_bytes > (most := describe(target).shared_bytes):
-            raise UnsupportedError(
-                f"the kernel {binary.name} needs {binary.shared_bytes} bytes of shared memory, "
-                f"and {target} has {most}"
-            )
+        while not variant.options and binary.shared_bytes > describe(target).shared_bytes:
+            binary = _with_next_schedule(variant, binary, target)
         variant.binaries[target] = binary
         if variant.dump_folder:
             (variant.dump_folder / f"{target}.ptx").write_text(binary.ptx)
             (variant.dump_folder / f"{target}.cubin").write_bytes(binary.cubin)
+
+
+def _with_next_schedule(variant: Variant, large: Binary, target: str) -> Binary:
+    """The model only estimates the shared memory that Triton will take."""
+    if not variant.next or (other := variant.next()).ttir == variant.ttir:
+        raise UnsupportedError(
+            f"the kernel {large.name} needs {large.shared_bytes} bytes of shared memory, "
+            f"and {target} has {describe(target).shared_bytes}"
+        )
+    vars(variant).clear()
+    vars(variant).update(vars(other))
+    return cubin.compile_all([Request(other.ttir, other.warps, target, other.options)])[0]
 
 
 @dataclass(eq=False, repr=False)

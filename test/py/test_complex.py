@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import check
+from helpers import assert_equal, check
 
 import pipeline
 
@@ -90,4 +90,6 @@ def test_large_small_and_zero_parts(device):
     parts = [0.0, 1.0, -3e30, 2e-30]
     z = torch.tensor([complex(*pair) for pair in itertools.product(parts, parts)], device=device)
     powers = torch.tensor([89 + 0.8j, math.inf, complex(-math.inf, 1), 200], device=device)
-    check(lambda z, powers: (z[:, None] / z[1:], z[5:6] / z[0], z.abs(), powers.exp()), z, powers)
+    check(lambda z: (z[:, None] / z[1:], z[5:6] / z[0], z.abs()), z)
+    exp = pipeline.compile(torch.exp, fullgraph=True, options={"fallback": "error"})
+    assert_equal(exp(powers).cpu(), powers.cpu().exp())  # on CUDA, eager's first one overflows

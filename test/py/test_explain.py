@@ -69,14 +69,14 @@ def test_neighbours_and_fallbacks_have_reasons(device):
     def fn(x, h):
         rolled = x.cumsum(0).cumsum(1)
         inverse = torch.linalg.matrix_exp(rolled)
-        return inverse, torch.nextafter(h, h + 1)
+        return inverse, h.median(0)
 
-    inputs = torch.randn(8, 8, device=device), torch.randn(4, device=device).bfloat16()
+    inputs = torch.randn(8, 8, device=device), torch.randn(65, device=device)
     text = flowed(pipeline.explain(pipeline.compile(fn, options={"fallback": "error"}), *inputs))
     assert re.search(r"not fused with +cumsum_\d: \w", text)
     assert quoted(fn, "inverse = torch.linalg.matrix_exp(rolled)") in text
     assert "because the compiler has no rule for it" in text
-    assert "nextafter in 16 bits" in text
+    assert "a row that may have more than 64 elements" in text
 
 
 def test_a_neighbour_that_overwrites_its_input_is_named(device):

@@ -16,6 +16,7 @@ from benchmarks import shrunken
 from benchmarks.agreement import disagreement, observe, prepared
 from pipeline.frontend import rewrites
 from pipeline.runtime import folding
+from pipeline.torch_private import caching, watching
 
 FROZEN = {"freezing": True, "fallback": "error"}
 
@@ -217,6 +218,7 @@ CHANGES = {
     "a new parameter": lambda m: setattr(m[1], "weight", nn.Parameter(m[1].weight + 1)),
     "a fused optimizer": lambda m: step(m, fused=True),
     "a foreach optimizer": lambda m: step(m, foreach=True),
+    "a list of data": lambda m: torch._foreach_mul_([p.data for p in m.parameters()], 1.5),
     "running statistics": lambda m: m.train()(block(m[0].weight.device)[1]) is m.eval(),
     "loaded": lambda m: m.load_state_dict(new_state(m)),
     "assigned state": lambda m: m.load_state_dict(new_state(m), assign=True),
@@ -240,6 +242,23 @@ def test_a_weight_is_folded_again_however_it_changes(device, folds, mode):
             folds_by_call.append(len(folds) - before)
         assert folds_by_call == [1, 1, 1], name
     assert_current(fast, model.double(), x.double())
+
+
+def test_watching_the_ops_on_lists_changes_neither_their_results_nor_the_cache(device):
+    def stepped():
+        torch.manual_seed(0)
+        model = block(device)[0]
+        step(model, fused=True), step(model, foreach=True)
+        torch._foreach_clamp_min_(
+            [p.data for p in model.parameters()], [0.1, 0, -1, 1][: len([*model.parameters()])]
+        )
+        return model.state_dict(), caching.registered_kernels()
+
+    expected, kernels = stepped()
+    watching.watch_list_ops()
+    actual, kernels_now = stepped()
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+    assert kernels_now == kernels
 
 
 def test_inference_tensors_are_watched(device, folds):

@@ -1,6 +1,7 @@
 """Generated products: eager's results, from kernels that take in what is before and after them."""
 
 import re
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -12,7 +13,7 @@ from product_reports import CASES
 import pipeline
 from benchmarks import decoding
 from pipeline.runtime.kernel import assemble
-from pipeline.targets.target import TARGETS
+from pipeline.targets.target import TARGETS, describe
 
 GENERATE = {"products": "generate"}
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
@@ -362,3 +363,14 @@ def test_groups_that_cudnn_is_slow_on_are_a_product(device, rank, width, calls):
     convolve = getattr(F, f"conv{rank}d")
     record = check(partial(convolve, stride=2, padding=1, groups=3), x, weight, options=GENERATE)
     assert len(record.calls) == calls
+
+
+def test_a_schedule_that_needs_too_much_shared_memory_gives_way_to_the_next(monkeypatch):
+    args = torch.ones(512, 512).half(), torch.ones(512, 512).half()
+    (kernel,) = pipeline.export(torch.mm, args, options=GENERATE).kernels
+    variant = kernel.lower(kernel.example_facts)
+    first, needed = variant.ttir, kernel.variant(kernel.example_facts).binary("sm_90").shared_bytes
+    smaller = replace(describe("sm_90"), shared_bytes=needed - 1)
+    monkeypatch.setattr("pipeline.runtime.kernel.describe", lambda _: smaller)
+    assert variant.binary("sm_90").shared_bytes < needed
+    assert variant.ttir != first

@@ -137,11 +137,14 @@ def _fuse(gm: GraphModule, call: Any, backwards: list[Any], policy: Policy) -> N
 
     at = emitter(call)
     out, rows = heads.forward(at, modified(at, [-1])[-1])
+    total = at(aten.sub.Tensor, rows.shift, at(aten.log.default, rows.inverse))
     for backward in backwards:
         back, (saved, _, grad, for_log, _, joint) = emitter(backward), backward.args[3:9]
         grad = grad or back(aten.zeros_like.default, saved)
         inputs, kept, scores = modified(back, [-1, -2])
-        weights, slopes = rows.weights(back, scores), heads.weight_slopes(back, grad)
+        # As in eager, the logarithm of the sum stands for both statistics of a row.
+        weights = back(rules.exponentials, scores, total, rows.is_fast)
+        slopes = heads.weight_slopes(back, grad)
         if for_log:
             slopes = back(
                 aten.add.Tensor, slopes, back(aten.unsqueeze.default, for_log, 3), alpha=1 / log(2)
@@ -154,7 +157,6 @@ def _fuse(gm: GraphModule, call: Any, backwards: list[Any], policy: Policy) -> N
         captured = [_whole(back, x, like) for x, like in zip(others[4:], for_scores)]
         replace_results(backward, [*heads.gradients(back, grad, weights, slopes), captured])
     is_empty = at(aten.eq.Scalar, rows.inverse, 0)
-    total = at(aten.sub.Tensor, rows.shift, at(aten.log.default, rows.inverse))
     logs = (at(aten.masked_fill.Scalar, x, is_empty, -inf) for x in (total, rows.shift))
     in_base_2 = [at(aten.div.Tensor, at(aten.squeeze.dim, x, 3), log(2)) for x in logs]
     replace_results(call, [out, *in_base_2])

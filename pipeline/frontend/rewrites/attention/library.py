@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true as prove
 from pipeline.frontend.fx.editing import emit, insert, new_fake, replace
 from pipeline.frontend.fx.nodes import HALVES, fake_of, hint_of, is_backward, is_view, packet_of
 from pipeline.frontend.fx.registry import aten, rule_for
-from pipeline.frontend.fx.strides import agree, are_equal, layout
+from pipeline.frontend.fx.strides import agree, are_equal, contiguous, layout
 from pipeline.frontend.fx.writes import Writes
 from pipeline.frontend.rewrites.attention import masks
 from pipeline.frontend.rewrites.attention.chains import (
@@ -58,7 +58,7 @@ def give_to_library(nodes: list[Any], second: Any) -> bool:
         sources = operands
     q, k, v = (x if x.ndim == 4 else x.unsqueeze(1) for x in map(fake_of, sources))
     if (is_causal and not proved(sizes[1] == sizes[2])) or not _pays(
-        sources, q, k.mT, v, is_causal
+        sources[0], q, k.mT, v, is_causal
     ):
         return False
     at = emitter(second)
@@ -68,7 +68,7 @@ def give_to_library(nodes: list[Any], second: Any) -> bool:
     out = _pick(call, 0)
     if gradient:
         _call_backward(gradient, call, out)
-    _hand_on(second, out)
+    _hand_on(second, out, trains)
     as_scores(first)  # unlike a call, it then vanishes, though its sizes may be asked for
     return True
 
@@ -113,13 +113,15 @@ def _before_flattening(operand: Any) -> Node:
     return source if x.ndim == 4 and are_equal(x.shape[2:], fake_of(operand).shape[1:]) else operand
 
 
-def _pays(sources: list[Any], q: Any, k: Any, v: Any, is_causal: bool) -> bool:
+def _pays(queries: Node, q: Any, k: Any, v: Any, is_causal: bool) -> bool:
+    """Computed keys and values are stored for a kernel of ours too, but queries are not."""
+
     def is_computed(x: Any) -> bool:
         return is_computed(x.args[0]) if is_view(x) else bool(rule_for(x.target))
 
     keys, width = hint_of(k.size(2)), hint_of(k.size(3))
     each = next((n for least, n in _KEYS_FOR_A_COPY.items() if width >= least), None)
-    if each is None or keys < max(_LEAST_KEYS, each * sum(map(is_computed, sources))):
+    if each is None or keys < max(_LEAST_KEYS, each * is_computed(queries)):
         return False
     steps = [hint_of(step) for x in (q, k, v) for step in x.stride()[:3]]
     is_aligned = all(step and step % 8 == 0 for step in steps) and q.dtype in HALVES
@@ -139,30 +141,37 @@ def _pick(call: Node, number: int) -> Node:
     return pick
 
 
-def _flattened(at: Emit, old: Node, heads: Node) -> None:
-    dense = at(aten.clone.default, heads, memory_format=torch.contiguous_format)
-    replace(old, cast_as(old, at(aten.view.default, dense, [-1, *_sizes(at, heads)[2:]])))
+def _laid_out(at: Emit, x: Node, strides: Any) -> Node:
+    if agree(layout(fake_of(x)), strides):
+        return x
+    copy = at(aten.clone.default, x)
+    copy.meta["val"] = new_fake(fake_of(x), strides)
+    return copy
+
+
+def _flattened(at: Emit, heads: Node) -> Node:
+    dense = _laid_out(at, heads, contiguous(fake_of(heads).shape))
+    return at(aten.view.default, dense, [-1, *_sizes(at, heads)[2:]])
 
 
 def _sizes(at: Emit, x: Node) -> list[Any]:
     return [size_of(at, x, dim) for dim in range(fake_of(x).ndim)]
 
 
-def _hand_on(second: Any, out: Node) -> None:
+def _hand_on(second: Any, out: Node, is_saved: bool) -> None:
     """The copy that lays the result out by token is needless where cuDNN has done so."""
-    chain = [second]
+    chain, writes = [second], Writes(second.graph)
     while len(chain) < 4 and len(chain[-1].users) == 1:
         chain += chain[-1].users
     _, split, swap, copy = [*chain, None, None, None][:4]
     if copy and packet_of(copy) is aten.clone and packet_of(swap) in TRANSPOSES:
-        is_split = packet_of(split) in RESHAPES and are_equal(
-            fake_of(split).shape, fake_of(out).shape
-        )
-        if is_split and not Writes(second.graph).has_identity(copy):
+        is_split = are_equal(fake_of(split).shape, fake_of(out).shape)
+        if is_split and packet_of(split) in RESHAPES and not writes.has_identity(copy):
             swapped = emit(copy, swap.target, out, *swap.args[1:])
-            if agree(layout(fake_of(swapped)), layout(fake_of(copy))):
+            if agree(layout(fake_of(swapped)), fake_of(copy).stride()):
                 copy.replace_all_uses_with(swapped)
-    _flattened(emitter(second), second, out)
+    flat = _flattened(emitter(second), out)
+    replace(second, cast_as(second, flat) if is_saved and writes.has_identity(second) else flat)
 
 
 # The backward pass
@@ -206,12 +215,11 @@ def _is_transposed(node: Any, x: Node) -> bool:
 
 def _call_backward(gradient: _Gradient, call: Any, out: Node) -> None:
     at = emitter(min(filter(None, gradient.products)))
-    grad = at(aten.clone.default, gradient.grad, memory_format=torch.contiguous_format)
-    # cuDNN wants it laid out as the result is.
-    grad = at(aten.clone.default, at(aten.view.default, grad, _sizes(at, out)))
-    grad.meta["val"] = new_fake(fake_of(out), fake_of(out).stride())
+    grad = _laid_out(at, gradient.grad, contiguous(fake_of(gradient.grad).shape))
+    grad = _laid_out(at, at(aten.view.default, grad, _sizes(at, out)), fake_of(out).stride())
     back = at(attention.backward, grad, *call.args[:3], out, _pick(call, 1), *call.args[3:])
     for number, product in enumerate(gradient.products):
         if product:
             at, heads = emitter(product), _pick(back, number)
-            _flattened(at, product, at(aten.transpose.int, heads, 2, 3) if number == 1 else heads)
+            heads = at(aten.transpose.int, heads, 2, 3) if number == 1 else heads
+            replace(product, _flattened(at, heads))
