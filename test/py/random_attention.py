@@ -24,6 +24,16 @@ HIDING = (
 )
 CHANGES = ("s / 3", "(s / 4).tanh() * 4", "s - d.abs() / 32", "s + bias", "s * bias", "s.float()")
 WEIGHTS = ("p", "p", "p * bias.detach()", "p.masked_fill(d == 1, 0)", "p / 2")
+# Each makes the weights of the scores.
+NORMS = (
+    *["s.softmax(-1)"] * 4,
+    "(e := (s - s.amax(-1, True)).exp()) / e.sum(-1, True)",
+    "(s - s.logsumexp(-1, True)).exp()",
+    "s.transpose(1, 2).softmax(-1).transpose(1, 2)",
+    "torch.cat([s, q[..., :1].to(s.dtype)], -1).softmax(-1)[..., :-1]",
+    "(e := (s - s.amax(-1, True).detach()).exp()) / (1 + e.sum(-1, True))",
+    "s.softmax(-1) - (s * 2).softmax(-1) / 4",
+)
 TOLERANCES = {torch.float32: 2e-4, torch.float16: 6e-3, torch.bfloat16: 5e-2}
 
 
@@ -99,7 +109,7 @@ def attentions(draw):
         kept = pick(*MASKS).format(n=pick(16, 5, 64, 100))
         lines.append(f"s = {pick(*HIDING).format(kept=kept)}")
     ending = pick("", ".transpose(1, 2).flatten(2)", " + q[..., :1]")
-    lines += ["p = s.softmax(-1).to(v.dtype)", f"return (({pick(*WEIGHTS)}) @ v){ending}"]
+    lines += [f"p = ({pick(*NORMS)}).to(v.dtype)", f"return (({pick(*WEIGHTS)}) @ v){ending}"]
     scores = batch, groups * each, queries, keys
     shapes = [
         (*scores[:3], width),

@@ -41,6 +41,7 @@ from pipeline.frontend.rewrites.attention.softmaxes import open_sinks, open_soft
 from pipeline.frontend.rewrites.attention.steps import Policy, cast_as, copied, emitter
 from pipeline.frontend.rules import attention as rules
 
+_NORMS = (*SOFTMAXES, rules.inverse_total, aten.sum.dim_IntList)
 _MOST_PRODUCTS = 2  # that the weights are made of
 
 
@@ -56,8 +57,10 @@ def fuse_plain(graph: Graph, policy: Policy) -> None:
         weights = second.args[0]
         if not (nodes := _with_side_steps(leading_to(weights, bool, fake_of(weights).shape))):
             continue
-        has_softmax = any(node.target in (*SOFTMAXES, rules.exponentials) for node in nodes)
-        if not has_softmax and not policy.takes_any_weights(*map(fake_of, second.args)):
+        is_normalised = any(
+            user.target in _NORMS for node in nodes for user in forward_readers(node)
+        )
+        if not is_normalised and not policy.takes_any_weights(*map(fake_of, second.args)):
             continue
         products = [node for node in nodes if node.target in PRODUCTS]
         # In 16 bits, the gradients' products would be less exact than they were written.

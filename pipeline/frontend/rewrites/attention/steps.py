@@ -47,7 +47,7 @@ class Policy:
         return (is_large or self.wish == "generate") and masks.depends_on_data(mask)
 
     def takes_any_weights(self, weights: Any, values: Any) -> bool:
-        """Without a softmax, two products may be anything. They must be shaped as attention is."""
+        """Without a sum between them, two products must be shaped as those of attention are."""
         if weights.ndim < 3:
             return False
         (batch, queries, keys), width = map(hint_of, weights.shape), hint_of(values.size(-1))
