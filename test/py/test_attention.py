@@ -434,7 +434,7 @@ def cudnn(device, monkeypatch):
     ("name", "backward", "dynamic", "calls"),
     [
         ("none", False, False, 1),
-        ("none", True, True, 2),
+        ("none", False, True, 0),
         ("causal", True, False, 2),
         ("lowest", True, False, 2),
         ("window", False, False, 0),

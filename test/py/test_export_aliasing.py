@@ -1,5 +1,7 @@
 """What an exported program's outputs share with its inputs, in the example's strides and others."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch.utils import _pytree as pytree
@@ -145,3 +147,20 @@ def test_what_a_call_could_not_repeat_is_refused_at_export():
         pipeline.export(lambda x: x.t_() * 2, (x,))
     with pytest.raises(UnsupportedError, match=r"assignment to a tensor's \.data"):
         pipeline.export(lambda x: setattr(x, "data", x + 1), (x,))
+
+
+def test_a_buffer_that_is_written_through_another_object(device):
+    class Counting(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.cache = SimpleNamespace(total=torch.zeros(3, device=device))
+            self.register_buffer("total", self.cache.total)
+
+        def forward(self, x):
+            self.cache.total.add_(x)
+            return self.total * 2
+
+    model, x = Counting(), torch.arange(3.0, device=device)
+    program = pipeline.export(model, (x,), options={"fallback": "error"})
+    assert not model.total.any()
+    torch.testing.assert_close([program(x), program(x), model.total], [2 * x, 4 * x, 2 * x])

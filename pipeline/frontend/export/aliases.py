@@ -4,6 +4,8 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
 from torch.fx import GraphModule, Node, map_arg
 
 from pipeline import torch_private
@@ -34,6 +36,25 @@ def tracing_data() -> Any:
 
 def _place(x: torch.Tensor) -> Any:
     return x.untyped_storage(), x.dtype, str((x.shape, x.stride(), x.storage_offset()))
+
+
+def merge_second_names(traced: ExportedProgram) -> None:
+    """A written buffer that the model also reaches through another object is traced twice.
+
+    transformers' static caches are so. PyTorch could not make such a graph functional.
+    """
+    graph = traced.graph
+    written = {storage for node in graph.nodes for storage in written_storages(node)}
+    owners: dict[Any, Node] = {}
+    for spec, node in zip(traced.graph_signature.input_specs, graph.find_nodes(op="placeholder")):
+        if spec.kind == InputKind.USER_INPUT or not written & storages(node):
+            continue
+        owner = owners.setdefault(_place(fake := node.meta["val"]), node)
+        if owner is not node and spec.kind == InputKind.CONSTANT_TENSOR:
+            node.replace_all_uses_with(owner)
+            node.meta["val"] = fake.new_empty(0)
+            traced.constants[spec.target] = traced.constants[spec.target].new_empty(0)
+            traced.graph_module.recompile()
 
 
 def keep_replaced_buffers(gm: GraphModule) -> None:

@@ -1,9 +1,10 @@
 """Rewrites of attention.
 
-`arguments` helps the library to its fastest kernel. The others take attention from the library, or
-from plain ops, and write it in the steps of `rules/attention.py`, which never store the scores:
-`plain` and `backward` find it among ordinary ops, `calls` and `flex` open the ops of PyTorch, and
-`decoding` splits that of few queries over the keys.
+`arguments` helps the library to its fastest kernel, and `by_hand` names softmaxes, before tracing.
+The others write attention in the steps of `rules/attention.py`, which never store the scores.
+`calls` and `flex` open the ops of PyTorch, and `decoding` splits that of few queries over the keys.
+`plain` finds it among ordinary ops, with `chains`, `softmaxes`, `narrowing` and `backward`, and
+offers it to the `library` first. `masks` and `searching` tell what a mask keeps.
 """
 
 from torch.fx import GraphModule

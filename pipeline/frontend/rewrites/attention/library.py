@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true as proved
 
 from pipeline.frontend.fx.editing import emit, insert, new_fake, replace
-from pipeline.frontend.fx.nodes import HALVES, fake_of, hint_of, is_backward, is_view, packet_of
+from pipeline.frontend.fx.nodes import HALVES, fake_of, is_backward, is_view, packet_of
 from pipeline.frontend.fx.registry import aten, rule_for
 from pipeline.frontend.fx.strides import agree, are_equal, contiguous, layout
 from pipeline.frontend.fx.writes import Writes
+from pipeline.frontend.rewrites import evaluation
 from pipeline.frontend.rewrites.attention import masks
 from pipeline.frontend.rewrites.attention.chains import (
     RESHAPES,
@@ -30,7 +30,7 @@ from pipeline.frontend.rewrites.attention.chains import (
     leading_to,
     with_aliases,
 )
-from pipeline.frontend.rewrites.attention.steps import Emit, cast_as, emitter, size_of
+from pipeline.frontend.rewrites.attention.steps import Emit, cast_as, emitter
 from pipeline.runtime import attention
 
 # By the least width of a head: from how many keys on its lead repays the copy of one operand.
@@ -45,10 +45,12 @@ class _Gradient(NamedTuple):
 
 def give_to_library(nodes: list[Any], second: Any) -> bool:
     """`nodes` lead from a product to the `second`. Returns whether a call has replaced them."""
-    first, sizes = nodes[0], fake_of(second.args[0]).shape
-    if not (settings := _settings(nodes)) or len(sizes) != 3:
+    operands = [*nodes[0].args[-2:], second.args[1]]
+    # cuDNN would compile again for each new size.
+    is_static = all(evaluation.is_static(x) and x.ndim == 3 for x in map(fake_of, operands))
+    if not is_static or not (settings := _settings(nodes)):
         return False
-    (scale, is_causal), operands = settings, [*first.args[-2:], second.args[1]]
+    scale, is_causal = settings
     trains = any(is_backward(user) for node in with_aliases(nodes) for user in node.users)
     gradient = _gradient(nodes, second, scale) if trains else None
     if trains and (not gradient or torch.are_deterministic_algorithms_enabled()):
@@ -57,9 +59,7 @@ def give_to_library(nodes: list[Any], second: Any) -> bool:
     if not all(are_equal(fake_of(x).shape[:-2], fake_of(sources[0]).shape[:-2]) for x in sources):
         sources = operands
     q, k, v = (x if x.ndim == 4 else x.unsqueeze(1) for x in map(fake_of, sources))
-    if (is_causal and not proved(sizes[1] == sizes[2])) or not _pays(
-        sources[0], q, k.mT, v, is_causal
-    ):
+    if not _pays(sources[0], q, k.mT, v, is_causal):
         return False
     at = emitter(second)
     q, k, v = (x if fake_of(x).ndim == 4 else at(aten.unsqueeze.default, x, 1) for x in sources)
@@ -69,7 +69,7 @@ def give_to_library(nodes: list[Any], second: Any) -> bool:
     if gradient:
         _call_backward(gradient, call, out)
     _hand_on(second, out, trains)
-    as_scores(first)  # unlike a call, it then vanishes, though its sizes may be asked for
+    as_scores(nodes[0])  # which vanishes if nothing reads it, as a call would not
     return True
 
 
@@ -119,11 +119,13 @@ def _pays(queries: Node, q: Any, k: Any, v: Any, is_causal: bool) -> bool:
     def is_computed(x: Any) -> bool:
         return is_computed(x.args[0]) if is_view(x) else bool(rule_for(x.target))
 
-    keys, width = hint_of(k.size(2)), hint_of(k.size(3))
+    if not all(map(evaluation.is_static, (q, k, v))) or (is_causal and q.size(2) != k.size(2)):
+        return False
+    keys, width = k.shape[2:]
     each = next((n for least, n in _KEYS_FOR_A_COPY.items() if width >= least), None)
     if each is None or keys < max(_LEAST_KEYS, each * is_computed(queries)):
         return False
-    steps = [hint_of(step) for x in (q, k, v) for step in x.stride()[:3]]
+    steps = [step for x in (q, k, v) for step in x.stride()[:3]]
     is_aligned = all(step and step % 8 == 0 for step in steps) and q.dtype in HALVES
     return is_aligned and has_kernel(q, k, v, is_causal)
 
@@ -151,11 +153,7 @@ def _laid_out(at: Emit, x: Node, strides: Any) -> Node:
 
 def _flattened(at: Emit, heads: Node) -> Node:
     dense = _laid_out(at, heads, contiguous(fake_of(heads).shape))
-    return at(aten.view.default, dense, [-1, *_sizes(at, heads)[2:]])
-
-
-def _sizes(at: Emit, x: Node) -> list[Any]:
-    return [size_of(at, x, dim) for dim in range(fake_of(x).ndim)]
+    return at(aten.view.default, dense, [-1, *fake_of(heads).shape[2:]])
 
 
 def _hand_on(second: Any, out: Node, is_saved: bool) -> None:
@@ -216,7 +214,9 @@ def _is_transposed(node: Any, x: Node) -> bool:
 def _call_backward(gradient: _Gradient, call: Any, out: Node) -> None:
     at = emitter(min(filter(None, gradient.products)))
     grad = _laid_out(at, gradient.grad, contiguous(fake_of(gradient.grad).shape))
-    grad = _laid_out(at, at(aten.view.default, grad, _sizes(at, out)), fake_of(out).stride())
+    grad = _laid_out(
+        at, at(aten.view.default, grad, list(fake_of(out).shape)), fake_of(out).stride()
+    )
     back = at(attention.backward, grad, *call.args[:3], out, _pick(call, 1), *call.args[3:])
     for number, product in enumerate(gradient.products):
         if product:
