@@ -23,6 +23,7 @@ HIDING = (
     "s + torch.where({kept}, 0, -6e4 if s.dtype == torch.float16 else -3e38).to(s.dtype)",
 )
 CHANGES = ("s / 3", "(s / 4).tanh() * 4", "s - d.abs() / 32", "s + bias", "s * bias", "s.float()")
+CHANGES += ("s - s.mean(-1, True)",)
 WEIGHTS = ("p", "p", "p * bias.detach()", "p.masked_fill(d == 1, 0)", "p / 2")
 # Each makes the weights of the scores.
 NORMS = (
@@ -32,6 +33,7 @@ NORMS = (
     "s.transpose(1, 2).softmax(-1).transpose(1, 2)",
     "torch.cat([s, q[..., :1].to(s.dtype)], -1).softmax(-1)[..., :-1]",
     "(e := (s - s.amax(-1, True).detach()).exp()) / (1 + e.sum(-1, True))",
+    "s.softmax(-1) * s.sigmoid().mean(-1, True)",
     "s.softmax(-1) - (s * 2).softmax(-1) / 4",
 )
 TOLERANCES = {torch.float32: 2e-4, torch.float16: 6e-3, torch.bfloat16: 5e-2}

@@ -292,20 +292,13 @@ def by_hand(q, k, v, gain):
     return below / below.sum(dim=-1, keepdim=True) @ v
 
 
-def by_logarithm(q, k, v, gain):
-    scores = q @ k.mT * gain.view(3, 1, 1) / 5
-    return (scores - torch.logsumexp(scores, -1, True)).exp() @ v
-
-
 def with_rows_by_token(q, k, v, gain):
     scores = torch.einsum("bhqd,bhkd->bqhk", q, k) * gain.view(3, 1) / 5
     return torch.einsum("bqhk,bhkd->bqhd", scores.softmax(-1), v)
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize(
-    "fn", [with_sinks, with_sinks_first, by_hand, by_logarithm, with_rows_by_token]
-)
+@pytest.mark.parametrize("fn", [with_sinks, with_sinks_first, by_hand, with_rows_by_token])
 def test_other_ways_to_a_softmax_take_one_pass(device, fn, dynamic):
     args = with_gradients([*heads(device), torch.randn(3).to(device, torch.bfloat16)])
     record = fused(fn, *args, backward=True, dynamic=dynamic)
@@ -334,6 +327,16 @@ def test_a_shifted_tensor_that_is_written_keeps_its_shift(device):
     check(fn, torch.randn(4, 9, device=device))
 
 
+def test_a_sum_that_has_no_gradient_makes_no_softmax(device):
+    def fn(x):
+        below = (x - x.amax(-1, keepdim=True)).exp()
+        with torch.no_grad():
+            total = below.sum(-1, keepdim=True)
+        return below / total
+
+    check(fn, torch.randn(4, 9, device=device, requires_grad=True), backward=True)
+
+
 def one_more_in_the_sum(s, d):
     top = s.amax(-1, keepdim=True).detach().clamp(min=0)
     return (s - top).exp() / ((-top).exp() + (s - top).exp().sum(-1, keepdim=True))
@@ -345,6 +348,8 @@ WEIGHTS = {
         (w := s * torch.where(d >= 0, 0.9**d, 0)) / (1 + w.abs().sum(-1, True))
     ),
     "one more": one_more_in_the_sum,
+    "gated by a sum": lambda s, d: s.softmax(-1) * s.abs().sum(-1, True) / 99,
+    "by its logarithm": lambda s, d: (s - torch.logsumexp(s, -1, True)).exp(),
     "differential": lambda s, d: s.softmax(-1) - 0.5 * (s / 2).softmax(-1),
     "clipped": lambda s, d: (1.1 * s.softmax(-1) - 0.001).square(),
 }

@@ -32,8 +32,9 @@ def online_softmaxes(ops: list[ir.Op]) -> list[Rescale]:
         top, floor = ir.made_by(shift.operands[0], "kern.reduce"), ir.constant_of(shift.operands[1])
         if top is None or ir.get(top, "kind") != "max" or floor is None or not isfinite(floor):
             continue
-        forms, sums = {top.result: _Form.OTHERWISE, shift.result: _Form.SHIFT}, []
-        for op in ops[ops.index(top) + 1 :]:
+        forms, sums = dict.fromkeys(_not_yet_known(top, ops), _Form.OTHERWISE), []
+        forms[shift.result] = _Form.SHIFT
+        for op in ops:
             own = [forms.get(operand, _Form.NOT) for operand in op.operands]
             if op != shift and set(own) - {_Form.NOT}:
                 forms |= dict.fromkeys(op.results, _form(op, own, top.operands[0]))
@@ -42,6 +43,15 @@ def online_softmaxes(ops: list[ir.Op]) -> list[Rescale]:
                 sums += [op] * (is_sum and is_along and _has_one_factor(own))
         found.append(Rescale(top, floor, tuple(sums)))
     return [softmax for softmax in found if softmax.sums]
+
+
+def _not_yet_known(top: ir.Op, ops: list[ir.Op]) -> list[ir.Value]:
+    """While the maximum's loop runs: the results along its axes, but for those that it needs."""
+    needed = set(top.operands)
+    for op in reversed(ops):
+        needed.update(() if needed.isdisjoint(op.results) else op.operands)
+    along = (op for op in ops if ir.get(op, "axes") == ir.get(top, "axes"))
+    return [result for op in along for result in op.results if result not in needed]
 
 
 def _has_one_factor(forms: list[_Form]) -> bool:

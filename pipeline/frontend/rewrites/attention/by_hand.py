@@ -23,11 +23,10 @@ _DIVISIONS = ("truediv", "div")
 
 def name_softmaxes(graph: Graph) -> bool:
     """Returns whether the graph has changed."""
-    found = [(node, *match) for node in graph.nodes if (match := _logits(node))]
-    writes = Writes(graph, inputs_may_overlap=True) if found else None
-    new: dict[Node, Node] = {}
+    if not (found := [(node, *match) for node in graph.nodes if (match := _logits(node))]):
+        return False
+    writes, new = Writes(graph, inputs_may_overlap=True), dict[Node, Node]()
     for node, x, steps in found:
-        assert writes
         if writes.may_change([x], min(steps), node) or any(map(writes.writers, steps)):
             continue
         x = new.get(x, x)
@@ -55,7 +54,14 @@ def _is_call(node: Any, names: tuple[str, ...], count: int) -> bool:
     """Of PyTorch's own op, on so many nodes and nothing else."""
     if not isinstance(node, Node) or name_of(node) not in names or not _is_own(node):
         return False
-    return not node.kwargs and [type(x) for x in node.args] == [Node] * count
+    return not node.kwargs and [type(x) for x in node.args] == [Node] * count and _is_alike(node)
+
+
+def _is_alike(node: Node) -> bool:
+    """Whether neither autocast nor `no_grad` has made it differ from its first operand."""
+    result, x = fake_of(node), fake_of(node.args[0])
+    are_plain = is_plain(result) and is_plain(x)
+    return are_plain and (result.dtype, result.requires_grad) == (x.dtype, x.requires_grad)
 
 
 def _is_own(node: Node) -> bool:
@@ -71,18 +77,13 @@ def _logits(node: Any) -> tuple[Node, list[Node]] | None:
         return None
     first = node.args[0]
     if name_of(node) in _SOFTMAXES and _is_own(node):
-        is_along = is_last(_arguments(node).get("dim"), node)
-        return _unshifted(first, ("amax", "max", "logsumexp")) if is_along else None
-    if _is_call(node, ("exp",), 1):
-        found = _unshifted(first, ("logsumexp",), is_exact=True)
-    elif _is_call(node, _DIVISIONS, 2) and _is_call(first, ("exp",), 1):
-        total = _statistic(node.args[1], first, ("sum",), is_exact=True)
-        found = _unshifted(first.args[0], ("amax", "max", "logsumexp")) if total else None
-        found = found and (found[0], [*found[1], first, *total])
-    else:
+        return _unshifted(first) if is_last(_arguments(node).get("dim"), node) else None
+    if not _is_call(node, _DIVISIONS, 2) or not _is_call(first, ("exp",), 1):
         return None
-    is_alike = found and fake_of(found[0]).dtype == fake.dtype and _is_contiguous(fake)
-    return found if is_alike else None
+    total, found = node.args[1], _unshifted(first.args[0])
+    if not found or not _reduces(total, first, ("sum",)) or not total.args or not _is_alike(total):
+        return None
+    return (found[0], [*found[1], first, total]) if _is_contiguous(fake) else None
 
 
 def _is_contiguous(x: torch.Tensor) -> bool:
@@ -97,26 +98,26 @@ def _arguments(node: Node) -> dict[str, Any]:
     return {**dict(zip(("input", "dim", "keepdim"), node.args)), **node.kwargs}
 
 
-def _unshifted(node: Any, names: tuple[str, ...], is_exact: bool = False) -> Any:
-    """For `x` less a statistic of each of its rows: `x`, and the steps from it."""
-    if not _is_call(node, ("sub",), 2) or not is_plain(x := fake_of(node.args[0])):
+def _unshifted(node: Any) -> Any:
+    """For `x` less the maximum of each of its rows: `x`, and the steps from it."""
+    if not _is_call(node, ("sub",), 2):
         return None
-    steps = _statistic(node.args[1], node.args[0], names, is_exact)
-    return (node.args[0], [*steps, node]) if steps and x.dtype == fake_of(node).dtype else None
+    (x, top), steps = node.args, [node]
+    while _is_own(top) and top is not x and _is_pick(top):
+        steps.append(top)
+        top = top.args[0]
+    return (x, [top, *steps]) if _reduces(top, x, ("amax", "max")) else None
 
 
-def _statistic(node: Any, x: Node, names: tuple[str, ...], is_exact: bool) -> list[Node]:
-    """The steps by which `node` reduces each row of `x`. If `is_exact`, it has its gradient."""
-    steps: list[Node] = []
-    while isinstance(node, Node) and _is_own(node) and node is not x and node.args:
-        steps.append(node)
-        is_pick = name_of(node) in ("getitem", "getattr") and node.args[1] in (0, "values")
-        is_pick = is_pick and not is_plain(fake_of(node.args[0]))
-        if name_of(node) in names:
-            given = _arguments(node)
-            is_along = given.keys() == {"input", "dim", "keepdim"} and is_last(given["dim"], x)
-            return steps if is_along and given["input"] is x and given["keepdim"] is True else []
-        if not is_pick and (is_exact or name_of(node) != "detach"):
-            break
-        node = node.args[0]
-    return []
+def _is_pick(node: Any) -> bool:
+    if name_of(node) in ("getitem", "getattr") and not is_plain(fake_of(node.args[0])):
+        return node.args[1] in (0, "values")
+    return name_of(node) == "detach" and bool(node.args)
+
+
+def _reduces(node: Node, x: Node, names: tuple[str, ...]) -> bool:
+    given = _arguments(node)
+    if name_of(node) not in names or given.keys() != {"input", "dim", "keepdim"}:
+        return False
+    is_along = given["input"] is x and is_last(given["dim"], x)
+    return _is_own(node) and is_along and given["keepdim"] is True

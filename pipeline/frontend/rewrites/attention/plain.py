@@ -41,7 +41,9 @@ from pipeline.frontend.rewrites.attention.softmaxes import open_sinks, open_soft
 from pipeline.frontend.rewrites.attention.steps import Policy, cast_as, copied, emitter
 from pipeline.frontend.rules import attention as rules
 
-_NORMS = (*SOFTMAXES, rules.inverse_total, aten.sum.dim_IntList)
+_SUMS = (aten.sum.dim_IntList, aten.mean.dim, aten.logsumexp.default)
+_MAXIMA = (aten.amax.default, aten.max.dim)
+_NORMS = (*SOFTMAXES, rules.inverse_total, *_SUMS)
 _MOST_PRODUCTS = 2  # that the weights are made of
 
 
@@ -85,13 +87,13 @@ def _with_side_steps(nodes: list[Node]) -> list[Node]:
 
 
 def _reduces_rows(node: Any, keys: Any) -> bool:
-    if node.target in (aten.amax.default, aten.max.dim):
+    if node.target in _MAXIMA:
         # Its gradient would look for the maximum among scores that are computed anew.
         picks = dict(results(node))
         readers = [user for y in with_aliases([node, *picks.values()]) for user in y.users]
         if any(map(is_backward, readers)) or (1 in picks and picks[1].users):
             return False
-    if node.target in (aten.amax.default, aten.max.dim, aten.sum.dim_IntList):
+    if node.target in (*_MAXIMA, *_SUMS):
         is_along = len(node.args) > 1 and is_last(node.args[1], node.args[0])
     else:
         is_along = node.target in (rules.shift, rules.inverse_total)

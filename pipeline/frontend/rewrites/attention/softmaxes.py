@@ -11,7 +11,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true as proved
 
 from pipeline.frontend.fx.editing import insert, replace
-from pipeline.frontend.fx.nodes import HALVES, fake_of, is_backward, packet_of
+from pipeline.frontend.fx.nodes import HALVES, fake_of, hint_of, is_backward, packet_of
 from pipeline.frontend.fx.registry import aten
 from pipeline.frontend.rewrites.attention.chains import (
     CASTS,
@@ -56,8 +56,11 @@ def open_sinks(call: Any) -> None:
     if not is_along or _reader(joined) is not call or (part := _part(kept, joined)) is None:
         return
     scores, sinks = joined.args[0][part], joined.args[0][1 - part]
-    steps, gradients = leading_to(scores, lambda _: True), _gradients(call)
-    if not steps or fake_of(call).itemsize > 4 or not all(_is_cut(x, joined) for x in gradients):
+    fakes = list(map(fake_of, (scores, sinks, call)))
+    if not all(x.dtype in (*HALVES, torch.float32) and hint_of(x.numel()) for x in fakes):
+        return
+    steps, gradients = leading_to(scores, bool), _gradients(call)
+    if not steps or not all(_is_cut(gradient, joined) for gradient in gradients):
         return
     is_safe, fake = call.target is aten._safe_softmax.default, fake_of(kept)
     is_fast, at = fake_of(steps[0]).dtype in HALVES, emitter(kept)
