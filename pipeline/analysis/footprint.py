@@ -156,7 +156,7 @@ class Footprint:
         tasks = [
             op for op in self.ops if op.name in CROSS_LANE and ir.get(op, "axes") == (*loops[0],)
         ]
-        return band_of(tasks, *loops[0], self.ops, self.ranges, self.varies)
+        return band_of(tasks, min(loops[0]), self.ops, self.ranges, self.varies)
 
     @cached_property
     def band_length(self) -> float:

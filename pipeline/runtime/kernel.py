@@ -16,6 +16,8 @@ from pipeline.targets import cubin
 from pipeline.targets.binary import Binary, Request
 from pipeline.targets.target import describe
 
+_MOST_TRIES = 8
+
 # The launches that autotuning treats as one: their facts, and the values of the `keyed` arguments.
 Situation: TypeAlias = tuple[tuple[Facts, ...], tuple[Any, ...]]
 
@@ -81,24 +83,27 @@ def assemble(variants: Iterable[Variant], target: str) -> None:
     binaries = cubin.compile_all(requests())
     for variant, binary in zip(lacking, binaries, strict=True):
         # A user's kernel may have other configs that fit, so its tuner decides.
-        while not variant.options and binary.shared_bytes > describe(target).shared_bytes:
-            binary = _with_next_schedule(variant, binary, target)
+        binary = binary if variant.options else _fitting(variant, binary, target)
         variant.binaries[target] = binary
         if variant.dump_folder:
             (variant.dump_folder / f"{target}.ptx").write_text(binary.ptx)
             (variant.dump_folder / f"{target}.cubin").write_bytes(binary.cubin)
 
 
-def _with_next_schedule(variant: Variant, large: Binary, target: str) -> Binary:
-    """The model only estimates the shared memory that Triton will take."""
-    if not variant.next or (other := variant.next()).ttir == variant.ttir:
+def _fitting(variant: Variant, binary: Binary, target: str) -> Binary:
+    """The model only estimates the shared memory of a schedule, so the next may have to serve."""
+    most, tries = describe(target).shared_bytes, _MOST_TRIES
+    while binary.shared_bytes > most and variant.next and (tries := tries - 1):
+        other = variant.next()
+        vars(variant).clear()
+        vars(variant).update(vars(other))
+        (binary,) = cubin.compile_all([Request(other.ttir, other.warps, target, other.options)])
+    if binary.shared_bytes > most:
         raise UnsupportedError(
-            f"the kernel {large.name} needs {large.shared_bytes} bytes of shared memory, "
-            f"and {target} has {describe(target).shared_bytes}"
+            f"the kernel {binary.name} needs {binary.shared_bytes} bytes of shared memory, "
+            f"and {target} has {most}"
         )
-    vars(variant).clear()
-    vars(variant).update(vars(other))
-    return cubin.compile_all([Request(other.ttir, other.warps, target, other.options)])[0]
+    return binary
 
 
 @dataclass(eq=False, repr=False)

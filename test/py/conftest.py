@@ -5,6 +5,7 @@ import os
 import helpers
 import pytest
 import torch
+from torch.compiler._cache import CacheArtifactManager
 
 from pipeline.runtime.kernel import assemble
 
@@ -27,7 +28,7 @@ def _private_cache(tmp_path_factory):
 def _fresh_compiler():
     torch._dynamo.reset()
     torch.manual_seed(0)
-    with helpers.recording() as record:
+    with helpers.recording() as record, CacheArtifactManager.with_fresh_cache():
         yield
     # Without a GPU, this shows that Triton takes each kernel that the interpreter ran.
     if os.environ.get("PIPELINE_TEST_CUBINS") == "1" and not torch.cuda.is_available():

@@ -24,8 +24,7 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("PIPELINE_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(cache, "is_source_unchanged", lambda: True)
     monkeypatch.setattr(cache, "_adopted", {})
-    with CacheArtifactManager.with_fresh_cache():
-        yield tmp_path / "cache"
+    return tmp_path / "cache"
 
 
 def work(device):

@@ -73,7 +73,7 @@ def _sink_terms(g: Builder, logits: Tensor, shift: Tensor) -> Tensor:
 
 def inverse_total(weights: Any, is_safe: bool, others: Any) -> torch.Tensor:
     """If it `is_safe`, a row with nothing kept gets 0, and else infinity, which makes it NaN."""
-    total = sum(x.sum(-1, keepdim=True) for x in (weights, others) if x is not None)
+    total = weights.sum(-1, keepdim=True) + (0 if others is None else others.sum(-1, keepdim=True))
     return torch.where((total == 0) & (is_safe or not weights.size(-1)), 0, 1 / total)
 
 

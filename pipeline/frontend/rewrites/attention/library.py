@@ -161,8 +161,8 @@ def _hand_on(second: Any, out: Node, is_saved: bool) -> None:
     chain, writes = [second], Writes(second.graph)
     while len(chain) < 4 and len(chain[-1].users) == 1:
         chain += chain[-1].users
-    _, split, swap, copy = [*chain, None, None, None][:4]
-    if copy and packet_of(copy) is aten.clone and packet_of(swap) in TRANSPOSES:
+    split, swap, copy = chain[1:] if len(chain) == 4 else [second] * 3
+    if packet_of(copy) is aten.clone and packet_of(swap) in TRANSPOSES:
         is_split = are_equal(fake_of(split).shape, fake_of(out).shape)
         if is_split and packet_of(split) in RESHAPES and not writes.has_identity(copy):
             swapped = emit(copy, swap.target, out, *swap.args[1:])
@@ -182,7 +182,7 @@ def _gradient(nodes: list[Any], second: Any, scale: float) -> _Gradient | None:
     slopes = [u for u in readers if packet_of(u) is aten._softmax_backward_data]
     if first.target is not aten.bmm.default or len(slopes) != 1:
         return None
-    start, *steps = leading_to(slopes[0].args[0], is_backward) or [slopes[0]]
+    start, *steps = list[Any](leading_to(slopes[0].args[0], is_backward) or slopes)
     if not all(map(is_idle, steps)) or not _is_transposed(start.args[-1], second.args[1]):
         return None
     last, factor, hiding = slopes[0], 1.0, {hidden_by(node) for node in nodes}
