@@ -217,3 +217,34 @@ def test_a_view_outside_its_source_is_refused(device, case):
     torch.testing.assert_close(compiled(x, 3), function(x, 3))
     with pytest.raises((RuntimeError, IndexError), match=r"out of (range|bounds)"):
         compiled(x, 5)
+
+
+AT = tensor([0, 2, 1, 1])
+OVERLAPS = {
+    "shifted": lambda x: x[1:].add_(x[:-1]),
+    "copied": lambda x: x[1:].copy_(x[:-1]),
+    "transposed": lambda x: x.view(2, -1).mul_(x.view(2, -1).t()),
+    "scattered": lambda x: x.scatter_add_(0, AT, x),
+    "expanded": lambda x: x[:1].expand(4).add_(x.flip(0)),
+}
+
+
+@pytest.mark.parametrize("name", OVERLAPS)
+def test_a_write_that_overlaps_its_source_or_itself(name):
+    with pytest.raises(RuntimeError, match="unsupported operation"):
+        OVERLAPS[name](torch.arange(4.0))
+    x = torch.arange(4.0)
+    with pytest.raises(RuntimeError, match=r"clone \w+ first"):
+        pipeline.compile(OVERLAPS[name], fullgraph=True, dynamic=True, options=INTERPRETED)(x)
+    assert x.tolist() == [0, 1, 2, 3]
+
+
+def test_writes_that_only_seem_to_overlap(device):
+    def fn(x):
+        x.mul_(x)
+        x[:2].copy_(x[2:])
+        x[::2].add_(x[1::2])
+        x[1:].add_(x[:-1].clone())
+        return x.copy_(x)
+
+    check(fn, torch.arange(4.0, device=device), exact=True)

@@ -17,6 +17,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from pipeline import torch_private
 from pipeline.errors import UnsupportedError
 from pipeline.frontend.capture import user_rules
+from pipeline.frontend.capture.overlapping_writes import refuse_overlaps
 from pipeline.frontend.fx import strides
 from pipeline.frontend.fx.nodes import is_aten
 from pipeline.frontend.fx.registry import aten
@@ -67,6 +68,8 @@ class _Tracer:
         if torch_private.is_mutating(op) and torch.Tag.inplace_view not in op.tags:
             written = pytree.tree_leaves(torch_private.written_arguments(op, args, kwargs))
             targets = [x for x in written if functional_value(x) is not None]
+            if len(targets) == 1 and args and targets[0] is args[0]:
+                refuse_overlaps(op, args[0], list(args))
             self.strided.note_writes(targets)
             self.strided.check(targets)
             bases = [base for x in targets for base in self.unfolded.get(x, ())[::-1]]
