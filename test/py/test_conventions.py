@@ -180,7 +180,7 @@ def test_aot_compile_says_what_it_cannot_store(device):
     with pytest.raises(pipeline.UnsupportedError, match=r"cannot store .* is a TwoTensor"):
         precompiled(accumulate, x, TwoTensor(x.clone(), x.clone()))
     with pytest.raises(pipeline.UnsupportedError, match=r"cannot store .* shares memory"):
-        precompiled(accumulate, x, x[1])
+        precompiled(accumulate, x, x[:])
     with pytest.raises(pipeline.UnsupportedError, match=r"cannot store .* float to be constant"):
         precompiled(lambda x, slope: torch.nn.functional.leaky_relu(x, slope), x, 0.5, dynamic=True)
 

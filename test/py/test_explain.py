@@ -258,7 +258,9 @@ def test_compiled_functions_keep_their_caches_and_the_disk_cache_hides_nothing(d
         return y * 3
 
     def explained(size):
-        return re.sub(r" +time .*\n", "", flowed(pipeline.explain(fn, ones(size))))
+        """Without the times, and the summary that they order."""
+        text = flowed(pipeline.explain(fn, ones(size)))
+        return re.sub(r"(?s:Where the time goes.*?(?=== Graph 1))| +time .*\n", "", text)
 
     def ones(size):
         return torch.ones(size, device=device)
