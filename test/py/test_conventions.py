@@ -202,6 +202,16 @@ def test_a_function_of_another_release_is_refused(device, monkeypatch, tmp_path)
         torch.compiler.load_compiled_function(io.BytesIO(saved.serialized_data))
 
 
+_FIRST_PROCESS = """
+import pathlib, sys, torch, pipeline
+import test_conventions as tests
+
+device, folder = sys.argv[1], pathlib.Path(sys.argv[2])
+tests.work(device)
+(folder / "artifacts").write_bytes(torch.compiler.save_cache_artifacts()[0])
+x, w = (torch.randn(4, 4, device=device, requires_grad=True) for _ in range(2))
+tests.precompiled(tests.layer, x, w).save_compiled_function(folder / "function")
+"""
 _NEW_PROCESS = """
 import pathlib, sys, torch, pipeline
 
@@ -221,13 +231,15 @@ torch.testing.assert_close(*(torch.autograd.grad(loss, w) for loss in losses))
 
 
 def test_a_new_process_with_an_empty_cache_compiles_nothing(device, tmp_path):
-    work(device)
-    (tmp_path / "artifacts").write_bytes(torch.compiler.save_cache_artifacts()[0])
-    x, w = (torch.randn(4, 4, device=device, requires_grad=True) for _ in range(2))
-    precompiled(layer, x, w).save_compiled_function(tmp_path / "function")
-    changes = {"PYTHONPATH": os.pathsep.join(sys.path), "PIPELINE_CACHE_DIR": str(tmp_path / "new")}
-    command = [sys.executable, "-c", _NEW_PROCESS, device, tmp_path]
-    assert subprocess.run(command, env=os.environ | changes).returncode == 0
+    """What other tests have registered with PyTorch would be in the keys of this process."""
+    for name, script in {"first": _FIRST_PROCESS, "new": _NEW_PROCESS}.items():
+        changes = {
+            "PYTHONPATH": os.pathsep.join(sys.path),
+            "PIPELINE_CACHE_DIR": str(tmp_path / name),
+        }
+        subprocess.run(
+            [sys.executable, "-c", script, device, tmp_path], env=os.environ | changes, check=True
+        )
 
 
 def apply(model, x):
