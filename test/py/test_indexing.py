@@ -49,7 +49,7 @@ def test_padded_gather_checks_no_index_in_the_padding(device):
     check(lambda x, i: F.pad(x.index_select(0, i - 7), (2, 3)), x, index, exact=True)
 
 
-@static_and_dynamic
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_searches(device, dynamic):
     def fn(rows, values):
         ordered, order = rows.sort()

@@ -161,7 +161,8 @@ def _trace(module: torch.nn.Module, example: Example, target: str) -> ExportedPr
         for name, value in table.items():
             if isinstance(value, torch.Tensor):
                 table[name] = own.setdefault(id(value), _alias(value))
-    aliases.merge_second_names(traced)
+    with user_kernels.traceable(target):
+        aliases.merge_second_names(traced)
     return traced
 
 
