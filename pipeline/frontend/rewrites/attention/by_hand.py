@@ -3,17 +3,16 @@
 This works on Dynamo's graph, so that autograd sees the softmax, and on an exported one.
 """
 
-from math import prod
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true as proved
 
 from pipeline import torch_private
 from pipeline.frontend.fx.editing import emit
 from pipeline.frontend.fx.nodes import fake_of, is_aten, is_plain, name_of
 from pipeline.frontend.fx.registry import aten
+from pipeline.frontend.fx.strides import agree, contiguous, layout
 from pipeline.frontend.fx.writes import Writes
 from pipeline.frontend.rewrites.attention.chains import is_last
 
@@ -83,15 +82,8 @@ def _logits(node: Any) -> tuple[Node, list[Node]] | None:
     total, found = node.args[1], _unshifted(first.args[0])
     if not found or not _reduces(total, first, ("sum",)) or not total.args or not _is_alike(total):
         return None
-    return (found[0], [*found[1], first, total]) if _is_contiguous(fake) else None
-
-
-def _is_contiguous(x: torch.Tensor) -> bool:
-    """As the result of a softmax is."""
-    return all(
-        proved(x.stride(dim) == prod(x.shape[dim + 1 :])) or proved(x.size(dim) == 1)
-        for dim in range(x.ndim)
-    )
+    is_contiguous = agree(layout(fake), contiguous(fake.shape))  # as a softmax's result is
+    return (found[0], [*found[1], first, total]) if is_contiguous else None
 
 
 def _arguments(node: Node) -> dict[str, Any]:

@@ -43,7 +43,7 @@ class _Gradient(NamedTuple):
     products: list[Node | None]  # for q, for k transposed, and for v
 
 
-def give_to_library(nodes: list[Any], second: Any) -> bool:
+def give_to_library(nodes: list[Any], second: Any, trains: bool) -> bool:
     """`nodes` lead from a product to the `second`. Returns whether a call has replaced them."""
     operands = [*nodes[0].args[-2:], second.args[1]]
     # cuDNN would compile again for each new size.
@@ -51,7 +51,6 @@ def give_to_library(nodes: list[Any], second: Any) -> bool:
     if not is_static or not (settings := _settings(nodes)):
         return False
     scale, is_causal = settings
-    trains = any(is_backward(user) for node in with_aliases(nodes) for user in node.users)
     gradient = _gradient(nodes, second, scale) if trains else None
     if trains and (not gradient or torch.are_deterministic_algorithms_enabled()):
         return False

@@ -71,7 +71,11 @@ def fuse_plain(graph: Graph, policy: Policy) -> None:
         if obstacle := _obstacle(nodes, second, policy, dtype):
             for product in products:
                 product.meta["unfused"] = obstacle
-        elif policy.wish != "auto" or policy.is_exported or not give_to_library(nodes, second):
+        elif (
+            policy.wish != "auto"
+            or policy.is_exported
+            or not give_to_library(nodes, second, trains)
+        ):
             _fuse(_narrowed(nodes, second) if dtype else nodes, second, policy)
 
 

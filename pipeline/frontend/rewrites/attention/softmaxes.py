@@ -15,6 +15,7 @@ from pipeline.frontend.fx.nodes import HALVES, fake_of, hint_of, is_backward, pa
 from pipeline.frontend.fx.registry import aten
 from pipeline.frontend.rewrites.attention.chains import (
     CASTS,
+    SOFTMAXES,
     forward_readers,
     is_cast,
     is_last,
@@ -111,7 +112,7 @@ def _is_cut(gradient: Any, joined: Node) -> bool:
 def _erase_unread(node: Node) -> None:
     """With the casts, the aliases, the softmax and its gradient that come after it."""
     for user in list(node.users):
-        is_softmax = packet_of(user) in (aten._softmax, aten._safe_softmax)
+        is_softmax = user.target in SOFTMAXES
         is_gradient = is_backward(user) and packet_of(user) is aten._softmax_backward_data
         if is_softmax or is_gradient or packet_of(user) in (*CASTS, aten.detach, aten.sym_size):
             _erase_unread(user)

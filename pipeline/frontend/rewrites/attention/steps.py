@@ -104,9 +104,9 @@ class Rows(NamedTuple):
     inverse: Node
     is_fast: bool
 
-    def weights(self, at: Emit, scores: Node, dtype: torch.dtype = torch.float32) -> Node:
+    def weights(self, at: Emit, scores: Node) -> Node:
         below = at(rules.exponentials, scores, self.shift, self.is_fast)
-        return at(rules.scale_rows, below, self.inverse, dtype)
+        return at(rules.scale_rows, below, self.inverse, torch.float32)
 
 
 def pinned(node: Node) -> Node:
