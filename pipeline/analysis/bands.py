@@ -132,7 +132,7 @@ def _constants(
         elif op.name == "arith.cmpi" and (margin := ranges.margin(op.result)) is not None:
             if found := _comparison(ranges.bounds.simplify(margin), axis, sign, ranges.bounds):
                 known[op.result] = found
-        elif _is_limited(op, axis, ranges, varies):
+        elif is_limited(op, axis, ranges, varies):
             edge, is_rising = LIMIT.symbol(number), ir.predicate(op) == "sge"
             if is_rising != (sign > 0):  # only where it turns false
                 known[op.result] = _Constant(False, edge if sign > 0 else 1 - edge)
@@ -141,7 +141,7 @@ def _constants(
     return known
 
 
-def _is_limited(op: ir.Op, axis: int, ranges: Ranges, varies: Uniformity) -> bool:
+def is_limited(op: ir.Op, axis: int, ranges: Ranges, varies: Uniformity) -> bool:
     """Whether it is `position < limit` or the opposite, for one limit along the whole axis."""
     if op.name != "arith.cmpi" or ir.predicate(op) not in ("slt", "sge"):
         return False

@@ -1,8 +1,9 @@
 """Splits the domain of a tiled kernel, so that `eliminate-masks` can decide masks in each part.
 
 A loop is cut wherever a comparison of indices changes its value: before a partial last tile, and at
-the edges of a user's mask or of a `cat`. A pointwise kernel gets a copy for its interior, where no
-program is partial and none meets a pad's border, or one for each segment of a `cat`:
+the edges of a user's mask or of a `cat`. Under a mask from data, it is cut around the steps that
+need no mask. A pointwise kernel gets a copy for its interior, where no program is partial and none
+meets a pad's border, or one for each segment of a `cat`:
 
     store ... mask(p*1024 + lane < n)    ->    if p*1024 + 1023 < n { store ... } else { store ... }
 
@@ -12,12 +13,13 @@ No mask changes here. Nothing is split where the mask is already proved, or no t
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
-from itertools import combinations, combinations_with_replacement
+from functools import partial, reduce
+from itertools import chain, combinations, combinations_with_replacement
 from math import prod
 
 from pipeline import ir, symbolic
 from pipeline.analysis.ranges import Ranges, conjuncts
+from pipeline.analysis.uniformity import Uniformity
 from pipeline.dialects import kern
 from pipeline.dialects.lanes import CROSS_LANE
 from pipeline.dialects.symbols import ARGUMENT, LANE, PROGRAM, only
@@ -148,8 +150,8 @@ def _peel_loop(kernel: ir.Op, loop: ir.Op) -> None:
     if not step.constant:
         return
     counter, bounds = str(ranges[ir.body(loop).arguments[0]]), ranges.bounds
-    conditions = (op.result for op in ops if op.name == "arith.cmpi")
-    cuts = [cut for condition in conditions for cut in _cuts(kernel, ranges, condition, counter)]
+    conditions = [op.result for op in ops if op.name == "arith.cmpi"]
+    edges = [cuts for each in conditions if (cuts := _cuts(kernel, ranges, each, counter))]
 
     def cut_at(loop: ir.Op, end: Expr, past: Expr) -> ir.Op:
         """Returns a new loop up to `end`, and starts the old one at the first step from `past`."""
@@ -165,17 +167,56 @@ def _peel_loop(kernel: ir.Op, loop: ir.Op) -> None:
     def is_inside(cut: Expr) -> bool:
         return not bounds.less(cut, low + 1) and not bounds.less(high - 1, cut)
 
+    cuts = list(dict.fromkeys(chain(*edges)))
     ends = (cut for cut in cuts if 0 < ((high - cut).constant or 0) < step.constant)
-    if (end := next(filter(is_inside, ends), None)) is not None:
-        loop, high = cut_at(loop, end, end), end
-    cuts = [cut for cut in dict.fromkeys(cuts) if is_inside(cut) and _is_moderate(cut, ranges)]
+    if interior := _interior(kernel, ranges, conditions, edges, counter, low, high):
+        cuts = interior
+    else:
+        if (end := next(filter(is_inside, ends), None)) is not None:
+            loop, high = cut_at(loop, end, end), end
+        cuts = [cut for cut in cuts if is_inside(cut) and _is_moderate(cut, ranges)]
+        cuts.sort(key=bounds.interval)  # any order is right
     is_short = bounds.less(high - low, _LEAST_STEPS * step)
     if is_short or len(cuts) > min(_MAX_CUTS, MOST_PEELED_OPS // len(ops) - 2):
         return
     past = low
-    for cut in sorted(cuts, key=bounds.interval):  # any order is right
+    for cut in cuts:
         past = symbolic.maximum(past, cut)
         cut_at(loop, symbolic.minimum(cut, high), past)
+
+
+def _interior(
+    kernel: ir.Op,
+    ranges: Ranges,
+    conditions: list[ir.Value],
+    edges: list[list[Expr]],
+    counter: str,
+    low: Expr,
+    high: Expr,
+) -> list[Expr]:
+    """Where `tile` has guarded a mask from data, the ends of the steps that need no mask at all.
+
+    A guard compares the counter with a limit, and is false there. The `edges` are of other masks.
+    """
+    firsts, ends, bounds = list[Expr](), list[Expr](), ranges.bounds
+    for condition in conditions:
+        margin = ranges.margin(condition)
+        if margin is None or (slope := margin.stride(counter)) not in (1, -1):
+            continue
+        rest = margin.substitute({counter: symbolic.expr(0)})
+        limits = [ir.made_by(ranges.values[name], "kern.clamp") for name in rest.symbols]
+        are_known = limits and all(limit and limit.parent == kernel for limit in limits)
+        if are_known and not Uniformity(kernel)[condition]:
+            (ends if slope == 1 else firsts).append(-rest if slope == 1 else rest + 1)
+    if not firsts or not ends:
+        return []
+    for cuts in (cuts for cuts in edges if all(_is_moderate(cut, ranges) for cut in cuts)):
+        first, last = (bounds.simplify(f(*cuts)) for f in (symbolic.minimum, symbolic.maximum))
+        if bounds.less(high - 1, last):
+            ends.append(first)
+        elif bounds.less(first, low + 1):
+            firsts.append(last)
+    return [reduce(symbolic.maximum, firsts), reduce(symbolic.minimum, ends)]
 
 
 def _cuts(kernel: ir.Op, ranges: Ranges, condition: ir.Value, counter: str) -> list[Expr]:

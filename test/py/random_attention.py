@@ -15,6 +15,7 @@ MASKS = (
     *("d >= 0", "d > -{n}", "(d >= 0) & (d < {n}) | (j == 0)", "(d >= 0) | (j < {n})"),
     *("(i // {n} >= j // {n})", "(d % 3 == 0) | (j < 1)", "(j < lengths)"),
     *("(document[: len(i)].unsqueeze(1) == document[: len(j)]) | (j == 0)",),
+    *("(document[: len(i)].unsqueeze(1) >= document[: len(j)]) & (d > -{n})",),
 )
 HIDING = (
     "s.masked_fill(~({kept}), -torch.inf)",

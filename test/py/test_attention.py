@@ -176,6 +176,10 @@ def test_blocks_that_data_hides_are_skipped_in_both_passes(device, fn, dynamic):
         torch.arange(800, device=device) // 90,
     )
     record = fused(fn, *args, document, backward=True, dynamic=dynamic)
+    for kernel in (kernel for kernel in record.kernels if "tt.dot" in kernel.ttir):
+        _, before, interior, after = kernel.ttir.split("scf.for")
+        loops = (loop.partition("scf.yield")[0] for loop in (before, interior, after))
+        assert ["xi64>" in loop for loop in loops] == [True, False, True]  # the documents
     with torch.no_grad():
         for x in args:
             x[:, :, 400] = torch.nan
@@ -202,7 +206,8 @@ def test_a_search_finds_all_that_a_mask_from_data_keeps(device, keeps):
         return (q @ k.mT / 5).where(kept, -torch.inf).softmax(-1) @ v
 
     number = (torch.rand(2, 300, device=device) < 0.02).cumsum(1).clamp(max=8)
-    number[1, 170] = 0
+    number[0] = torch.arange(300) >= 20  # so that whole blocks are kept, on both sides of one
+    number[:, 170] = torch.tensor([5, 0])
     fused(fn, *with_gradients(heads(device, 300, 300, 16)), number, backward=True)
 
 

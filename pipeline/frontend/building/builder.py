@@ -199,6 +199,12 @@ class Builder:
         self.destinations.append(placed)
         return placed
 
+    def stored(self, x: Tensor) -> Placed:
+        """A dense copy in memory, which no reader computes again."""
+        layout = Layout(x.shape, symbolic.dense_strides(x.shape), x.dtype, self.first_out.device)
+        self.write(memory := self.allocate(layout), x)
+        return memory
+
     def writable(self, base: Tensor, layout: Layout | None = None) -> Placed:
         """Memory that holds `base` and that this op may change, by default laid out as `out`."""
         layout = layout or self.out

@@ -4,22 +4,20 @@
 softmax is taken apart: its `exponentials` meet the values, and only that product is divided.
 """
 
-from math import e, inf, log2
+from math import e, log2
 from typing import Any
 
 import torch
 
-from pipeline import cost, symbolic
+from pipeline import cost
 from pipeline.dialects.graph import position
 from pipeline.frontend.building.builder import Builder
-from pipeline.frontend.building.positions import coordinate
 from pipeline.frontend.building.tensor import Tensor
 from pipeline.frontend.fx.registry import rule
 from pipeline.frontend.rules.products import contract, mm
 
 _LOWEST = torch.finfo(torch.float32).min
 _MOST_EXPONENT = 70
-_BLOCK = 32  # positions that a search decides together
 
 
 def scores(a: Any, b: Any) -> torch.Tensor:
@@ -112,53 +110,6 @@ def softmax_slopes(grad: Any, weights: Any, mean: Any) -> torch.Tensor:
 @rule(softmax_slopes)
 def _softmax_slopes(g: Builder, grad: Tensor, weights: Tensor, mean: Tensor) -> Tensor:
     return weights.widen() * (grad.widen() - mean.reshape([*grad.shape[:-1], 1]))
-
-
-def kept_range(kept: Any, at: Any, dim: int, is_end: bool) -> torch.Tensor:
-    """The first of the positions `at` that a mask keeps, or the one after the last."""
-    if is_end:
-        return (kept * (at + 1)).amax(dim, keepdim=True)
-    return at.where(kept, at.size(dim)).amin(dim, keepdim=True)
-
-
-@rule(kept_range)
-def _kept_range(g: Builder, kept: Tensor, at: Tensor, dim: int, is_end: bool) -> Tensor:
-    if is_end:
-        return kept.where(at + 1, 0).reduce("max", [dim], final=True)
-    return kept.where(at, at.shape[dim]).reduce("min", [dim], final=True)
-
-
-def matched_range(a: Any, relation: str, b: Any, at: Any, dim: int, is_end: bool) -> torch.Tensor:
-    """The `kept_range` of a comparison, in which only `b` varies along `dim`. It may be wider."""
-    return kept_range(getattr(torch, relation)(a, b), at, dim, is_end)
-
-
-@rule(matched_range)
-def _matched_range(
-    g: Builder, a: Tensor, relation: str, b: Tensor, at: Tensor, dim: int, is_end: bool
-) -> Tensor:
-    shape, (*index, lane), size = list(b.shape), position(b.ndim + 1), b.shape[dim]
-    shape[dim] = symbolic.ceildiv(size, _BLOCK)
-    index[dim] = symbolic.minimum(index[dim] * _BLOCK + lane, size - 1)
-    blocks = b.view([*shape, _BLOCK], index)
-    low, high = (blocks.reduce(kind, -1).squeeze(-1) for kind in ("min", "max"))
-    may = {"lt": a < high, "le": a <= high, "gt": a > low, "ge": a >= low}
-    kept = may["le"] & may["ge"] if relation == "eq" else may[relation]
-    start = at.narrow(dim, 0, shape[dim], _BLOCK)
-    if is_end:
-        return kept.where(start + _BLOCK, 0).reduce("max", [dim], final=True)
-    return kept.where(start, size).reduce("min", [dim], final=True)
-
-
-def within(x: Any, first: Any, end: Any, dim: int) -> torch.Tensor:
-    """Scores that are -inf outside a `kept_range`, which a kernel then need not visit."""
-    return x.clone()
-
-
-@rule(within)
-def _within(g: Builder, x: Tensor, first: Tensor, end: Tensor, dim: int) -> Tensor:
-    at = coordinate(g, x.shape, position(x.ndim)[dim])
-    return ((at >= first.to(at.dtype)) & (at < end.to(at.dtype))).apply("implied").where(x, -inf)
 
 
 def stored(x: Any) -> torch.Tensor:

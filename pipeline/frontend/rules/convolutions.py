@@ -14,7 +14,7 @@ from pipeline import symbolic
 from pipeline.dialects.graph import position
 from pipeline.dialects.kern import ALIGNMENT
 from pipeline.frontend.building.builder import Builder
-from pipeline.frontend.building.memory import Layout, Placed
+from pipeline.frontend.building.memory import Placed
 from pipeline.frontend.building.tensor import Shape, Tensor
 from pipeline.frontend.fx.registry import aten, rule
 from pipeline.frontend.rules.products import contract
@@ -45,7 +45,7 @@ def _convolution(g: Builder, x: Tensor, weight: Tensor, bias: Tensor | None, *se
         windows = _channels_last(x).unsqueeze(-1).pad(shape, _within(shape, *index, between), 0)
         weight = weight.reshape([groups, channels, outputs // groups, *taps])
         weight = weight.permute([0, 2, *range(3, rank + 3), 1])
-        weight = _stored(weight.reshape([outputs, *taps, channels]))
+        weight = g.stored(weight.reshape([outputs, *taps, channels]))
     elif width == channels:
         index = [item, *(p * s + t * d - before for p, t, s, before, d in reach)]
         index = _within(shape, *index, group * channels + channel)
@@ -84,7 +84,7 @@ def _channels_last(x: Tensor) -> Tensor:
     order = [0, *range(2, x.ndim), 1]
     if isinstance(x, Placed) and (x.layout.strides[1] == 1 or x.shape[1] == 1):
         return x.strided(x.layout).permute(order)
-    return _stored(x.permute(order))
+    return x.g.stored(x.permute(order))
 
 
 def _framed(x: Tensor, padding: Sequence[int], width: int) -> Tensor:
@@ -92,11 +92,4 @@ def _framed(x: Tensor, padding: Sequence[int], width: int) -> Tensor:
     item, *pixel, channel = position(x.ndim)
     sizes = (size + 2 * each for size, each in zip(x.shape[2:], padding))
     index = [item, channel, *(at - each for at, each in zip(pixel, padding))]
-    return _stored(x.pad([x.shape[0], *sizes, width], index, 0))
-
-
-def _stored(x: Tensor) -> Placed:
-    g = x.g
-    memory = g.allocate(Layout(x.shape, symbolic.dense_strides(x.shape), x.dtype, g.out.device))
-    g.write(memory, x)
-    return memory
+    return x.g.stored(x.pad([x.shape[0], *sizes, width], index, 0))

@@ -20,6 +20,7 @@ from pipeline.frontend.fx.registry import aten, prims, rule_for
 from pipeline.frontend.importer.conjugates import compute_conjugates
 from pipeline.frontend.rewrites.duplicates import merge_duplicates
 from pipeline.frontend.rewrites.training import batch_normalized
+from pipeline.frontend.rules.searches import assured
 from pipeline.frontend.training import random, statistics
 from pipeline.frontend.training.saved import save_old_values, separate_gradients, unsaved_state
 from pipeline.options import Options
@@ -43,7 +44,7 @@ _CHEAP = {
     *(aten.gelu, aten.silu, aten.mish, aten.softplus, aten.elu, aten.leaky_relu, aten.glu),
     *(aten.hardtanh, aten.hardswish, aten.hardsigmoid, aten.threshold, aten.masked_fill),
     *(aten._conj_physical, aten.native_dropout_backward, random.seeded, operator.getitem),
-    *(statistics.softmax_from, statistics.normalized, batch_normalized),
+    *(statistics.softmax_from, statistics.normalized, batch_normalized, assured),
 }
 
 

@@ -262,16 +262,18 @@ def _recipe(value: Def, recipes: dict[Def, _Recipe], bounds: Bounds) -> _Recipe:
         return _Recipe({value: size}, expires=writes[later] if later < len(writes) else INF)
     inputs: dict[Def, float] = {}
     parts = {operand: recipes[operand] for operand in value.operands}
+    expires = min((part.expires for part in parts.values()), default=INF)
+    if (fn := value.attributes.get("fn", "")) == "implied":  # no lane computes it
+        return _Recipe({}, expires=expires)
     elements = _elements(value, bounds)
     for part in parts.values():
         for source, read in part.inputs.items():
             most = elements * ELEMENT_BYTES[source.dtype]
             inputs[source] = max(inputs.get(source, 0), min(read, most))
-    fn = value.attributes.get("fn", "")
     own = _OWN_INSTRUCTIONS.get(value.kind, graph.INSTRUCTIONS.get(fn, 1))
     return _Recipe(
         inputs,
         {op: n for part in parts.values() for op, n in part.ops.items()} | {value: own},
         1 + max((part.depth for part in parts.values()), default=0),
-        min((part.expires for part in parts.values()), default=INF),
+        expires,
     )

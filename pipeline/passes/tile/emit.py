@@ -16,6 +16,8 @@ from pipeline.passes.tile.plan import (
     Collect,
     Copy,
     Finish,
+    Guard,
+    Leaf,
     Limit,
     Loop,
     Node,
@@ -83,7 +85,7 @@ class Emitter:
 
     def _body(self, frame: _Frame, body: list[Node]) -> None:
         for node in body:
-            if isinstance(node, Copy | Collect | Carry | Rescale | Finish):
+            if isinstance(node, Leaf):
                 frame.build.location = node.op.location
             match node:
                 case Copy():
@@ -109,6 +111,8 @@ class Emitter:
                     frame.values.update(zip(op.results, self._finish(frame, op)))
                 case Limit():
                     self._limit(frame, node)
+                case Guard(op, margin):
+                    frame.values[op.result] = build_guard(frame.build, margin, self.symbols)
                 case Barrier():
                     frame.build.op("kern.barrier")
                 case Tile(scope, inner):

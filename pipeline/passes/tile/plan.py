@@ -93,6 +93,14 @@ class Limit:
     size: Expr
 
 
+@dataclass(frozen=True, eq=False)
+class Guard:
+    """Gives an "implied" comparison one value in all lanes: whether `margin` is not negative."""
+
+    op: ir.Op
+    margin: Expr
+
+
 class Barrier:
     """Waits for all threads, so that none stores over what another has yet to load."""
 
@@ -123,7 +131,8 @@ class Sweep:
     body: list[Node] = field(default_factory=list)
 
 
-Node: TypeAlias = Copy | Collect | Carry | Rescale | Finish | Limit | Barrier | Tile | Loop | Sweep
+Leaf: TypeAlias = Copy | Collect | Carry | Rescale | Finish | Guard  # of an op
+Node: TypeAlias = Leaf | Limit | Barrier | Tile | Loop | Sweep
 
 
 @dataclass(eq=False)
@@ -141,11 +150,13 @@ def _lines(node: Node, name: Callable[[ir.Value], str], new: list[Binding]) -> I
     if isinstance(node, Copy) and node.op.name in ("arith.constant", "kern.axis"):
         return
     words = [type(node).__name__.lower()]
-    if isinstance(node, Copy | Collect | Carry | Rescale | Finish):
+    if isinstance(node, Leaf):
         named = node.op.results or list(node.op.operands)[:1]
         words += [", ".join(map(name, named)), f"({node.op.name})"]
     if isinstance(node, Copy) and node.masked:
         words.append(f"masked along {sorted(node.masked)}")
+    if isinstance(node, Guard):
+        words.append(f"{node.margin} >= 0")
     if isinstance(node, Limit):
         words.append(f"{node.name} = {node.kind} of {name(node.value)}")
     if isinstance(node, Loop):

@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from itertools import count
 
 from pipeline import ir, symbolic
-from pipeline.analysis.bands import Band, band_of
+from pipeline.analysis.bands import Band, band_of, is_limited
 from pipeline.analysis.ranges import Ranges
 from pipeline.analysis.uniformity import Axes, Uniformity
 from pipeline.dialects.lanes import DeadLanes, cross_lane
-from pipeline.dialects.symbols import AXIS, COUNTER, LANE, PART
+from pipeline.dialects.symbols import AXIS, COUNTER, LANE, LIMIT, PART
 from pipeline.passes.tile.layout import Layout, Piece
 from pipeline.passes.tile.online import online_softmaxes
 from pipeline.passes.tile.plan import (
@@ -24,6 +24,7 @@ from pipeline.passes.tile.plan import (
     Collect,
     Copy,
     Finish,
+    Guard,
     Limit,
     Loop,
     Node,
@@ -32,6 +33,7 @@ from pipeline.passes.tile.plan import (
     Sweep,
     Tile,
 )
+from pipeline.symbolic import Expr
 
 _EFFECTS = ("kern.store", "kern.assert")
 
@@ -192,19 +194,41 @@ class Planner:
             start, step = layout.program[dim] * piece.width, symbolic.expr(dim.parts * piece.width)
             for tail in band.tails if band else ():
                 for name, value in tail.limits.items():
-                    self.ranges.bounds.declare(name, 0, dim.size)
-                    kind = "max" if tail.sign > 0 else "min"
-                    at.body.append(Limit(name, value, kind, self.varies[value], dim.size))
+                    self._limit(at, name, value, "max" if tail.sign > 0 else "min", dim.size)
+            guards = self._guards(at, piece, symbolic.symbol(counter)) if band else []
             if band:
                 low, high = band.of_tile(positions, layout.tile, self.ranges.bounds)
                 start = start if low is None else symbolic.maximum(low, 0) // step * step
                 end = end if high is None else symbolic.minimum(high, end)
             scope = at.scope.inside(layout.bind(piece, positions, counter))
-            node = Loop(scope, (start, end, step), carried, band)
+            node = Loop(scope, (start, end, step), carried, band, [*guards])
+            at.built.update(guard.op for guard in guards)
         else:
             node = Tile(at.scope.inside(layout.bind(piece, positions)))
         at.body.append(node)
         return _Cursor(node.scope, node.body, at.built)
+
+    def _limit(self, at: _Cursor, name: str, value: ir.Value, kind: str, size: Expr) -> Expr:
+        self.ranges.bounds.declare(name, 0, size)
+        at.body.append(Limit(name, value, kind, self.varies[value], size))
+        return symbolic.symbol(name)
+
+    def _guards(self, at: _Cursor, piece: Piece, counter: Expr) -> list[Guard]:
+        """Makes an "implied" comparison with a limit false in the steps where no lane meets it."""
+        guards, width = [], piece.width
+        for op in (op for op in self.ops if ir.get(op, "fn") == "implied"):
+            compared = ir.definition(op.operands[0])
+            if not compared or not is_limited(
+                compared, piece.dim.axes[0], self.ranges, self.varies
+            ):
+                continue
+            name, value = LIMIT(self.ops.index(op)), compared.operands[1]
+            if ir.definition(value) in at.built:
+                is_below = ir.predicate(compared) == "slt"
+                limit = self._limit(at, name, value, "max" if is_below else "min", piece.dim.size)
+                edge = (symbolic.ceildiv(limit, width) if is_below else limit // width) * width
+                guards.append(Guard(op, edge - counter - 1 if is_below else counter - edge))
+        return guards
 
     def _build(self, at: _Cursor, ops: list[ir.Op]) -> None:
         ops = self._with_sums_adjacent(at, ops)

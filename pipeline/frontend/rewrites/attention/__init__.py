@@ -12,6 +12,7 @@ from torch.fx import GraphModule
 from pipeline.frontend.rewrites.attention.calls import fuse_masked_calls
 from pipeline.frontend.rewrites.attention.flex import fuse_flex
 from pipeline.frontend.rewrites.attention.plain import fuse_plain
+from pipeline.frontend.rewrites.attention.searching import assure_comparisons
 from pipeline.frontend.rewrites.attention.steps import Policy
 
 
@@ -21,3 +22,4 @@ def fuse_attention(gm: GraphModule, policy: Policy) -> None:
     if policy.wish != "library":
         fuse_masked_calls(gm.graph, policy)
         fuse_plain(gm.graph, policy)
+    assure_comparisons(gm.graph)

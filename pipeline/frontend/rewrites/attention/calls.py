@@ -12,7 +12,7 @@ from pipeline import cost
 from pipeline.frontend.fx.nodes import HALVES, calls_of, fake_of, results
 from pipeline.frontend.fx.registry import aten
 from pipeline.frontend.rewrites.attention import masks
-from pipeline.frontend.rewrites.attention.searching import skipping
+from pipeline.frontend.rewrites.attention.searching import note_comparisons, skipping
 from pipeline.frontend.rewrites.attention.steps import (
     Emit,
     Heads,
@@ -79,8 +79,10 @@ def fuse_masked_calls(graph: Graph, policy: Policy) -> None:
 def _fuse(call: Node, backwards: list[Any], heads: Heads, bias: Node, policy: Policy) -> None:
     def masked(at: Emit, bias: Node, dims: list[int]) -> Node:
         scores = at(aten.add.Tensor, heads.scores(at), bias)
-        if not policy.searches(masks.unexpanded(bias), scores):
+        if not policy.searches(source := masks.unexpanded(bias), scores):
             return scores
+        for dim in dims if source.target is aten.where.self else ():  # a boolean mask, converted
+            note_comparisons(source.all_input_nodes[0], dim)
         return skipping(at, scores, at(aten.logical_not.default, masks.outweighed(at, bias)), dims)
 
     out, rows = heads.forward(at := emitter(call), masked(at, bias, [-1]))

@@ -23,7 +23,7 @@ from pipeline.frontend.rewrites.attention.chains import (
     uncast,
     with_aliases,
 )
-from pipeline.frontend.rewrites.attention.steps import cast_as, emitter, softmax
+from pipeline.frontend.rewrites.attention.steps import cast_as, emitter, erase_unread, softmax
 from pipeline.frontend.rules import attention as rules
 
 
@@ -76,8 +76,8 @@ def open_sinks(call: Any) -> None:
         for_sinks = back(rules.scale_rows, back(aten.neg.default, shares), mean, torch.float32)
         for cut in _cuts(gradient):
             replace(cut, cast_as(cut, slopes if _part(cut, joined) == part else for_sinks))
-        _erase_unread(uncast(gradient.args[0]))
-    _erase_unread(joined)
+        erase_unread(uncast(gradient.args[0]), _is_of_softmax)
+    erase_unread(joined, _is_of_softmax)
 
 
 def _reader(node: Node) -> Any:
@@ -109,12 +109,8 @@ def _is_cut(gradient: Any, joined: Node) -> bool:
     return is_padded and all(_part(cut, joined) is not None for cut in _cuts(gradient))
 
 
-def _erase_unread(node: Node) -> None:
-    """With the casts, the aliases, the softmax and its gradient that come after it."""
-    for user in list(node.users):
-        is_softmax = user.target in SOFTMAXES
-        is_gradient = is_backward(user) and packet_of(user) is aten._softmax_backward_data
-        if is_softmax or is_gradient or packet_of(user) in (*CASTS, aten.detach, aten.sym_size):
-            _erase_unread(user)
-    if not node.users:
-        node.graph.erase_node(node)
+def _is_of_softmax(node: Node) -> bool:
+    """Whether it is a softmax or its gradient, or else a cast, an alias or a size around one."""
+    is_gradient = is_backward(node) and packet_of(node) is aten._softmax_backward_data
+    is_around = packet_of(node) in (*CASTS, aten.detach, aten.sym_size)
+    return node.target in SOFTMAXES or is_gradient or is_around

@@ -1,5 +1,6 @@
 """What every kind of fused attention shares: when it pays, and how its steps enter a graph."""
 
+import operator
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from math import prod
@@ -217,14 +218,17 @@ def replace_results(call: Node, new: Iterable[Any]) -> None:
             replace_results(pick, new[number])
         elif number < len(new) and new[number]:
             replace(pick, cast_as(pick, new[number]))
-    erase_unread(call)
+    erase_unread(call, _is_pick)
 
 
-def erase_unread(node: Node) -> None:
-    """With the picks and the views of it that nothing reads."""
-    for user in list(node.users):
-        if user.args[:1] == (node,) and (user in dict(results(node)).values() or _is_alias(user)):
-            erase_unread(user)
+def _is_pick(node: Node) -> bool:
+    return node.target is operator.getitem or _is_alias(node)
+
+
+def erase_unread(node: Node, follows: Callable[[Node], bool]) -> None:
+    """With those of its users that `follows` picks, and theirs, as far as nothing reads them."""
+    for user in [user for user in node.users if follows(user)]:
+        erase_unread(user, follows)
     if not node.users:
         node.graph.erase_node(node)
 
