@@ -40,6 +40,13 @@ from pipeline.targets.target import describe
 # Eager neither contracts a multiply with another op's add, nor flushes denormals.
 _OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
 
+# ptxas 12.8 and 12.9 add 0 in place of a constant, if only one half of such a sum is used.
+_PACKED_SUM = re.compile(r"\badd\.([su]16)x2\s+([^,]+),([^,]+),([^;]+);")
+_TWO_SUMS = (
+    r"{ .reg .b16 a<2>, b<2>; mov.b32 {a0, a1},\3; mov.b32 {b0, b1},\4; "
+    r"add.\1 a0, a0, b0; add.\1 a1, a1, b1; mov.b32 \2, {a0, a1}; }"
+)
+
 # Triton releases Python's lock while it compiles, and takes locks of its own.
 _lock = forks.waited_for(threading.RLock())
 
@@ -52,7 +59,8 @@ def fingerprint() -> str:
     others = knobs.compilation.instrumentation_mode, knobs.runtime.override_arch
     # A hook may do anything to Triton's stages, so under one no two fingerprints are equal.
     hook = getattr(knobs.runtime, "add_stages_inspection_hook", None) and uuid.uuid4()
-    return repr((_build(), _OPTIONS, early_start.FINGERPRINT, variables, settings, others, hook))
+    edits = early_start.FINGERPRINT, _TWO_SUMS
+    return repr((_build(), _OPTIONS, edits, variables, settings, others, hook))
 
 
 def _setting(group: Any, name: str) -> Any:
@@ -149,7 +157,7 @@ def _compile_ttir(request: Request) -> Binary:
     for name, stage in stages.items():
         code = stage(code, metadata)
         if name == "ptx":
-            code = _without_assembly_lines(code)
+            code = _PACKED_SUM.sub(_TWO_SUMS, _without_assembly_lines(code))
             code = code.encode("ascii", "replace").decode()  # ptxas refuses "é.py" in a comment
             code = early_start.wait_first(code, request.ttir, metadata["name"]) if waits else code
         made[name] = code

@@ -35,6 +35,13 @@ def test_pooling_of_dynamic_sizes(device, name):
     check(POOLS[name], images(device), backward=True, dynamic=True)
 
 
+def test_small_indices_are_not_added_in_pairs(device):
+    """LLVM narrows and pairs those of this gradient, and ptxas would then drop a constant."""
+    pool = partial(F.adaptive_avg_pool3d, output_size=6)
+    record = check(pool, images(device, 2, 3, 4, 4, 4), backward=True)
+    assert "add.s16 " in record.kernels[-1].ptx and "16x2" not in record.kernels[-1].ptx
+
+
 def test_max_pooling_with_ties_infinities_and_nan(device):
     x = torch.randint(2, (1, 3, 9, 10), device=device).float()
     x[0, 1] = float("-inf")
