@@ -42,7 +42,10 @@ def _schedules(tile: ProductTile) -> Iterator[Schedule]:
     # Warps that share rows would each compute those rows' operand.
     is_large = tile.sides[0][0] >= 2 * tile.target.tensor_cores.rows
     warps, prefetch = (4, 8)[: 1 + is_large], (False, True)[: 1 + bool(tile.late)]
-    for settings in product(warps, prefetch, _STAGES if tile.looped else (1,)):
+    # Under a mask from data `peel` makes three short loops, and each must first fill its stages.
+    is_cut = tile.kernel.band and any(tail.limits for tail in tile.kernel.band.tails)
+    stages = _STAGES[: 2 if is_cut else None] if tile.looped else (1,)
+    for settings in product(warps, prefetch, stages):
         yield Schedule(tile.dims, *settings)
 
 
