@@ -365,6 +365,13 @@ def test_groups_that_cudnn_is_slow_on_are_a_product(device, rank, width, calls):
     assert len(record.calls) == calls
 
 
+@pytest.mark.parametrize(("taps", "calls"), [(7, 0), (3, 1)])
+def test_a_large_window_over_a_colour_image_is_a_product(device, taps, calls):
+    x, weight = whole(device, (2, 3, 132, 126), (128, 3, taps, taps))
+    record = check(partial(F.conv2d, stride=2, padding=3), x, weight, options=GENERATE)
+    assert len(record.calls) == calls
+
+
 def test_a_schedule_that_needs_too_much_shared_memory_gives_way_to_the_next(monkeypatch):
     args = torch.ones(512, 512).half(), torch.ones(512, 512).half()
     (kernel,) = pipeline.export(torch.mm, args, options=GENERATE).kernels

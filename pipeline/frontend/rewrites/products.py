@@ -29,15 +29,17 @@ from pipeline.targets.target import Target
 
 _MARGIN = 1.05  # by which ours must be predicted to win
 _LEAST_BYTES = 2 << 20
+_COLOURS = 3
+_LEAST_STEM_TAPS = 25
 _GENERAL = "it is neither pointwise nor depthwise"
 
 
 def choose_products(graph: Graph, device: torch.device, target: Target, wish: str) -> None:
     """`wish` is the option "products"."""
     for node in calls_of(graph, *GENERATED):
-        if wish != "library" and _has_awkward_groups(node, device):
+        if wish != "library" and (kind := _slow_in_cudnn(node, device)):
             node.target = convolutions.convolution
-            node.meta["why"] = "cuDNN has no fast kernel for groups of this width"
+            node.meta["why"] = f"cuDNN has no fast kernel for {kind}"
             continue
         if reason := obstacle(node, device):
             generates, why = False, reason
@@ -58,13 +60,20 @@ def choose_products(graph: Graph, device: torch.device, target: Target, wish: st
         node.target = GENERATED[node.target] if generates else node.target
 
 
-def _has_awkward_groups(node: Any, device: torch.device) -> bool:
+def _slow_in_cudnn(node: Any, device: torch.device) -> str | None:
+    """The kind of a convolution that is faster as one product over its windows."""
     if node.target is not aten.convolution.default or obstacle(node, device) != _GENERAL:
-        return False
+        return None
     weight, (transposed, _, groups) = fake_of(node.args[1]), node.args[6:]
-    width, outputs = weight.size(1), weight.size(0) // groups
-    is_aligned = weight.dtype in HALVES and width % 8 == outputs % 8 == 0
-    return is_aligned and groups > 1 and not transposed and width.bit_count() > 1
+    width, outputs, taps = weight.size(1), weight.size(0) // groups, prod(weight.shape[2:])
+    if weight.dtype not in HALVES or transposed or outputs % 8:
+        return None
+    if groups > 1:
+        return "groups of this width" if width % 8 == 0 and width.bit_count() > 1 else None
+    is_stem = weight.ndim == 4 and width == _COLOURS and taps >= _LEAST_STEM_TAPS
+    return (
+        "a large window over three channels" if is_stem and bytes_of(node) >= _LEAST_BYTES else None
+    )
 
 
 def _is_strided_product(node: Any) -> bool:
