@@ -143,11 +143,15 @@ def tracing_state() -> Any:
         env.var_to_range,
         sorted(constant_floats()),
         env.var_to_hint_override,
-        torch._C._get_sdp_priority_order(),
         torch.autograd.forward_ad._current_level,
         (torch._C._is_fwd_grad_enabled(), torch._C._is_view_replay_enabled()),
         (torch._C._get_nnpack_enabled(), torch._C._is_torch_function_enabled()),
     )
+
+
+def attention_order() -> list[int]:
+    """Of its libraries. PyTorch changes that order when a process first runs attention on a GPU."""
+    return torch._C._get_sdp_priority_order()
 
 
 def configuration() -> list[dict[str, Any]]:

@@ -16,6 +16,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import check, recording
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import pipeline
 from pipeline import InternalError, progress
@@ -399,7 +400,19 @@ test_cache.train_once(sys.argv[1])
 """
 
 
+def test_the_order_of_attention_libraries_is_in_the_key_of_attention_alone(device, traces):
+    x = torch.randn(1, 2, 8, 8, device=device)
+    F.scaled_dot_product_attention(x, x, x)  # the first call on a GPU overrides any order
+    libraries = [SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
+    for order, count in [(libraries, 2), (libraries[::-1], 3)]:
+        with sdpa_kernel(order, set_priority=True):
+            for fn in (lambda x: x.sin(), lambda x: F.scaled_dot_product_attention(x, x, x)):
+                check_anew(fn, x)
+        assert len(traces) == count
+
+
 def test_a_warm_start_in_a_new_process_traces_nothing(device, traces):
+    F.scaled_dot_product_attention(*torch.randn(3, 1, 2, 8, 8, device=device))  # unlike the new one
     train_once(device)
     paths = {"PYTHONPATH": os.pathsep.join(sys.path)}
     command = [sys.executable, "-c", _WARM_START, device]

@@ -24,6 +24,7 @@ from pipeline.targets import cache, triton_private
 from pipeline.torch_private import caching
 
 _HIGHER_ORDER = ("cond", "while_loop", "tag_activation_checkpoint")
+_ATTENTION = re.compile("attention|transformer|sdp")  # in the names of the functions that run it
 # PyTorch's C++ reads some of these. Those that name a file, or only choose logs, decide no trace.
 _VARIABLE = re.compile(r"(PY)?TORCH_(?!LOGS|NCCL|SHOW|CPP_LOG)\w+=[^/]*")
 
@@ -56,7 +57,9 @@ def key_of(gm: GraphModule, inputs: Sequence[Any], options: Options, compiler: C
         raise NoKeyError("an input is no plain tensor or integer")
     given = list(map(_input, inputs))
     graph, around = _graph(gm), (state, compiler, _homes(gm), _settings(), _machine())
-    return cache.key_of(graph, traced, given, options, around)
+    attends = any(_ATTENTION.search(str(target)) for target in _targets(gm))
+    order = caching.attention_order() if attends else None
+    return cache.key_of(graph, traced, given, options, around, order)
 
 
 def _input(x: Any) -> Any:
@@ -120,11 +123,15 @@ def _target(gm: GraphModule, node: Node) -> Any:
     return patches.described(target)
 
 
+def _targets(gm: GraphModule) -> list[Any]:
+    graphs = (module.graph for module in gm.modules() if isinstance(module, GraphModule))
+    return [node.target for graph in graphs for node in graph.nodes if node.op != "placeholder"]
+
+
 def _homes(gm: GraphModule) -> dict[str, Any]:
     """The modules of the Python functions that a graph calls, which hold those that these call."""
-    graphs = (module.graph for module in gm.modules() if isinstance(module, GraphModule))
-    targets = (node.target for graph in graphs for node in graph.nodes)
-    homes = {f.__globals__["__name__"]: f.__globals__ for f in targets if type(f) is FunctionType}
+    functions = (target for target in _targets(gm) if type(target) is FunctionType)
+    homes = {f.__globals__["__name__"]: f.__globals__ for f in functions}
     return {name: patches.names_in(names) for name, names in homes.items()}
 
 
