@@ -365,9 +365,9 @@ def test_groups_that_cudnn_is_slow_on_are_a_product(device, rank, width, calls):
     assert len(record.calls) == calls
 
 
-@pytest.mark.parametrize(("taps", "calls"), [(7, 0), (3, 1)])
-def test_a_large_window_over_a_colour_image_is_a_product(device, taps, calls):
-    x, weight = whole(device, (2, 3, 132, 126), (128, 3, taps, taps))
+@pytest.mark.parametrize(("channels", "taps", "calls"), [(3, 7, 0), (3, 3, 0), (8, 3, 1)])
+def test_a_window_over_a_colour_image_is_a_product(device, channels, taps, calls):
+    x, weight = whole(device, (2, channels, 132, 126), (128, channels, taps, taps))
     record = check(partial(F.conv2d, stride=2, padding=3), x, weight, options=GENERATE)
     assert len(record.calls) == calls
 

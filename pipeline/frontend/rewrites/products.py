@@ -30,7 +30,6 @@ from pipeline.targets.target import Target
 _MARGIN = 1.05  # by which ours must be predicted to win
 _LEAST_BYTES = 2 << 20
 _COLOURS = 3
-_LEAST_STEM_TAPS = 25
 _GENERAL = "it is neither pointwise nor depthwise"
 
 
@@ -65,15 +64,13 @@ def _slow_in_cudnn(node: Any, device: torch.device) -> str | None:
     if node.target is not aten.convolution.default or obstacle(node, device) != _GENERAL:
         return None
     weight, (transposed, _, groups) = fake_of(node.args[1]), node.args[6:]
-    width, outputs, taps = weight.size(1), weight.size(0) // groups, prod(weight.shape[2:])
+    width, outputs = weight.size(1), weight.size(0) // groups
     if weight.dtype not in HALVES or transposed or outputs % 8:
         return None
     if groups > 1:
         return "groups of this width" if width % 8 == 0 and width.bit_count() > 1 else None
-    is_stem = weight.ndim == 4 and width == _COLOURS and taps >= _LEAST_STEM_TAPS
-    return (
-        "a large window over three channels" if is_stem and bytes_of(node) >= _LEAST_BYTES else None
-    )
+    is_stem = weight.ndim == 4 and width == _COLOURS
+    return "an image of three channels" if is_stem and bytes_of(node) >= _LEAST_BYTES else None
 
 
 def _is_strided_product(node: Any) -> bool:
