@@ -120,7 +120,7 @@ def _trace(
         overlaps.check_returned_views(gm)
         autograd.correct_metadata()
         compiled.written = overlaps.written_by(graph.graph, example_inputs)
-        return _compile(graph, Contract(), settings, compiled, folding)
+        return _compile(graph, Contract(shown=graph.meta.get("shown")), settings, compiled, folding)
 
     def backward(graph: GraphModule, inputs: Sequence[Any]) -> Entry:
         with _compiling("the backward graph"), forward_settings():

@@ -66,17 +66,13 @@ def inputs(
 
 def _written(plan: Plan, kernels: Mapping[str, Kernel]) -> set[int]:
     """The values that own memory to which the graph writes."""
-    owners = list(range(len(plan.values)))
+    owners = plan.owners()
     written: set[int] = set()
     for step in plan.steps:
         positions = step.attributes.get("writes", ())
         if step.name == "host.launch":
             positions = kernels[step.attributes["kernel"]].written
         written.update(owners[step.operands[at]] for at in positions)
-        aliases = (0,) if step.name == "host.view" else step.attributes.get("aliases", ())
-        for result, at in zip(step.results, aliases):
-            if at >= 0:
-                owners[result] = owners[step.operands[at]]
     return written
 
 

@@ -42,6 +42,7 @@ class Contract:
     pinned: Mapping[int, str] = field(default_factory=dict)  # why these take no other strides
     offsets: Mapping[int, int] = field(default_factory=dict)  # in their storage, where it matters
     returned: frozenset[int] = frozenset()  # the arguments that an output is a view of
+    shown: int | None = None  # how many outputs the caller gets; the rest are for autograd
 
 
 @dataclass
@@ -80,10 +81,11 @@ class Generator:
             for step in plan.named("host.view")
             if self.gpu is not None and step.results[0] not in passed_on
         }
-        # The returned views of memory that the caller also has as another tensor.
-        views = {step.results[0]: step.operands[0] for step in plan.named("host.view")}
-        held = Counter(views.get(value, value) for value in {*plan.outputs, *self.live})
-        self.tracked = {v for v in plan.outputs if v in views and held[views[v]] > 1}
+        # The outputs that share their memory with another tensor, where the caller can write to it.
+        owners = plan.owners()
+        held = Counter(owners[value] for value in {*plan.outputs, *self.live})
+        writable = {owners[value] for value in (*plan.outputs[: self.contract.shown], *self.live)}
+        self.tracked = {v for v in plan.outputs if owners[v] in writable and held[owners[v]] > 1}
         # A virtual view holds no reference, so its source must outlive its uses.
         self.last_use = {
             self.virtual[value].operands[0] if value in self.virtual else value: position

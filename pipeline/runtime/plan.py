@@ -37,6 +37,16 @@ class Plan:
     def named(self, name: str) -> list[Step]:
         return [step for step in self.steps if step.name == name]
 
+    def owners(self) -> list[int]:
+        """For each value, the first one that may hold its memory."""
+        owners = list(range(len(self.values)))
+        for step in self.steps:
+            aliases = (0,) if step.name == "host.view" else step.attributes.get("aliases", ())
+            for result, at in zip(step.results, aliases):
+                if at >= 0:
+                    owners[result] = owners[step.operands[at]]
+        return owners
+
     def byte_offset(self, view: Step) -> Expr:
         """How far a `host.view` begins after its source."""
         itemsize = DTYPES[self.buffer(view.results[0]).dtype].itemsize

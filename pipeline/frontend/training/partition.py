@@ -74,6 +74,7 @@ def partition(
         graphs = autograd.min_cut_partition(joint, inputs, **settings)
     save_old_values(*graphs, settings["num_fwd_outputs"], state)
     separate_gradients(graphs[1])
+    graphs[0].meta["shown"] = settings["num_fwd_outputs"]
     for graph in graphs:
         rewrites.after_partition(graph, options)
     return graphs
