@@ -142,7 +142,7 @@ class _Repeated(NamedTuple):
     """An output that is the same tensor as an earlier one, or a view of its memory."""
 
     output: int
-    view: _View | None = None
+    view: _View | None = None  # of the whole storage
 
 
 class Recording:
@@ -179,13 +179,14 @@ class Recording:
         self._storages: list[Any] = []  # slices of the outputs' own, which cannot be resized
         originals: dict[Any, int] = {}
         self._outputs = self._describe(outputs, stand_ins, originals)
+        small = [n for n, s in enumerate(self._storages) if s.nbytes() <= _SMALL_OUTPUT_BYTES]
+        on_cpu = [n for n, s in enumerate(self._storages) if self._graph_skips(s)]
+        cloned = small[:_MOST_COPIED_OUTPUTS] + on_cpu
+        self._to_clone = {n: self._whole(n, outputs, originals) for n in cloned}
         outputs.clear()
         # Each should now have two users: `originals`, and its slice.
         if any(torch_private.storage_users(torch_private.storage_handle(s)) > 2 for s in originals):
             raise UnsupportedError("one of its outputs is a constant, or is kept by an op")
-        small = [n for n, s in enumerate(self._storages) if s.nbytes() <= _SMALL_OUTPUT_BYTES]
-        on_cpu = [n for n, s in enumerate(self._storages) if self._graph_skips(s)]
-        self._to_clone = {n: self._whole(n) for n in small[:_MOST_COPIED_OUTPUTS] + on_cpu}
         self._lent = [s for n, s in enumerate(self._storages) if n not in self._to_clone]
         self._handles = list(map(torch_private.storage_handle, self._lent))
         self._other_streams: set[torch.Stream] = set()
@@ -193,9 +194,10 @@ class Recording:
         _watch_streams()
         self._own_references = self._references()
 
-    def _whole(self, storage: int) -> Tensor:
+    def _whole(self, storage: int, outputs: list[Any], originals: dict[Any, int]) -> Tensor:
         """All of a storage, in the narrowest dtype of its outputs: a wider may miss its end."""
-        inside = (x.tensor for x in self._outputs if type(x) is _Lent and x.storage == storage)
+        found = (x for x in outputs if isinstance(x, Tensor))
+        inside = (x for x in found if originals.get(x.untyped_storage()) == storage)
         return min(inside, key=Tensor.element_size).new_empty(0).set_(self._storages[storage])
 
     @staticmethod
@@ -223,8 +225,8 @@ class Recording:
                 offset = x.storage_offset() - base.storage_offset() * base.itemsize // x.itemsize
                 view = _View(x.shape, x.stride(), offset, x.dtype)
                 described.append(_Passed(owner, None if x is base else view))
-            elif (first := sharers.setdefault((x.untyped_storage(), x.dtype), number)) != number:
-                offset = x.storage_offset() - outputs[first].storage_offset()
+            elif (first := sharers.setdefault(x.untyped_storage(), number)) != number:
+                offset = x.storage_offset()
                 described.append(_Repeated(first, _View(x.shape, x.stride(), offset, x.dtype)))
             else:
                 storage = originals.setdefault(x.untyped_storage(), len(originals))
@@ -279,7 +281,7 @@ class Recording:
                 output = x if output.view is None else output.view.of(x, tensors.tracked_view)
             elif kind is _Repeated:
                 x = outputs[output.output]
-                output = x if output.view is None else output.view.of(x, tensors.tracked_view)
+                output = x if output.view is None else tensors.storage_view(x, *output.view)
             outputs.append(output)
         return outputs
 

@@ -37,12 +37,20 @@ def is_plain(value: Any) -> bool:
 def view_as_dtype(
     source: Tensor, shape: Sizes, strides: Sizes, offset: int, dtype: torch.dtype
 ) -> Tensor:
-    """A view from `offset` elements of `dtype` after the start of `source`."""
+    """A `tracked_view` from `offset` elements of `dtype` after the start of `source`."""
     start, rest = divmod(int(source.storage_offset()) * source.element_size(), dtype.itemsize)
     if rest:
         raise PipelineError(f"cannot view a {source.dtype} tensor as {dtype}: it is misaligned")
-    view = torch.empty(0, dtype=dtype, device=source.device)
-    return view.set_(source.untyped_storage(), start + offset, shape, strides)
+    return storage_view(source, shape, strides, start + offset, dtype)
+
+
+def storage_view(
+    source: Tensor, shape: Sizes, strides: Sizes, offset: int, dtype: torch.dtype
+) -> Tensor:
+    """Like `view_as_dtype`, but `offset` counts from the start of the storage."""
+    if dtype != source.dtype:  # any dtype can view the empty start of a storage
+        source = source.as_strided((0,), (1,), 0).view(dtype)
+    return source.as_strided(shape, strides, offset).detach()
 
 
 def tracked_view(source: Tensor, shape: Sizes, strides: Sizes, offset: int) -> Tensor:

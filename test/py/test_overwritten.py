@@ -7,6 +7,7 @@ from helpers import check, check_steps
 from torch.utils.checkpoint import checkpoint
 
 import pipeline
+from pipeline.runtime import tensors
 
 
 @pytest.fixture
@@ -178,6 +179,39 @@ def test_autograd_sees_a_write_to_a_view_of_a_saved_result(randn):
     y = pipeline.compile(lambda x: x.exp().t(), fullgraph=True)(randn(3, 4, grad=True))
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.mul_(2).sum().backward()
+
+
+def returned_as_integers(x):
+    y = x.exp()
+    return y.view(torch.int16), (y.t() @ x).sum()
+
+
+def returned_as_complex(x):
+    y = x.exp()
+    return torch.view_as_complex(y.view(4, 2, 2)), (y.t() @ x).sum()
+
+
+def saved_as_complex(x):
+    y = x @ x
+    z = torch.view_as_complex(y.view(4, 2, 2))
+    return y, (z.mT @ z).abs().sum()
+
+
+@pytest.mark.parametrize("fn", [returned_as_integers, returned_as_complex, saved_as_complex])
+def test_autograd_sees_a_write_to_a_saved_result_in_another_dtype(randn, fn):
+    y, loss = pipeline.compile(fn, fullgraph=True)(randn(4, 4, grad=True))
+    y.detach().mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_views_that_only_the_backward_pass_gets_are_not_tracked(randn, monkeypatch):
+    def fn(x):
+        a, b = x.cumsum(0).chunk(2)
+        return (a @ b).sum()
+
+    monkeypatch.setattr(tensors, "tracked_view", lambda *_: pytest.fail("a view is tracked"))
+    check(fn, randn(8, 4, grad=True), backward=True)
 
 
 @pytest.mark.parametrize("is_seen", [False, True])

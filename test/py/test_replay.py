@@ -372,11 +372,14 @@ def test_a_transformer_and_a_convolution_train_as_they_do_uncaptured(seen, dtype
     assert len(seen.replays) == 2
 
 
-def test_autograd_sees_a_write_through_another_replayed_output(device, seen):
-    fast, x = compiled(lambda x: ((y := x.sin())[1], y)), torch.randn(2, 4, device=device)
+@pytest.mark.parametrize("width", [4, 512], ids=["copied", "lent"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.uint8], ids=str)
+def test_autograd_sees_a_write_through_another_replayed_output(device, seen, dtype, width):
+    fast = compiled(lambda x: ((y := x * 2)[1].view(dtype)[1:], y))
+    x = torch.randn(2, width, device=device)
     for _ in range(3):
         row, y = fast(x)
-        assert_close((row, y), (x[1].sin(), x.sin()))
+        assert_close((row, y), ((x[1] * 2).view(dtype)[1:], x * 2))
         loss = (y * torch.ones_like(y, requires_grad=True)).sum()
         row.zero_()
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
