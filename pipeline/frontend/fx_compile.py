@@ -41,8 +41,8 @@ listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
 def main_device(gm: GraphModule) -> torch.device:
     """The GPU that holds the most of a graph's tensors, or else the CPU."""
     values = fakes_in(list(gm.graph.nodes))
-    gpus = Counter(v.device for v in values if isinstance(v, torch.Tensor) and v.is_cuda)
-    return gpus.most_common(1)[0][0] if gpus else CPU
+    devices = Counter(v.device for v in values if isinstance(v, torch.Tensor))  # `is_cuda` is slow
+    return next((device for device, _ in devices.most_common() if device.type == "cuda"), CPU)
 
 
 def target_of(device: torch.device | None) -> str:

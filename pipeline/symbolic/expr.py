@@ -94,18 +94,23 @@ class Expr:
         return parse, (str(self),)
 
     def __add__(self, other: ExprLike) -> Expr:
-        if not isinstance(other, Expr | int):
+        if not isinstance(other, (Expr, int)):
             return NotImplemented
+        other = expr(other)
+        if not (self.terms and other.terms):
+            return self if self.terms else other
         terms = dict(self.terms)
-        for monomial, coefficient in expr(other).terms.items():
+        for monomial, coefficient in other.terms.items():
             terms[monomial] = terms.get(monomial, 0) + coefficient
         return Expr(terms)
 
     def __mul__(self, other: ExprLike) -> Expr:
-        if not isinstance(other, Expr | int):
+        if not isinstance(other, (Expr, int)):
             return NotImplemented
         other = expr(other)
         if (factor := other.constant) is not None:
+            if self.constant is not None:
+                return _constant(self.constant * factor)
             return self if factor == 1 else Expr({m: c * factor for m, c in self.terms.items()})
         terms: dict[Monomial, int] = {}
         for left, a in self.terms.items():

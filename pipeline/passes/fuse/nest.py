@@ -120,13 +120,14 @@ class Nest:
         if "accesses" in self.__dict__:
             for key, accesses in other.accesses.items():
                 self.accesses.setdefault(key, []).extend(accesses)
+        self.attends |= other.attends
         self.nodes = sorted(self.nodes + other.nodes, key=lambda node: node.order)
         self.split |= other.split
         self.counts += other.counts
         self.parts = max(self.parts, other.parts)
         self.multiplies |= other.multiplies
 
-    @property
+    @cached_property
     def attends(self) -> bool:
         return any(self.ops(Scores))
 

@@ -156,7 +156,7 @@ class ProductTally:
         for product, sides in zip(tile.kernel.products, tile.sides):
             self._count_multiplying(product, *sides)
 
-    @property
+    @cached_property
     def registers(self) -> float:
         return sum(REGISTERS[name] * count for name, count in self.register_demands().items())
 
