@@ -20,7 +20,7 @@ from pipeline.frontend.capture.decompositions import decompositions
 from pipeline.frontend.capture.functionalization import StorageError
 from pipeline.frontend.capture.tracing import amended_tracing
 from pipeline.frontend.importer import user_kernels
-from pipeline.frontend.importer.aliases import note_aliases
+from pipeline.frontend.importer.aliases import note_aliases, part_from_differentiable
 from pipeline.frontend.training import random
 from pipeline.frontend.training.partition import partition
 from pipeline.options import Options
@@ -29,7 +29,7 @@ from pipeline.runtime.folding import Folder, Folding
 from pipeline.runtime.graph import CompiledGraph, Entry
 from pipeline.runtime.tensors import PLAIN_TYPES
 from pipeline.targets import cubin
-from pipeline.torch_private import autograd, caching
+from pipeline.torch_private import autograd, caching, outputs
 
 log = logging.getLogger(__name__)
 
@@ -112,6 +112,7 @@ def _trace(
 
     def forward(graph: GraphModule, inputs: Sequence[Any]) -> Entry:
         note_aliases(graph.graph)
+        part_from_differentiable(graph.graph)
         return finish(graph)
 
     def finish(graph: GraphModule, folding: Folding | None = None) -> Entry:
@@ -154,11 +155,13 @@ def _trace(
     fixes = {"view_replay_for_aliased_outputs": False} if is_merged else {}
     with (
         autograd.functorch_config.patch(fixes),
-        autograd.outputs_in_their_places(),
+        outputs.as_in_eager() as unseen,
         amended_tracing(),
         slot.keeping(compiled),
     ):
         wrapped = trace(gm, example_inputs)
+    if unseen:
+        wrapped = overlaps.counting_writes(wrapped, unseen)
     if not unwrapped:
         return autograd.without_overrides(wrapped) if overrides else wrapped
     # AOTAutograd's wrappers have next to nothing to do here, and would take as long as a launch.

@@ -58,7 +58,7 @@ def tracked_view(source: Tensor, shape: Sizes, strides: Sizes, offset: int) -> T
     return source.as_strided(shape, strides, source.storage_offset() + offset).detach()
 
 
-def with_strides(tensor: Any, shape: Sizes, strides: Sizes) -> Any:
+def with_strides(tensor: Any, shape: Sizes, strides: Sizes, view: Any = reinterpret_tensor) -> Any:
     """The same values with the given strides; a copy, unless the same addresses hold them.
 
     Some ops return leftovers that are unlike what tracing said, for their backward op alone to
@@ -67,7 +67,7 @@ def with_strides(tensor: Any, shape: Sizes, strides: Sizes) -> Any:
     if not isinstance(tensor, Tensor) or tensor.shape != shape:
         return tensor
     if 0 in shape or all(n == 1 or a == b for n, a, b in zip(shape, tensor.stride(), strides)):
-        return reinterpret_tensor(tensor, shape, strides, 0)
+        return view(tensor, shape, strides, 0)
     copy = torch.empty_strided(shape, strides, dtype=tensor.dtype, device=tensor.device)
     copy_distinct(copy, tensor)
     return copy
@@ -106,7 +106,7 @@ def conform_input(
     """
     if not _matches(value, shape, dtype, device):
         raise ValueError(f"{name} must be {_text(shape, dtype, device)}, not {describe(value)}")
-    laid_out = with_strides(value.resolve_conj().resolve_neg(), shape, strides)
+    laid_out = with_strides(value.resolve_conj().resolve_neg(), shape, strides, tracked_view)
     if pinned and value.numel() and laid_out.data_ptr() != value.data_ptr():
         raise ValueError(
             f"{name} must have the strides {strides}, not {value.stride()}, since {pinned}: "

@@ -2,8 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from copy import copy
-from dataclasses import replace
 from typing import Any
 from unittest.mock import patch
 
@@ -11,7 +9,7 @@ import torch
 from torch._dynamo.backends.common import aot_autograd as aot_autograd
 from torch._functorch import config as functorch_config
 from torch._functorch import partitioners
-from torch._functorch._aot_autograd import descriptors, graph_capture, schemas
+from torch._functorch._aot_autograd import descriptors
 from torch._guards import TracingContext
 
 from pipeline.torch_private import pytree
@@ -95,6 +93,17 @@ def aliases_of_mutated_inputs(input_count: int) -> list[tuple[int, int, int | No
     ]
 
 
+def differentiable_outputs() -> dict[int, bool]:
+    """Whether each result of the forward graph now being compiled needs a gradient, by position.
+
+    After the user's come the bases from which AOTAutograd takes some of those as views.
+    """
+    if not (meta := _metadata()):
+        return {}
+    needs = [out.requires_grad for out in meta.output_info] + [True] * meta.num_intermediate_bases
+    return dict(enumerate(needs, len(meta.tokens) + meta.num_mutated_inp_runtime_indices))
+
+
 def differentiable_views_of_written_inputs() -> dict[int, bool]:
     """Such outputs of the graph now being compiled, and whether each is taken from its input again.
 
@@ -152,26 +161,6 @@ def correct_metadata() -> None:
         meta.num_unsafe_view_outputs = 0
         # No backward graph overwrites a saved tensor. One that may do so cannot run twice.
         meta.bw_donated_idxs = []
-
-
-@contextmanager
-def outputs_in_their_places() -> Iterator[None]:
-    """Keeps a written input that is returned from taking the place of another output.
-
-    AOTAutograd puts it at its output's number, and forgets the new values of other inputs that the
-    graph returns first. Where there are such values, it is told of no returned input. Its runtime
-    wrapper still returns the input itself.
-    """
-    original = graph_capture.create_functionalized_fn
-
-    def functionalized(*args: Any, meta: Any, **kwargs: Any) -> Any:
-        if meta.num_mutated_inp_runtime_indices:
-            meta, plain = copy(meta), schemas.OutputType.non_alias
-            meta.output_info = [replace(info, output_type=plain) for info in meta.output_info]
-        return original(*args, meta=meta, **kwargs)
-
-    with patch.object(graph_capture, "create_functionalized_fn", functionalized):
-        yield
 
 
 def keep_graphs_in_order() -> None:

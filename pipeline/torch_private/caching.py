@@ -23,6 +23,7 @@ from torch._inductor import config as inductor_config
 from torch.utils._device import DeviceContext
 
 from pipeline.torch_private.autograd import boxed, functorch_config
+from pipeline.torch_private.outputs import taking_views
 
 # Tracing raises this to have Dynamo start again, with more of the Python floats as constants.
 Restart = TensorifyScalarRestartAnalysis
@@ -107,7 +108,8 @@ def from_autograd_record(record: Any, forward: Any, backward: Any) -> Callable[.
     record.compiled_fw.function = forward
     if backward:
         record.compiled_bw.function = boxed(torch.compiler.disable(backward))
-    wrapped = record.wrap_post_compile([], record.sanitized_aot_config, {})
+    with taking_views():
+        wrapped = record.wrap_post_compile([], record.sanitized_aot_config, {})
     return torch.compiler.disable(lambda *arguments: wrapped(list(arguments)))
 
 

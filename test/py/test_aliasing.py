@@ -166,6 +166,67 @@ def test_detached_outputs_get_their_own_gradients(randn, grad):
     check_steps(steps, fn)
 
 
+def pairs(x):
+    return torch.view_as_complex(x.view(x.shape[0], -1, 2))
+
+
+def transposed_in_place(y, x):
+    row = y[0]
+    return y.t_(), y[0], row
+
+
+def given_a_gradient(y, x):
+    z = (y := torch.zeros_like(x)).t().detach().add_(x * x)
+    return z[1:], z[:2], y
+
+
+def given_a_gradient_whole(y, x):
+    return (y := torch.zeros_like(x)).detach().add_(x * x)[1:], y
+
+
+RETURNED_VIEWS = {
+    "beside its detached twin": lambda y, x: (y.t(), y.t().detach(), y[1:], y.detach()[1:]),
+    "of a base that is transposed": transposed_in_place,
+    "of a detached view": given_a_gradient,
+    "of a detached tensor": given_a_gradient_whole,
+    "in another dtype": lambda y, x: (y, x.detach().view(x.shape[0], -1).view(torch.float64)),
+    "as complex": lambda y, x: (y, pairs(y), pairs(x), pairs(x).conj(), pairs(y).conj().imag),
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("name", RETURNED_VIEWS)
+def test_a_returned_view_has_eagers_values_and_gradient(randn, name, dynamic):
+    def steps(fn):
+        results = []
+        for _ in range(2):  # the second graph comes from the cache
+            torch._dynamo.reset()
+            outputs = fn(x := randn(4, 4, grad=True))
+            loss = sum((y * y).sum().abs() for y in outputs if y.requires_grad)
+            results += [*outputs, [y.requires_grad for y in outputs], torch.autograd.grad(loss, x)]
+        return results
+
+    check_steps(steps, lambda x: RETURNED_VIEWS[name](x * 2, x), dynamic)
+
+
+def test_a_written_input_that_overlaps_another_is_returned_as_it_is(randn):
+    def steps(fn):
+        whole = randn(3, 6)
+        return fn(whole[1:], whole), whole
+
+    check_steps(steps, lambda a, b: (a.add_(1), b * 2))
+
+
+@pytest.mark.parametrize("is_later", [False, True])
+def test_autograd_sees_a_write_to_inputs_that_overlap_and_are_no_views(randn, is_later):
+    fn, x = pipeline.compile(lambda a, b: (a.add_(1)[1:], b * 2), fullgraph=True), randn(4)
+    part, _ = fn(x, x.detach())
+    loss = (x * randn(4, grad=True)).sum()
+    part.zero_() if is_later else fn(x, x.detach())
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
 def test_autograd_sees_a_write_through_another_output(randn):
     y, row = pipeline.compile(lambda x: ((y := x.sin()), y[0]), fullgraph=True)(randn(2, 4))
     loss = (y * randn(4, grad=True)).sum()

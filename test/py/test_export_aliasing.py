@@ -109,6 +109,15 @@ def test_a_view_of_a_whole_tensor_is_another_object(device, tmp_path):
         assert squeezed.is_set_to(x) and view.is_set_to(y)
 
 
+def test_autograd_sees_a_write_to_a_returned_input_of_other_strides(device):
+    program = pipeline.export(lambda x: (x, x * 2), (torch.ones(1, 4, device=device),))
+    x = torch.ones(4, 1, device=device).t()
+    loss = (x * torch.ones_like(x, requires_grad=True)).sum()
+    program(x)[0].zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
 def test_a_loaded_program_does_the_same(device, tmp_path):
     def function(x, y):
         return x.mul_(2)[1], y.as_strided((2,), (1,), 1)

@@ -20,7 +20,7 @@ from pipeline.frontend.capture.functionalization import StorageError
 from pipeline.frontend.fx.nodes import example_of, fake_of, fakes_in, leaves, name_of, storages
 from pipeline.frontend.fx.writes import Writes
 from pipeline.runtime.tensors import PLAIN_TYPES, Tensor, byte_range
-from pipeline.torch_private import autograd
+from pipeline.torch_private import autograd, outputs
 
 log = logging.getLogger(__name__)
 
@@ -58,6 +58,22 @@ def check_returned_views(gm: GraphModule) -> None:
         inputs = fakes_in(gm.graph.find_nodes(op="placeholder"))
         if not any(torch_private.base_of(x) is base for x in inputs if isinstance(x, Tensor)):
             raise StorageError("cannot return a detached input to which a write gave a gradient")
+
+
+def counting_writes(compiled: Function, positions: Sequence[int]) -> Function:
+    """Has autograd see the call's writes to those inputs, and later ones through its outputs."""
+
+    def call(*inputs: Any) -> Any:
+        written = [inputs[at] for at in positions]
+        torch.autograd.graph.increment_version(written)  # before the call can save one
+        owners = {x.untyped_storage(): x for x in written}
+        results = list(compiled(*inputs))
+        for at, y in enumerate(results):
+            if is_dense(y) and not y.requires_grad and y.untyped_storage() in owners:
+                results[at] = outputs.taken_from(owners[y.untyped_storage()].detach(), y)
+        return results
+
+    return call
 
 
 def anchored_positions(gm: GraphModule) -> list[int]:

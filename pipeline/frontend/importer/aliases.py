@@ -1,16 +1,16 @@
-"""Outputs that are views of a mutated input.
+"""Outputs that share their memory, with a mutated input or with each other.
 
-The functional graph views the input's new value instead. With symbolic sizes, AOTAutograd then
-gives the caller a view of the input at the strides and offset of what the graph returned. So the
-graph must return a view of the input itself, which also spares it a copy.
+For a view of such an input, the functional graph views its new value. With symbolic sizes,
+AOTAutograd then gives the caller a view of the input at the strides and offset of what the graph
+returned. So the graph must return a view of the input itself, which also spares it a copy.
 """
 
 from typing import Any, cast
 
 from torch.fx import Graph, Node
 
-from pipeline.frontend.fx.editing import rebased
-from pipeline.frontend.fx.nodes import calls_of
+from pipeline.frontend.fx.editing import insert, rebased
+from pipeline.frontend.fx.nodes import calls_of, fake_of
 from pipeline.frontend.fx.registry import aten
 from pipeline.torch_private import autograd
 
@@ -22,6 +22,20 @@ def note_aliases(graph: Graph) -> None:
     inputs = list(graph.find_nodes(op="placeholder"))
     found = autograd.aliases_of_mutated_inputs(len(inputs))
     graph.output_node().meta[_ALIASES] = [(at, inputs[n].name, new) for at, n, new in found]
+
+
+def part_from_differentiable(graph: Graph) -> None:
+    """Were an output without a gradient the same object as one with, neither would have one."""
+    output, needs = graph.output_node(), autograd.differentiable_outputs()
+    results = list(cast(Any, output.args[0]))
+    differentiable = {results[at] for at in needs if needs[at]}
+    aliases: dict[Node, Node] = {}
+    for at in needs:
+        if not needs[at] and (node := results[at]) in differentiable:
+            if node not in aliases:
+                aliases[node] = insert(output, aten.alias.default, (node,), fake_of(node))
+            results[at] = aliases[node]
+    output.args = (tuple(results),)
 
 
 def is_forward(output: Node) -> bool:
