@@ -31,7 +31,10 @@ KINDS = {
     "buffers": (*[steps.write] * 4, *[steps.product] * 3, steps.batch_norm),
     "sizes": (steps.by_size, steps.product, *steps.GENERAL),
     "overlaps": (steps.write, steps.write, steps.product, basic.binary),
-    "aliases": (steps.same, steps.same, steps.again, steps.constant, steps.write, *steps.VIEWS[:2]),
+    "aliases": (
+        *(steps.same, steps.same, steps.reinterpreted, steps.again, steps.constant, steps.write),
+        *steps.VIEWS[:2],
+    ),
     "attention": (steps.write,),
     "indices": (basic.expand, basic.cut, basic.reduce, steps.constant),
     "export": (steps.by_size, steps.by_size, steps.same, steps.write),
@@ -112,8 +115,10 @@ class Draft(basic.Draft):
         super().__init__(draw)
         self.kind, self.inputs, self.draws, self.results, self.postponed = kind, {}, [], [], None
         chances = {"gradients": 100, "checkpoints": 100, "buffers": 65, "attention": 40}
-        self.trains = self.chance(chances.get(kind, 0 if kind in ("indices", "export") else 15))
-        varies = kind in ("sizes", "export") or (kind == "checkpoints" and self.chance(20))
+        chances |= {"aliases": 50, "indices": 0, "export": 0}
+        self.trains = self.chance(chances.get(kind, 15))
+        may_vary = kind in ("checkpoints", "aliases")
+        varies = kind in ("sizes", "export") or (may_vary and self.chance(20))
         self.symbols = self.pick(["n"], ["n"], ["n"], ["n", "m"]) if varies else []
         self.favoured = []  # by writes
         self.calls, self.setup, self.ending = [], "compile(model)", ""

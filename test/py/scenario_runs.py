@@ -5,6 +5,7 @@ compiled one: the random numbers, and which calls an exported program refused.
 """
 
 import itertools
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -36,6 +37,7 @@ class Run:
         self.device, self.leader = device, leader
         self.notes, self.tensors, self.leaves, self.outputs = {}, {}, {}, []
         self.draws, self.refused, self.count, self.is_exported = {}, set(), 0, False
+        self.saved = []  # by compiled graphs, for their backward passes
 
     def tensor(self, shape, seed, dtype=torch.float32, order=None, gap=0, offset=0, **settings):
         """Small integers. They lie `within` another tensor's storage, or leave `room` for others.
@@ -82,8 +84,12 @@ class Run:
                 function = partial(function, drawn=self.leader.draws.get(seed))
         if reentrant is not None:
             function = partial(checkpoint, function, use_reentrant=reentrant)
-        with torch.set_grad_enabled(grad):
+        with torch.set_grad_enabled(grad), self.versions() as written:
             outputs = self.invoke(function, inputs)
+        self.notes[f"the writes that autograd sees in {name}"] = written
+        if reentrant is None:
+            nodes = {y.grad_fn for y in outputs if "CompiledFunction" in str(y.grad_fn)}
+            self.saved += [x for node in nodes for x in node.saved_tensors]
         if seed is not None and outputs:
             self.draws.setdefault(seed, [y.detach().clone() for y in outputs[: self.model.draws]])
         self.outputs += outputs
@@ -123,18 +129,29 @@ class Run:
             self.notes[f"the value of {name} {when}"] = x.detach().clone()
         pairs = list(itertools.combinations(self.tensors.items(), 2))
         self.notes[f"the sharing of memory {when}"] = {
-            (a, b)
-            for (a, x), (b, y) in pairs
-            if x.numel() and y.numel() and x.untyped_storage() is y.untyped_storage()
+            (a, b) for (a, x), (b, y) in pairs if _shares(x, y)
         }
         self.notes[f"the identity of tensors {when}"] = {
             (a, b) for (a, x), (b, y) in pairs if x is y
         }
 
+    @contextmanager
+    def versions(self):
+        """Gives a set, which gets the names of the tensors that autograd takes for written."""
+        before, written = {name: x._version for name, x in self.tensors.items()}, set()
+        yield written
+        written |= {name for name in before if self.tensors[name]._version != before[name]}
+
     def finish(self):
         """A write to each output shows which elements of the other tensors it stands for."""
         for number, y in enumerate(self.outputs):
-            y.detach().fill_(number % 2 if y.dtype == torch.bool else 100 + number)
+            saved = [(x, x._version) for x in self.saved if _shares(x, y)]
+            with self.versions() as written:
+                y.detach().fill_(number % 2 if y.dtype == torch.bool else 100 + number)
+            seen = {name for name in written if _shares(self.tensors[name], y)}
+            if all(x._version != version for x, version in saved):
+                seen.add("all that is saved")
+            self.notes[f"the writes that autograd sees through output {number}"] = seen
         self.note("after writes to the outputs")
 
 
@@ -209,7 +226,13 @@ def compare(scenario, device=None, runner=Compiled):
             raise Mismatch("the independence of random numbers\ntwo draws are the same")
 
 
+def _shares(x, y):
+    return x.numel() and y.numel() and x.untyped_storage() is y.untyped_storage()
+
+
 def _difference(name, got, want):
+    if "autograd sees" in name:  # It may see more, as a write through `.data`.
+        return "; ".join(f"{missed} only in eager" for missed in sorted(want - got))
     if isinstance(want, set):  # Two objects may stand for one, but not one for two.
         pairs = got - want if "identity" in name else got ^ want
         return "; ".join(f"{p} only {'here' if p in got else 'in eager'}" for p in sorted(pairs))

@@ -20,9 +20,31 @@ def _real(a, x):
 def same(d, a, x):
     """Ops that give their operand, all of its memory or a copy, some of them by its strides."""
     forms = ["{}.detach()", "{}.detach()", "{}.contiguous()", "{}[...]", "{0}.view_as({0})"]
+    forms += ["{}.clone().transpose_(0, -1)"]
     forms += ["{}.clone()", "{}.reshape(-1)", "{}.float()", "{0}.expand_as({0})", "{} * 1"]
     forms += ["{}.split(2, -1)[0]", "{}.unbind(0)[-1]", "{} + 0", "F.pad({}, [0, 0])"]
     return d.pick(*forms, "F.dropout({}, 0.5, training=False)", "torch.cat([{}])").format(a)
+
+
+def twins(d, a, x):
+    """Two outputs in one place, of which only one has a gradient."""
+    if view := d.pick(*VIEWS)(d, a, x):
+        d.evaluate(view)
+        d.return_only(view)
+        d.return_only(d.pick(f"{view}.detach()", view.replace(a, f"{a}.detach()", 1)))
+
+
+def reinterpreted(d, a, x):
+    """A view in another dtype. Integers are only returned, since they show the sign of a zero."""
+    if x.dtype != torch.float32:
+        return None
+    pairs = f"torch.view_as_complex({a}.unflatten(-1, (-1, 2)))"
+    if d.chance(50):
+        text = d.pick(f"{a}.view(torch.int32)", f"{a}.view(torch.uint8)", pairs)
+        d.evaluate(text)
+        return d.return_only(text)
+    forms = f"torch.view_as_real({pairs})", f"torch.view_as_real({pairs} * {pairs})"
+    return d.pick(f"{a}.view(torch.int16).view(torch.float32)", *forms, f"{pairs}.imag")
 
 
 def again(d, a, x):
@@ -186,4 +208,5 @@ GENERAL = (
     *(basic.reshape, basic.expand, basic.unfold, basic.rearrange, basic.pad, basic.cat),
     *(basic.reduce, basic.reduce, basic.centre, basic.scan, basic.gather, basic.scatter_add),
     *(product, product, product, linear, same, same, again, constant, rounded, write, write),
+    *(reinterpreted, twins),
 )
