@@ -12,6 +12,7 @@ import torch
 from torch.fx import GraphModule
 
 from pipeline import progress, torch_private
+from pipeline.errors import UnsupportedError
 from pipeline.frontend import fx_compile, rewrites
 from pipeline.frontend.building.in_place import note_inference
 from pipeline.frontend.caching import graph_cache, precompiled
@@ -22,14 +23,16 @@ from pipeline.frontend.capture.tracing import amended_tracing
 from pipeline.frontend.importer import user_kernels
 from pipeline.frontend.importer.aliases import note_aliases, part_from_differentiable
 from pipeline.frontend.training import random
+from pipeline.frontend.training.gates import add_gates
 from pipeline.frontend.training.partition import partition
 from pipeline.options import Options
 from pipeline.runtime.codegen import Contract
 from pipeline.runtime.folding import Folder, Folding
 from pipeline.runtime.graph import CompiledGraph, Entry
+from pipeline.runtime.reach import Reach
 from pipeline.runtime.tensors import PLAIN_TYPES
 from pipeline.targets import cubin
-from pipeline.torch_private import autograd, caching, outputs
+from pipeline.torch_private import autograd, caching, outputs, tangents
 
 log = logging.getLogger(__name__)
 
@@ -63,6 +66,11 @@ def backend(
         with _compiling("tracing"), user_kernels.traceable(fx_compile.DEFAULT_TARGET):
             return precompiled.precompile(gm, example_inputs, settings, _trace, _entry)
     slot, is_strict = graph_cache.Slot(), settings.fallback == "error"
+    if autograd.guard_forward_mode():
+        if is_strict:
+            raise UnsupportedError('fallback="error", but kernels have no forward-mode derivatives')
+        log.info("PyTorch runs a graph, because it is called in a dual level")
+        return gm
     if not overlaps.share_memory(example_inputs):  # for which tracing adds guards of another kind
         slot.find(gm, example_inputs, settings)
     if _needs_gradients(example_inputs):
@@ -125,7 +133,8 @@ def _trace(
 
     def backward(graph: GraphModule, inputs: Sequence[Any]) -> Entry:
         with _compiling("the backward graph"), forward_settings():
-            entry = _compile(graph, fx_compile.unguarded(graph), settings, compiled)
+            reach = add_gates(graph.graph)
+            entry = _compile(graph, fx_compile.unguarded(graph), settings, compiled, reach=reach)
         return autograd.boxed(autograd.without_overrides(entry)) if overrides else entry
 
     def inference(graph: GraphModule, inputs: Sequence[Any]) -> Entry:
@@ -152,10 +161,13 @@ def _trace(
     )
     # AOTAutograd merges inputs that share memory, then replays an output's views on the wrong base.
     is_merged = overlaps.share_memory(example_inputs)
-    fixes = {"view_replay_for_aliased_outputs": False} if is_merged else {}
+    fixes: dict[str, Any] = {"view_replay_for_aliased_outputs": False} if is_merged else {}
+    if autograd.functorch_config.backward_pass_autocast == "same_as_forward":
+        fixes["backward_pass_autocast"] = "off"  # or the gradients of float32 regions lose bits
     with (
         autograd.functorch_config.patch(fixes),
         outputs.as_in_eager() as unseen,
+        tangents.watched(),
         amended_tracing(),
         slot.keeping(compiled),
     ):
@@ -196,11 +208,12 @@ def _compile(
     options: Options,
     compiled: graph_cache.Compiled,
     folding: Folding | None = None,
+    reach: Reach | None = None,
 ) -> Entry:
     device = fx_compile.main_device(gm)
     kernel_device = device if fx_compile.has_kernels_on(device, options) else None
     graph, _ = fx_compile.compile_graph(gm, contract, options, kernel_device)
-    graph.folding = folding
+    graph.folding, graph.reach = folding, reach
     entry = _entry(options, graph)
     compiled.graphs.append(graph)
     return entry
@@ -208,4 +221,5 @@ def _compile(
 
 def _entry(options: Options, graph: CompiledGraph) -> Entry:
     entry = graph.replaying_entry() if options.replays else graph.entry()
+    entry = graph.reach.around(entry) if graph.reach else entry
     return autograd.boxed(Folder(graph.folding).before(entry) if graph.folding else entry)

@@ -14,6 +14,7 @@ from pipeline.runtime import autotune, capturable, codegen, cuda, replay
 from pipeline.runtime.folding import Folding
 from pipeline.runtime.kernel import Kernel, Variant, assemble
 from pipeline.runtime.plan import Plan
+from pipeline.runtime.reach import Reach
 
 Entry: TypeAlias = Callable[[list[Any]], list[Any]]
 
@@ -28,6 +29,7 @@ class CompiledGraph:
     dump_folder: Path | None = None
     probe: codegen.Probe | None = None  # `explain` sets one, before the first `entry`
     folding: Folding | None = None  # which gives a frozen graph its arguments
+    reach: Reach | None = None  # which gives a backward graph its last arguments
     _entries: dict[torch.device | None, Entry] = field(default_factory=dict)
 
     def __getstate__(self) -> dict[str, Any]:

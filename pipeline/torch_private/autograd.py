@@ -7,6 +7,8 @@ from unittest.mock import patch
 
 import torch
 from torch._dynamo.backends.common import aot_autograd as aot_autograd
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import GlobalStateSource
 from torch._functorch import config as functorch_config
 from torch._functorch import partitioners
 from torch._functorch._aot_autograd import descriptors
@@ -180,6 +182,13 @@ def guard_module_tensors(always: bool) -> None:
     if always:
         setting = torch._dynamo.config.patch(skip_tensor_guards_with_matching_dict_tags=False)
         _guarding_module_tensors.enter_context(setting)
+
+
+def guard_forward_mode() -> bool:
+    """Whether inputs may be dual tensors. Dynamo compiles again when the answer changes."""
+    if TracingContext.try_get():
+        install_guard(GlobalStateSource().make_guard(GuardBuilder.DUAL_LEVEL))
+    return torch.autograd.forward_ad._current_level >= 0
 
 
 @contextmanager

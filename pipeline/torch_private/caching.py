@@ -22,8 +22,8 @@ from torch._guards import TracingContext
 from torch._inductor import config as inductor_config
 from torch.utils._device import DeviceContext
 
+from pipeline.torch_private import outputs, tangents
 from pipeline.torch_private.autograd import boxed, functorch_config
-from pipeline.torch_private.outputs import taking_views
 
 # Tracing raises this to have Dynamo start again, with more of the Python floats as constants.
 Restart = TensorifyScalarRestartAnalysis
@@ -108,7 +108,7 @@ def from_autograd_record(record: Any, forward: Any, backward: Any) -> Callable[.
     record.compiled_fw.function = forward
     if backward:
         record.compiled_bw.function = boxed(torch.compiler.disable(backward))
-    with taking_views():
+    with outputs.taking_views(), tangents.watched():
         wrapped = record.wrap_post_compile([], record.sanitized_aot_config, {})
     return torch.compiler.disable(lambda *arguments: wrapped(list(arguments)))
 

@@ -4,16 +4,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import replace
+from functools import wraps
 from operator import is_
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from torch import Tensor
+from torch._functorch import aot_autograd
 from torch._functorch._aot_autograd import collect_metadata_analysis as analysis
 from torch._functorch._aot_autograd import graph_capture, runtime_wrappers
 from torch._functorch._aot_autograd.functional_utils import ViewMetaSequence
 from torch._functorch._aot_autograd.schemas import OutputAliasInfo, OutputType
+from torch.autograd.function import BackwardCFunction
 
 
 @contextmanager
@@ -25,6 +28,7 @@ def as_in_eager() -> Iterator[list[int]]:
     unseen: list[int] = []
     with (
         taking_views(),
+        _keeping_histories(),
         _in_their_places(),
         _merged_inputs_apart(unseen),
         patch.object(analysis, "ViewMetaSequence", lambda output: output),
@@ -90,6 +94,55 @@ def _flipped(x: Tensor, like: Tensor) -> Tensor:
     """Conjugates and negates `x` lazily, where `like` is so."""
     x = x.conj() if like.is_conj() else x
     return torch._neg_view(x) if like.is_neg() else x
+
+
+class _Apart(torch.autograd.Function):
+    """The same memory and the same gradient, in a tensor that is no view."""
+
+    @staticmethod
+    def forward(_: Any, x: Tensor) -> Tensor:
+        return x.detach()
+
+    @staticmethod
+    def backward(_: Any, *gradients: Tensor) -> Any:
+        return gradients
+
+
+@contextmanager
+def _keeping_histories() -> Iterator[None]:
+    """A view that is taken from its base again has no gradient but that of a plain view.
+
+    So AOTAutograd must not see one that was made under `no_grad`, or through a user's `Function`.
+    """
+    original = aot_autograd.create_functional_call
+
+    def create(*args: Any, **kwargs: Any) -> Any:
+        call = original(*args, **kwargs)
+
+        @wraps(call)
+        def keeping(*inputs: Any) -> Any:
+            if not torch.is_grad_enabled():
+                return call(*inputs)
+            given = set(map(id, inputs))
+            return [y if id(y) in given else _with_its_history(y) for y in call(*inputs)]
+
+        return keeping
+
+    with patch.object(aot_autograd, "create_functional_call", create):
+        yield
+
+
+def _with_its_history(y: Any) -> Any:
+    if not isinstance(y, Tensor) or not y.requires_grad or y._base is None:
+        return y
+    if (node := y.grad_fn) is None:
+        return y.detach()
+    while node and node is not y._base.grad_fn and node.next_functions:
+        if isinstance(node, BackwardCFunction) or type(node).__name__ == "CppFunction":
+            with torch.enable_grad():
+                return _Apart.apply(y)
+        node = node.next_functions[0][0]
+    return y
 
 
 def _described(*, view_meta_sequence: Any, **fields: Any) -> OutputAliasInfo:

@@ -120,8 +120,8 @@ class Run:
             tangents = [torch.randint(1, 4, y.shape, generator=generator).to(y) for y in roots]
             torch.autograd.backward(roots, tangents)
         for name, x in self.leaves.items():
-            gradient = torch.zeros_like(x) if x.grad is None else x.grad.clone()
-            self.notes[f"the gradient of {name} after call {self.count}"] = gradient.detach()
+            gradient = "none" if x.grad is None else x.grad.detach().clone()
+            self.notes[f"the gradient of {name} after call {self.count}"] = gradient
         self.note(f"after the backward pass of call {self.count}")
 
     def note(self, when):
@@ -236,8 +236,8 @@ def _difference(name, got, want):
     if isinstance(want, set):  # Two objects may stand for one, but not one for two.
         pairs = got - want if "identity" in name else got ^ want
         return "; ".join(f"{p} only {'here' if p in got else 'in eager'}" for p in sorted(pairs))
-    if not isinstance(want, torch.Tensor) or got is None:
-        return got != want and f"{got}, but eager has {want}"
+    if not isinstance(want, torch.Tensor) or not isinstance(got, torch.Tensor):
+        return (type(got) is not type(want) or got != want) and f"{got}, but eager has {want}"
     if got.shape == want.shape and got.dtype == want.dtype and _is_close(got, want):
         return None
     ours, eagers = (f"{x.dtype}{[*x.shape]} {x.flatten()[:12].tolist()}" for x in (got, want))

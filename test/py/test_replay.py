@@ -173,6 +173,19 @@ def test_weights_and_caches_are_not_copied_when_one_graph_serves_many_blocks(dev
     assert [len(made._inputs) for made in seen.replays] == [1, 1, 1]
 
 
+def test_a_replayed_backward_pass_follows_which_outputs_are_used(device, seen):
+    def function(x):
+        return x.sum(), x.abs().sum().log()
+
+    fast = compiled(function)
+    for step in range(12):
+        is_used = step % 3 == 2
+        x = torch.full((8,), float(is_used), device=device, requires_grad=True)
+        losses = (sum(each(x)[: 1 + is_used]) for each in (fast, function))
+        assert_close(*(torch.autograd.grad(loss, x) for loss in losses))
+    assert len(seen.replays) > 12
+
+
 def test_training_replays_both_graphs_and_copies_no_activation(device, seen):
     def loss_of(x, w):
         return ((x * w).softmax(-1) * x).sum(0).exp().sum()

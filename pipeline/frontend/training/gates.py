@@ -1,0 +1,57 @@
+"""Keeps what an unused output would add out of the gradients.
+
+Eager never runs the backward pass of such an output. A graph gets zeros for its tangent, and those
+times an infinite slope are NaN. So where the terms of several outputs meet, each passes a *gate*,
+which a flag closes. A gradient that no used output reaches is None.
+"""
+
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from pipeline.frontend.fx.editing import emit
+from pipeline.frontend.fx.nodes import fake_of, fakes_in, is_plain
+from pipeline.frontend.fx.registry import aten
+from pipeline.runtime.reach import Reach
+from pipeline.torch_private import tangents
+
+
+def add_gates(backward: Graph) -> Reach:
+    """Gives the graph a further input for each flag."""
+    reach = {x: frozenset([n]) for n, x in enumerate(tangents.placeholders(backward))}
+    stays_zero = set(reach)  # since no saved tensor has a part in it
+    flags: dict[tuple[frozenset[int], torch.device], Node] = {}
+    for node in [node for node in backward.nodes if node.op == "call_function"]:
+        sources = list(filter(_holds_tensors, node.all_input_nodes))
+        own = frozenset[int]().union(*(reach.get(x, ()) for x in sources))
+        if not own or not _holds_tensors(node):
+            continue
+        reach[node] = own
+        gated = [x for x in sources if reach.get(x, own) != own and x not in stays_zero]
+        gated = [x for x in gated if _has_terms(fake_of(x))]
+        for x in gated:
+            key = reach[x], fake_of(x).device
+            flags[key] = flags.get(key) or _new_flag(backward, fake_of(x))
+            zero = emit(node, aten.new_zeros.default, flags[key], [], dtype=fake_of(x).dtype)
+            node.replace_input_with(x, emit(node, aten.where.self, flags[key], x, zero))
+        if all(x in stays_zero or x in gated for x in sources):
+            stays_zero.add(node)
+    results: Any = backward.output_node().args[0]
+    return Reach(tuple(flags), tuple(reach.get(x, frozenset()) for x in results))
+
+
+def _holds_tensors(node: Node) -> bool:
+    return any(isinstance(fake, torch.Tensor) for fake in fakes_in(node))
+
+
+def _has_terms(fake: Any) -> bool:
+    return is_plain(fake) and (fake.is_floating_point() or fake.is_complex())
+
+
+def _new_flag(graph: Graph, beside: Any) -> Node:
+    with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
+        flag = graph.placeholder(f"is_used_{len(graph.nodes)}")
+    with beside.fake_mode:
+        flag.meta["val"] = beside.new_empty((), dtype=torch.bool)
+    return flag

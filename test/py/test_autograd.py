@@ -1,0 +1,122 @@
+"""What autograd does with the outputs of a compiled graph, where it sees one node and not many."""
+
+import pytest
+import torch
+from helpers import check_steps, recording
+from torch.autograd import forward_ad
+
+import pipeline
+from pipeline.errors import UnsupportedError
+
+
+@pytest.fixture
+def randn(device):
+    return lambda *shape: torch.randn(shape, device=device, requires_grad=True)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_an_unused_output_adds_nothing_to_a_gradient(randn, dynamic):
+    def fn(x, w, head):
+        y = x @ w
+        return y.sum(), y.square().sum().log(), y.abs().sqrt() * head
+
+    def steps(fn):
+        gradients = []
+        for used, scale in [([0], 0), ([1, 2], 1), ([0, 1], 1), ([0], 0)]:
+            if used == [0, 1]:
+                torch._dynamo.reset()  # so that the graphs come from the cache
+            inputs = (randn(4, 6) * scale).detach().requires_grad_(), randn(6, 6), randn(6)
+            outputs = fn(*inputs)
+            sum(outputs[at].sum() for at in used).backward()
+            gradients += [x.grad for x in inputs]
+        return gradients
+
+    check_steps(steps, fn, dynamic)
+
+
+def test_a_graph_that_leads_only_to_an_unused_output_gives_no_gradient(randn):
+    x, w = randn(4), randn(4)
+    root = pipeline.compile(lambda x, w: (x * w * 0).sqrt(), fullgraph=True)(x, w)
+    used, _ = pipeline.compile(lambda x, root: (x * 2, root.log()), fullgraph=True)(x, root)
+    used.sum().backward()
+    assert x.grad.tolist() == [2] * 4 and w.grad is None
+
+
+def test_a_graph_with_one_output_has_no_gates(randn):
+    with recording() as record:
+        pipeline.compile(lambda x: x.sin() * x.exp(), fullgraph=True)(randn(4)).sum().backward()
+    assert record.graphs[1].reach.gates == ()
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+
+def hooked(x):
+    view = (y := x * 2)[1:]
+    view.register_hook(lambda gradient: gradient * 5)
+    return y, view
+
+
+def viewed_without_gradients(x):
+    y = x * 2
+    with torch.no_grad():
+        return y, y[1:], x[2:]
+
+
+HISTORIES = {
+    "a function": lambda x: ((y := x * 2), Reversed.apply(y)),
+    "a function and a view": lambda x: ((y := x * 2), Reversed.apply(y)[1:], Reversed.apply(x)[1:]),
+    "a hook": hooked,
+    "no_grad": viewed_without_gradients,
+}
+
+
+@pytest.mark.parametrize("name", HISTORIES)
+def test_a_returned_view_keeps_its_own_backward_pass(randn, name):
+    def steps(fn):
+        outputs = fn(x := randn(4))
+        sum(n * y.square().sum() for n, y in enumerate(outputs, 2)).backward()
+        return outputs, x.grad, outputs[0].untyped_storage() is outputs[1].untyped_storage()
+
+    check_steps(steps, HISTORIES[name])
+
+
+def test_a_region_without_autocast_has_its_gradient_in_float32(randn, device):
+    def fn(x):
+        with torch.autocast(device, enabled=False):
+            return (x @ x).square().sum()
+
+    def steps(fn):
+        with torch.autocast(device, torch.bfloat16):
+            loss = fn(x := randn(8, 8))
+        return torch.autograd.grad(loss, x)
+
+    check_steps(steps, fn)
+
+
+def test_a_dual_tensor_keeps_its_tangent(device):
+    def steps(fn):
+        fn(x := torch.randn(4, device=device))
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(fn(forward_ad.make_dual(x, x.cos()))).tangent
+
+    check_steps(steps, lambda x: x.sin() * 2, fallback="allow")
+    with pytest.raises(Exception, match="no forward-mode derivatives") as caught:
+        check_steps(steps, lambda x: x.sin() * 3)
+    assert isinstance(caught.value.inner_exception, UnsupportedError)
+
+
+def test_a_second_derivative_is_refused_and_never_zero(randn):
+    x, w = randn(3, 4), randn(4, 4).detach()
+    y = pipeline.compile(lambda x, w: (x @ w).tanh().sum(), fullgraph=True)(x, w)
+    (slope,) = torch.autograd.grad(y, x, create_graph=True)
+    torch.testing.assert_close(slope, torch.autograd.grad((x @ w).tanh().sum(), x)[0])
+    with pytest.raises(RuntimeError, match="does not currently support double backward"):
+        (slope.square().sum() + x.sum()).backward()
