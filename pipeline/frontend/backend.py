@@ -59,9 +59,7 @@ def backend(
 ) -> Callable[..., Any]:
     """What `torch.compile(backend="pipeline")` calls with each graph that Dynamo captures."""
     settings = Options.parse(options, mode)
-    # A weight may be unfrozen, and a buffer may come to need a gradient through a write.
-    # What was folded from a weight is also wrong once its `.data` has another dtype or strides.
-    autograd.guard_module_tensors(always=torch.is_grad_enabled() or settings.freezing)
+    autograd.guard_modules()
     if caching.is_precompiling():
         with _compiling("tracing"), user_kernels.traceable(fx_compile.DEFAULT_TARGET):
             return precompiled.precompile(gm, example_inputs, settings, _trace, _entry)

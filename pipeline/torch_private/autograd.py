@@ -1,7 +1,7 @@
 """What the backend asks of Dynamo, AOTAutograd and its partitioner, and what it tells them."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
 
@@ -170,18 +170,14 @@ def keep_graphs_in_order() -> None:
     torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
 
 
-_guarding_module_tensors = ExitStack()
+def guard_modules() -> None:
+    """Has Dynamo's new guards check each module's tensors and hooks in every call.
 
-
-def guard_module_tensors(always: bool) -> None:
-    """Whether the guards that Dynamo builds next check a module's tensors on every call.
-
-    By default they check one only once it has been replaced, which saves 0.2 us a tensor.
+    To save 0.7 us a tensor, they would miss a new hook, and a weight that gets other strides,
+    another dtype or another device, as from `to`.
     """
-    _guarding_module_tensors.close()
-    if always:
-        setting = torch._dynamo.config.patch(skip_tensor_guards_with_matching_dict_tags=False)
-        _guarding_module_tensors.enter_context(setting)
+    torch._dynamo.config.skip_tensor_guards_with_matching_dict_tags = False
+    torch._dynamo.config.skip_nnmodule_hook_guards = False
 
 
 def guard_forward_mode() -> bool:

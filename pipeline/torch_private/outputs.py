@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import replace
-from functools import wraps
+from functools import partial, wraps
 from operator import is_
 from typing import Any
 from unittest.mock import patch
@@ -112,7 +112,7 @@ class _Apart(torch.autograd.Function):
 def _keeping_histories() -> Iterator[None]:
     """A view that is taken from its base again has no gradient but that of a plain view.
 
-    So AOTAutograd must not see one that was made under `no_grad`, or through a user's `Function`.
+    So AOTAutograd must not see one that was made in another grad mode, or by a user's `Function`.
     """
     original = aot_autograd.create_functional_call
 
@@ -121,10 +121,8 @@ def _keeping_histories() -> Iterator[None]:
 
         @wraps(call)
         def keeping(*inputs: Any) -> Any:
-            if not torch.is_grad_enabled():
-                return call(*inputs)
-            given = set(map(id, inputs))
-            return [y if id(y) in given else _with_its_history(y) for y in call(*inputs)]
+            given, keep = set(map(id, inputs)), partial(_with_history, torch.is_grad_enabled())
+            return [y if id(y) in given else keep(y) for y in call(*inputs)]
 
         return keeping
 
@@ -132,13 +130,14 @@ def _keeping_histories() -> Iterator[None]:
         yield
 
 
-def _with_its_history(y: Any) -> Any:
+def _with_history(has_gradients: bool, y: Any) -> Any:
     if not isinstance(y, Tensor) or not y.requires_grad or y._base is None:
         return y
     if (node := y.grad_fn) is None:
-        return y.detach()
+        return y.detach() if has_gradients else y
     while node and node is not y._base.grad_fn and node.next_functions:
-        if isinstance(node, BackwardCFunction) or type(node).__name__ == "CppFunction":
+        is_users = isinstance(node, BackwardCFunction) or type(node).__name__ == "CppFunction"
+        if is_users or not has_gradients:
             with torch.enable_grad():
                 return _Apart.apply(y)
         node = node.next_functions[0][0]

@@ -1,4 +1,4 @@
-"""Finds the tangents that a backward pass lacks, which autograd would pass as plain zeros.
+"""Watches what autograd gives a backward graph, which gets zeros for the tangents that it lacks.
 
 A *tangent* is the gradient of one of a forward graph's outputs. They are numbered as in the
 backward graph's inputs.
@@ -24,6 +24,11 @@ def placeholders(backward: Graph) -> list[Node]:
     return [x for x in inputs if x.name.startswith("tangents_") and "token" not in x.name]
 
 
+def step_of(node: Node) -> Any:
+    """The node of autograd's graph that an op belongs to. A sum of two terms is one of its own."""
+    return node if node.meta.get("is_gradient_acc") else node.meta.get("seq_nr", node)
+
+
 def missing() -> frozenset[int]:
     """The tangents of the backward graph now running whose outputs the loss does not depend on."""
     return getattr(_current_node(), "missing_tangents", frozenset())
@@ -44,7 +49,7 @@ def watched() -> Iterator[None]:
 
 
 def _watch(function: Any) -> None:
-    meta, forward = function.metadata, function.forward
+    meta, forward, backward = function.metadata, function.forward, function.backward
     written = [meta.input_info[at] for at in meta.mutated_inp_runtime_indices]
     has_tangent = [x.mutates_data and x.requires_grad for x in written]
     has_tangent += [y.output_type in _OWN_OUTPUTS and y.requires_grad for y in meta.output_info]
@@ -55,16 +60,24 @@ def _watch(function: Any) -> None:
         node.register_prehook(hook)
         return forward(node, *inputs)
 
-    function.forward = staticmethod(watching)
+    def conforming(node: Any, *given: Any) -> Any:
+        return backward(node, *(x if x is None else _for_kernels(x) for x in given))
+
+    function.forward, function.backward = staticmethod(watching), staticmethod(conforming)
 
 
-def _note(positions: list[int], given: Sequence[Any]) -> Any:
-    if torch.compiler.is_compiling():  # compiled autograd runs PyTorch's own backward graph
-        return None
-    node: Any = _current_node()
-    node.missing_tangents = frozenset(n for n, at in enumerate(positions) if given[at] is None)
-    if not torch.is_grad_enabled():
-        return None
+def _note(positions: list[int], given: Sequence[Any]) -> None:
+    if not torch.compiler.is_compiling():  # compiled autograd runs PyTorch's own backward graph
+        node: Any = _current_node()
+        node.missing_tangents = frozenset(n for n, at in enumerate(positions) if given[at] is None)
+
+
+def _for_kernels(tangent: torch.Tensor) -> torch.Tensor:
+    if tangent._is_zerotensor():  # which has no memory
+        tangent = tangent.clone()
+    elif tangent.is_sparse:
+        tangent = tangent.to_dense()
     # AOTAutograd refuses a second derivative only if an input of this pass needs a gradient.
     # Otherwise it would count as zero.
-    return tuple(x if x is None or x.requires_grad else x.detach().requires_grad_() for x in given)
+    is_unseen = torch.is_grad_enabled() and not tangent.requires_grad
+    return tangent.detach().requires_grad_() if is_unseen else tangent

@@ -48,6 +48,36 @@ def test_a_graph_with_one_output_has_no_gates(randn):
     assert record.graphs[1].reach.gates == ()
 
 
+class Pair(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, w):
+        ctx.save_for_backward(w)
+        return x * 2, w * 2
+
+    @staticmethod
+    def backward(ctx, first, second):
+        decayed = second + ctx.saved_tensors[0]
+        return first * decayed, decayed
+
+
+def test_a_function_runs_whole_if_one_of_its_outputs_is_used(randn):
+    def steps(fn):
+        inputs = randn(4), randn(4)
+        return torch.autograd.grad(fn(*inputs)[0].sum(), inputs)
+
+    check_steps(steps, lambda x, w: Pair.apply(x, w))
+
+
+@pytest.mark.parametrize("reader", ["without memory", "sparse"])
+def test_a_tangent_may_be_no_plain_tensor(randn, device, reader):
+    def steps(fn):
+        y, rows = fn(x := randn(5, 3)), torch.tensor([1, 1], device=device)
+        z = torch.nn.functional.embedding(rows, y, sparse=True) if reader == "sparse" else y.sgn()
+        return torch.autograd.grad(z.sum(), x)[0].to_dense()
+
+    check_steps(steps, lambda x: x * x)
+
+
 class Reversed(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
@@ -86,6 +116,19 @@ def test_a_returned_view_keeps_its_own_backward_pass(randn, name):
         return outputs, x.grad, outputs[0].untyped_storage() is outputs[1].untyped_storage()
 
     check_steps(steps, HISTORIES[name])
+
+
+def test_a_view_that_was_made_with_gradients_has_them_under_no_grad(randn):
+    def fn(x):
+        with torch.enable_grad():
+            return (y := x * 2), y[1:], x[2:]
+
+    def steps(fn):
+        with torch.no_grad():
+            _, *views = fn(x := randn(4))
+        return torch.autograd.grad(torch.cat(views).sum(), x)
+
+    check_steps(steps, fn)
 
 
 def test_a_region_without_autocast_has_its_gradient_in_float32(randn, device):

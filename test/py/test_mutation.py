@@ -349,3 +349,30 @@ def test_a_returned_input_replaces_no_other_output(device):
         return outputs, x
 
     check_steps(steps, fn)
+
+
+MODULE_CHANGES = {
+    "strides": lambda model: model.to(memory_format=torch.channels_last),
+    "dtype": lambda model: model.half(),
+    "sizes": lambda model: setattr(model[0].weight, "data", model[0].weight[:1, :, :1].clone()),
+    "hook": lambda model: model[0].register_forward_hook(lambda module, inputs, y: y * 2),
+}
+
+
+class Scale(torch.nn.Module):
+    def __init__(self, device):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.randn(2, 3, 4, 5, device=device))
+
+    def forward(self, x):
+        return x * self.weight
+
+
+@pytest.mark.parametrize("change", MODULE_CHANGES)
+@torch.no_grad()
+def test_a_module_may_change_between_calls(device, change):
+    model, x = torch.nn.Sequential(Scale(device)), torch.randn(2, 3, 4, 5, device=device)
+    fast = pipeline.compile(model, fullgraph=True, options={"fallback": "error"})
+    fast(x), fast(x)
+    MODULE_CHANGES[change](model)
+    assert torch.equal(fast(x), model(x))

@@ -19,15 +19,11 @@ from pipeline.torch_private import tangents
 
 def add_gates(backward: Graph) -> Reach:
     """Gives the graph a further input for each flag."""
-    reach = {x: frozenset([n]) for n, x in enumerate(tangents.placeholders(backward))}
-    stays_zero = set(reach)  # since no saved tensor has a part in it
+    reach = _reach(backward)
+    stays_zero = set(tangents.placeholders(backward))  # since no saved tensor has a part in it
     flags: dict[tuple[frozenset[int], torch.device], Node] = {}
-    for node in [node for node in backward.nodes if node.op == "call_function"]:
-        sources = list(filter(_holds_tensors, node.all_input_nodes))
-        own = frozenset[int]().union(*(reach.get(x, ()) for x in sources))
-        if not own or not _holds_tensors(node):
-            continue
-        reach[node] = own
+    for node in [node for node in backward.nodes if node in reach]:
+        own, sources = reach[node], list(filter(_holds_tensors, node.all_input_nodes))
         gated = [x for x in sources if reach.get(x, own) != own and x not in stays_zero]
         gated = [x for x in gated if _has_terms(fake_of(x))]
         for x in gated:
@@ -39,6 +35,21 @@ def add_gates(backward: Graph) -> Reach:
             stays_zero.add(node)
     results: Any = backward.output_node().args[0]
     return Reach(tuple(flags), tuple(reach.get(x, frozenset()) for x in results))
+
+
+def _reach(backward: Graph) -> dict[Node, frozenset[int]]:
+    """The tangents that each tensor depends on. Eager runs all of a step, or none of it."""
+    reach = {x: frozenset([n]) for n, x in enumerate(tangents.placeholders(backward))}
+    calls = [x for x in backward.nodes if x.op == "call_function" and _holds_tensors(x)]
+    steps: dict[Any, frozenset[int]] = {}
+    before = None
+    while steps != before:
+        before = dict(steps)
+        for node in calls:
+            if own := frozenset[int]().union(*(reach.get(x, ()) for x in node.all_input_nodes)):
+                step = tangents.step_of(node)
+                reach[node] = steps[step] = own.union(steps.get(step, ()))
+    return reach
 
 
 def _holds_tensors(node: Node) -> bool:
