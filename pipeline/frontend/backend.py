@@ -64,6 +64,7 @@ def backend(
         with _compiling("tracing"), user_kernels.traceable(fx_compile.DEFAULT_TARGET):
             return precompiled.precompile(gm, example_inputs, settings, _trace, _entry)
     slot, is_strict = graph_cache.Slot(), settings.fallback == "error"
+    autograd.guard_layouts(list(filter(overlaps.is_dense, [*gm.parameters(), *gm.buffers()])))
     if autograd.guard_forward_mode():
         if is_strict:
             raise UnsupportedError('fallback="error", but kernels have no forward-mode derivatives')

@@ -1,6 +1,6 @@
 """What the backend asks of Dynamo, AOTAutograd and its partitioner, and what it tells them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
@@ -178,6 +178,19 @@ def guard_modules() -> None:
     """
     torch._dynamo.config.skip_tensor_guards_with_matching_dict_tags = False
     torch._dynamo.config.skip_nnmodule_hook_guards = False
+
+
+def guard_layouts(tensors: Sequence[torch.Tensor]) -> None:
+    """For tensors that Dynamo guards by their identity alone, as it does an optimizer's."""
+
+    def build(builder: Any, guard: Any) -> None:
+        same: Any = torch._C._dynamo.guards.TensorGuards
+        check = same(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        reason = ["the sizes, strides, dtypes and devices of the graph's own tensors"]
+        builder.guard_manager.root.add_lambda_guard(lambda _: check(*tensors), reason, None)
+
+    if tensors and TracingContext.try_get():
+        install_guard(GlobalStateSource().make_guard(build))
 
 
 def guard_forward_mode() -> bool:

@@ -23,7 +23,8 @@ from torch.autograd.function import BackwardCFunction
 def as_in_eager() -> Iterator[list[int]]:
     """The context for a trace. It gives a list, which gets the inputs whose writes autograd misses.
 
-    Those are merged with others into a new tensor, which counts its versions by itself.
+    Those are merged with others into a new tensor, which counts its versions by itself. Their
+    positions count from the end, since the graph's own tensors come before its inputs.
     """
     unseen: list[int] = []
     with (
@@ -175,7 +176,7 @@ def _merged_inputs_apart(unseen: list[int]) -> Iterator[None]:
             info = meta.input_info[at]
             is_counted = info.mutates_data and not info.mutations_hidden_from_autograd
             if is_counted and inputs[at]._base is None:
-                unseen.append(at)
+                unseen.append(at - len(places))
         meta, view = copy(meta), OutputType.alias_of_input
         meta.output_info = [
             replace(info, output_type=view)

@@ -241,3 +241,21 @@ def test_a_view_of_a_weight_is_returned_after_a_foreach_write(device):
 
     weight = torch.nn.Parameter(torch.zeros(4, device=device))
     assert pipeline.compile(fn, **STRICT)(weight).tolist() == [[1, 1], [0, 0]]
+
+
+def test_an_optimizer_follows_a_weight_that_gets_other_strides(device):
+    def train(wrap):
+        torch.manual_seed(0)
+        weight = leaf(device, 4, 4, dtype=torch.float32)
+        step = wrap(torch.optim.SGD([weight], 0.1, momentum=0.9).step)
+        for number in range(4):
+            if number == 3:
+                weight.data = weight.data.t().contiguous().t()
+            weight.grad = torch.randn(4, 4, device=device)
+            step()
+        return weight
+
+    with recording() as record:
+        trained = train(partial(pipeline.compile, options={"fallback": "error"}))
+    torch.testing.assert_close(trained, train(lambda step: step))
+    assert record.launches

@@ -64,7 +64,7 @@ def counting_writes(compiled: Function, positions: Sequence[int]) -> Function:
     """Has autograd see the call's writes to those inputs, and later ones through its outputs."""
 
     def call(*inputs: Any) -> Any:
-        written = [inputs[at] for at in positions]
+        written = [inputs[at] for at in positions if at >= -len(inputs)]
         torch.autograd.graph.increment_version(written)  # before the call can save one
         owners = {x.untyped_storage(): x for x in written}
         results = list(compiled(*inputs))
