@@ -11,6 +11,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+from torch._dynamo.eval_frame import skip_code
 from torch._functorch._aot_autograd import runtime_wrappers
 from torch._functorch._aot_autograd.schemas import OutputType
 from torch.fx import Graph, Node
@@ -60,6 +61,7 @@ def _watch(function: Any) -> None:
         node.register_prehook(hook)
         return forward(node, *inputs)
 
+    @torch.compiler.disable  # for a compiled function that calls `backward`
     def conforming(node: Any, *given: Any) -> Any:
         return backward(node, *(x if x is None else _for_kernels(x) for x in given))
 
@@ -70,6 +72,9 @@ def _note(positions: list[int], given: Sequence[Any]) -> None:
     if not torch.compiler.is_compiling():  # compiled autograd runs PyTorch's own backward graph
         node: Any = _current_node()
         node.missing_tangents = frozenset(n for n, at in enumerate(positions) if given[at] is None)
+
+
+skip_code(_note.__code__)  # `disable` would break the graph of compiled autograd
 
 
 def _for_kernels(tangent: torch.Tensor) -> torch.Tensor:

@@ -42,6 +42,24 @@ def test_a_graph_that_leads_only_to_an_unused_output_gives_no_gradient(randn):
     assert x.grad.tolist() == [2] * 4 and w.grad is None
 
 
+def test_a_compiled_function_may_run_the_backward_pass_itself(device):
+    def step(x):
+        used, unused = x * 2, x.sqrt()
+        used.sum().backward()
+        return unused
+
+    x = torch.zeros(4, device=device, requires_grad=True)
+    pipeline.compile(step, options={"fallback": "error"})(x)
+    assert x.grad.tolist() == [2] * 4
+
+
+def test_compiled_autograd_takes_a_graph_whole(randn):
+    x = randn(4)
+    with torch._dynamo.compiled_autograd._enable(pipeline.compile(fullgraph=True)):
+        pipeline.compile(lambda x: (x.sin().sum(), x.exp()), fullgraph=True)(x)[0].backward()
+    torch.testing.assert_close(x.grad, x.cos())
+
+
 def test_a_graph_with_one_output_has_no_gates(randn):
     with recording() as record:
         pipeline.compile(lambda x: x.sin() * x.exp(), fullgraph=True)(randn(4)).sum().backward()
@@ -66,6 +84,36 @@ def test_a_function_runs_whole_if_one_of_its_outputs_is_used(randn):
         return torch.autograd.grad(fn(*inputs)[0].sum(), inputs)
 
     check_steps(steps, lambda x, w: Pair.apply(x, w))
+
+
+class AddsLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, loss):
+        ctx.like = loss.detach()
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, torch.ones_like(ctx.like)
+
+
+def with_own_loss(x, w):
+    loss = w.square().sum()
+    return AddsLoss.apply(x * w, loss), loss
+
+
+def with_loss_of_a_part(x, w):
+    first, second = w.sin().chunk(2)
+    return AddsLoss.apply(x * 2, first), second.exp()
+
+
+@pytest.mark.parametrize("fn", [with_own_loss, with_loss_of_a_part])
+def test_a_gradient_that_a_function_makes_up_outlives_an_unused_output(randn, fn):
+    def steps(fn):
+        inputs = randn(4), randn(4)
+        return torch.autograd.grad(fn(*inputs)[0].sum(), inputs)
+
+    check_steps(steps, fn)
 
 
 @pytest.mark.parametrize("reader", ["without memory", "sparse"])

@@ -9,12 +9,17 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from pipeline.frontend.fx.editing import emit
-from pipeline.frontend.fx.nodes import fake_of, fakes_in, is_plain
+from pipeline.frontend.fx.nodes import fake_of, fakes_in, is_plain, is_view, packet_of
 from pipeline.frontend.fx.registry import aten
 from pipeline.runtime.reach import Reach
 from pipeline.torch_private import tangents
+
+_ALWAYS = -1  # a tangent that is never missing
+_JOINS = (aten.add, aten.cat, aten.stack)  # where autograd puts terms together
+_ZEROS = (aten.zeros, aten.zeros_like, aten.new_zeros)
 
 
 def add_gates(backward: Graph) -> Reach:
@@ -25,7 +30,7 @@ def add_gates(backward: Graph) -> Reach:
     for node in [node for node in backward.nodes if node in reach]:
         own, sources = reach[node], list(filter(_holds_tensors, node.all_input_nodes))
         gated = [x for x in sources if reach.get(x, own) != own and x not in stays_zero]
-        gated = [x for x in gated if _has_terms(fake_of(x))]
+        gated = [x for x in gated if _ALWAYS not in reach[x] and _has_terms(fake_of(x))]
         for x in gated:
             key = reach[x], fake_of(x).device
             flags[key] = flags.get(key) or _new_flag(backward, fake_of(x))
@@ -47,9 +52,22 @@ def _reach(backward: Graph) -> dict[Node, frozenset[int]]:
         before = dict(steps)
         for node in calls:
             if own := frozenset[int]().union(*(reach.get(x, ()) for x in node.all_input_nodes)):
+                if packet_of(node) in _JOINS and _has_constant_term(node, reach):
+                    own |= {_ALWAYS}
                 step = tangents.step_of(node)
                 reach[node] = steps[step] = own.union(steps.get(step, ()))
     return reach
+
+
+def _has_constant_term(join: Node, reach: dict[Node, frozenset[int]]) -> bool:
+    """A user's `Function` may make up a gradient, as for an auxiliary loss."""
+    return any(
+        x not in reach and _holds_tensors(x) and not _is_zero(x) for x in join.all_input_nodes
+    )
+
+
+def _is_zero(node: Node) -> bool:
+    return _is_zero(node.all_input_nodes[0]) if is_view(node) else packet_of(node) in _ZEROS
 
 
 def _holds_tensors(node: Node) -> bool:
@@ -57,7 +75,9 @@ def _holds_tensors(node: Node) -> bool:
 
 
 def _has_terms(fake: Any) -> bool:
-    return is_plain(fake) and (fake.is_floating_point() or fake.is_complex())
+    """The token that orders a graph's effects is an empty tensor."""
+    is_real = is_plain(fake) and not statically_known_true(fake.numel() == 0)
+    return is_real and (fake.is_floating_point() or fake.is_complex())
 
 
 def _new_flag(graph: Graph, beside: Any) -> Node:
