@@ -32,7 +32,7 @@ from pipeline.runtime.graph import CompiledGraph, Entry
 from pipeline.runtime.reach import Reach
 from pipeline.runtime.tensors import PLAIN_TYPES
 from pipeline.targets import cubin
-from pipeline.torch_private import autograd, caching, outputs, tangents
+from pipeline.torch_private import autograd, caching, guards, outputs, tangents
 
 log = logging.getLogger(__name__)
 
@@ -59,13 +59,13 @@ def backend(
 ) -> Callable[..., Any]:
     """What `torch.compile(backend="pipeline")` calls with each graph that Dynamo captures."""
     settings = Options.parse(options, mode)
-    autograd.guard_modules()
+    guards.guard_modules()
     if caching.is_precompiling():
         with _compiling("tracing"), user_kernels.traceable(fx_compile.DEFAULT_TARGET):
             return precompiled.precompile(gm, example_inputs, settings, _trace, _entry)
     slot, is_strict = graph_cache.Slot(), settings.fallback == "error"
-    autograd.guard_layouts(list(filter(overlaps.is_dense, [*gm.parameters(), *gm.buffers()])))
-    if autograd.guard_forward_mode():
+    guards.guard_layouts(gm)
+    if guards.guard_forward_mode():
         if is_strict:
             raise UnsupportedError('fallback="error", but kernels have no forward-mode derivatives')
         log.info("PyTorch runs a graph, because it is called in a dual level")
@@ -74,7 +74,7 @@ def backend(
         slot.find(gm, example_inputs, settings)
     if _needs_gradients(example_inputs):
         # Checkpointing runs a call again, and needs the same tensors saved, so the same graph.
-        autograd.keep_graphs_in_order()
+        guards.keep_graphs_in_order()
     try:
         with _compiling("tracing"), user_kernels.traceable(fx_compile.DEFAULT_TARGET):
             run = slot.load(partial(_entry, settings)) or _trace(gm, example_inputs, settings, slot)

@@ -1,14 +1,12 @@
-"""What the backend asks of Dynamo, AOTAutograd and its partitioner, and what it tells them."""
+"""What the backend asks of AOTAutograd and its partitioner, and what it tells them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from torch._dynamo.backends.common import aot_autograd as aot_autograd
-from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.source import GlobalStateSource
 from torch._functorch import config as functorch_config
 from torch._functorch import partitioners
 from torch._functorch._aot_autograd import descriptors
@@ -163,41 +161,6 @@ def correct_metadata() -> None:
         meta.num_unsafe_view_outputs = 0
         # No backward graph overwrites a saved tensor. One that may do so cannot run twice.
         meta.bw_donated_idxs = []
-
-
-def keep_graphs_in_order() -> None:
-    """Has Dynamo try a function's graphs from the oldest on, and not from the last one used."""
-    torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
-
-
-def guard_modules() -> None:
-    """Has Dynamo's new guards check each module's tensors and hooks in every call.
-
-    To save 0.7 us a tensor, they would miss a new hook, and a weight that gets other strides,
-    another dtype or another device, as from `to`.
-    """
-    torch._dynamo.config.skip_tensor_guards_with_matching_dict_tags = False
-    torch._dynamo.config.skip_nnmodule_hook_guards = False
-
-
-def guard_layouts(tensors: Sequence[torch.Tensor]) -> None:
-    """For tensors that Dynamo guards by their identity alone, as it does an optimizer's."""
-
-    def build(builder: Any, guard: Any) -> None:
-        same: Any = torch._C._dynamo.guards.TensorGuards
-        check = same(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-        reason = ["the sizes, strides, dtypes and devices of the graph's own tensors"]
-        builder.guard_manager.root.add_lambda_guard(lambda _: check(*tensors), reason, None)
-
-    if tensors and TracingContext.try_get():
-        install_guard(GlobalStateSource().make_guard(build))
-
-
-def guard_forward_mode() -> bool:
-    """Whether inputs may be dual tensors. Dynamo compiles again when the answer changes."""
-    if TracingContext.try_get():
-        install_guard(GlobalStateSource().make_guard(GuardBuilder.DUAL_LEVEL))
-    return torch.autograd.forward_ad._current_level >= 0
 
 
 @contextmanager

@@ -243,15 +243,16 @@ def test_a_view_of_a_weight_is_returned_after_a_foreach_write(device):
     assert pipeline.compile(fn, **STRICT)(weight).tolist() == [[1, 1], [0, 0]]
 
 
-def test_an_optimizer_follows_a_weight_that_gets_other_strides(device):
+@pytest.mark.parametrize("changed", ["data", "grad"])
+def test_an_optimizer_follows_a_tensor_that_gets_other_strides(device, changed):
     def train(wrap):
         torch.manual_seed(0)
         weight = leaf(device, 4, 4, dtype=torch.float32)
         step = wrap(torch.optim.SGD([weight], 0.1, momentum=0.9).step)
         for number in range(4):
-            if number == 3:
-                weight.data = weight.data.t().contiguous().t()
             weight.grad = torch.randn(4, 4, device=device)
+            if number == 3:
+                setattr(weight, changed, getattr(weight, changed).t().contiguous().t())
             step()
         return weight
 
