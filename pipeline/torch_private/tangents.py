@@ -13,7 +13,7 @@ from unittest.mock import patch
 import torch
 from torch._dynamo.eval_frame import skip_code
 from torch._functorch._aot_autograd import runtime_wrappers
-from torch._functorch._aot_autograd.schemas import OutputType
+from torch._functorch._aot_autograd.schemas import OutputType, PlainTensorMeta
 from torch.fx import Graph, Node
 
 _OWN_OUTPUTS = (OutputType.non_alias, OutputType.unsafe_view_alias, OutputType.custom_function_view)
@@ -41,12 +41,20 @@ def watched() -> Iterator[None]:
     original = runtime_wrappers._create_runtime_wrapper
 
     def create(apply: Any, **settings: Any) -> Any:
-        if settings["trace_joint"] and apply.__self__.maybe_subclass_metadata is None:
+        if settings["trace_joint"] and _has_plain_gradients(apply.__self__):
             _watch(apply.__self__)
         return original(apply, **settings)
 
     with patch.object(runtime_wrappers, "_create_runtime_wrapper", create):
         yield
+
+
+def _has_plain_gradients(function: Any) -> bool:
+    """A subclass is several of the backward graph's inputs or results."""
+    if not (inner := function.maybe_subclass_metadata):
+        return True
+    kinds = *function.metadata.subclass_tangent_meta, *inner.grad_input_metas
+    return all(isinstance(kind, PlainTensorMeta) for kind in kinds)
 
 
 def _watch(function: Any) -> None:

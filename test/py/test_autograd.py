@@ -4,6 +4,7 @@ import pytest
 import torch
 from helpers import check_steps, recording
 from torch.autograd import forward_ad
+from torch.testing._internal.two_tensor import TwoTensor
 
 import pipeline
 from pipeline.errors import UnsupportedError
@@ -40,6 +41,13 @@ def test_a_graph_that_leads_only_to_an_unused_output_gives_no_gradient(randn):
     used, _ = pipeline.compile(lambda x, root: (x * 2, root.log()), fullgraph=True)(x, root)
     used.sum().backward()
     assert x.grad.tolist() == [2] * 4 and w.grad is None
+
+
+def test_an_unused_output_adds_nothing_beside_a_frozen_subclass(device):
+    x = torch.zeros(4, device=device, requires_grad=True)
+    fn = pipeline.compile(lambda w, x: (w * 2, x * 2, x.sqrt()), fullgraph=True)
+    fn(TwoTensor(x.detach() + 1, x.detach() + 2), x)[1].sum().backward()
+    assert x.grad.tolist() == [2] * 4
 
 
 def test_a_compiled_function_may_run_the_backward_pass_itself(device):
