@@ -180,6 +180,10 @@ class Draft(basic.Draft):
         layout = {"order": order * (order != sorted(order)), "gap": self.pick(0, 0, 1)}
         return {k: v for k, v in (layout | {"offset": self.pick(0, 0, 1, 4)}).items() if v}
 
+    def laid_out_anew(self, name):
+        layout = dict.fromkeys(("order", "gap", "offset")) | self.layout(self.inputs[name].shape)
+        return self.text_of(name, FIRST_SIZES, 9, **layout)
+
     def value_of(self, name):
         text = self.text_of(name, FIRST_SIZES, 0, grad=None)
         return eval(text, {"torch": torch, "s": Run("cpu")})
@@ -323,7 +327,10 @@ def _first_calls(d):
 
 def _later_calls(d):
     grad = d.trains or None
-    if d.kind == "sizes":
+    if d.kind in ("aliases", "buffers") and not d.trains and d.named("Parameter", "Buffer"):
+        name = d.pick(*d.named("Parameter", "Buffer"))
+        d.add_call(texts={f"model.{name}.data": d.laid_out_anew(name)})
+    elif d.kind == "sizes":
         d.setup = f"compile(model, dynamic={d.pick(True, True, None)})"
         d.add_call(d.other_sizes(6, 2, 16, 33, 130, 1, 0), grad=grad if d.chance(80) else None)
     elif d.trains and d.kind == "buffers" and d.named("Parameter") and d.chance(50):
@@ -354,8 +361,7 @@ def _later_calls(d):
         d.setup = f"export(model, EXAMPLES, [{', '.join('{' + spec + '}' for spec in specs)}])"
         if d.chance(40):
             name = d.pick(*d.named("input"))
-            layout = dict.fromkeys(("order", "gap", "offset")) | d.layout(d.inputs[name].shape)
-            d.add_call(texts={name: d.text_of(name, FIRST_SIZES, 9, **layout)})
+            d.add_call(texts={name: d.laid_out_anew(name)})
         if d.chance(15) and (texts := d.overlapping()):
             d.add_call(texts=texts)
         for size in (16, 2, 0, 1):

@@ -35,6 +35,13 @@ def test_the_gradient_of_a_rotary_embedding(device):
     assert not check(rotate, x, table(device), backward=True).calls
 
 
+def test_empty_tensors_are_filled_by_a_kernel(device):
+    def fn(z):
+        return torch.empty_like(z).copy_(z * z), z.new_empty_strided((9, 4), (1, 9)).copy_(z)
+
+    assert not check(fn, table(device)).calls
+
+
 @pytest.mark.slow
 def test_a_saved_program_holds_a_complex_table(device, tmp_path):
     class Rotary(torch.nn.Module):

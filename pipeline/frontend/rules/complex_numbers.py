@@ -17,6 +17,7 @@ from pipeline.frontend.building.tensor import Tensor
 from pipeline.frontend.fx import dtypes
 from pipeline.frontend.fx.nodes import fake_of, leaves, map_leaves
 from pipeline.frontend.fx.registry import COMPLEX_RULES, Rule, aten, prims, rule, rule_for
+from pipeline.frontend.rules.factories import is_packed
 
 complex_rule = partial(rule, table=COMPLEX_RULES)
 
@@ -91,8 +92,16 @@ def copy_(g: Builder, target: Placed, source: Any, non_blocking: bool = False) -
 
 
 @complex_rule(aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero)
+@complex_rule(aten.empty, aten.empty_like, aten.new_empty)
 def zeros(g: Builder, *_: Any, **settings: Any) -> Tensor:
     return g.tensor(0, g.out.dtype.to_real())
+
+
+@complex_rule(aten.empty_strided, aten.new_empty_strided)
+def empty_strided(g: Builder, *_: Any, **settings: Any) -> Tensor:
+    if not is_packed(g):
+        raise UnsupportedError("complex elements with gaps between them, or that overlap")
+    return zeros(g)
 
 
 @complex_rule(aten.ones, aten.ones_like, aten.new_ones)

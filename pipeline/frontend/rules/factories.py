@@ -22,15 +22,21 @@ def zeros(g: Builder, *_: Any, **settings: Any) -> Tensor:
     return g.tensor(0, g.out.dtype)
 
 
+def _extent(g: Builder) -> symbolic.Expr:
+    return symbolic.dot([size - 1 for size in g.out.shape], g.out.strides) + 1
+
+
+def is_packed(g: Builder) -> bool:
+    """Whether the result has no gaps, and no elements that may overlap."""
+    is_full = _extent(g) == symbolic.product(g.out.shape)
+    return is_full and has_distinct_elements(g.out.shape, g.out.strides, g.bounds.nonnegative)
+
+
 @rule(aten.empty_strided, aten.new_empty_strided, prims.empty_strided)
 def empty_strided(g: Builder, *_: Any, **settings: Any) -> Tensor:
-    shape, strides = g.out.shape, g.out.strides
-    extent = symbolic.dot([size - 1 for size in shape], strides) + 1
-    is_full = extent == symbolic.product(shape)
-    if is_full and has_distinct_elements(shape, strides, g.bounds.nonnegative):
+    if is_packed(g):
         return zeros(g)
-    # It has gaps or its elements may overlap, so the storage is filled instead.
-    extent = symbolic.maximum(extent, 0)
+    extent = symbolic.maximum(_extent(g), 0)  # of the storage, which is filled instead
     storage = g.allocate(replace(g.out, shape=(extent,), strides=(symbolic.expr(1),)))
     g.write(storage, 0)
     g.destinations.append(storage.strided(g.out))
