@@ -36,7 +36,7 @@ def twins(d, a, x):
 
 def reinterpreted(d, a, x):
     """A view in another dtype. Integers are only returned, since they show the sign of a zero."""
-    if x.dtype != torch.float32:
+    if x.dtype != torch.float32 or x.shape[-1] == 1:  # whose stride tracing may misstate
         return None
     pairs = f"torch.view_as_complex({a}.unflatten(-1, (-1, 2)))"
     if d.chance(50):

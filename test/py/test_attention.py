@@ -315,6 +315,24 @@ def test_a_sink_that_outweighs_every_score(device):
     fused_in_float32(with_sinks, *with_gradients(args))
 
 
+def test_a_sum_of_few_scores_may_be_read_in_one_column(device):
+    def fn(q, k, v):
+        return torch.cat([q @ k.mT, q[..., :1]], -1).softmax(-1)[..., :-1] @ v
+
+    fused_in_float32(fn, *with_gradients(heads(device, 5, 3, dtype=torch.float32)))
+
+
+def test_a_sum_of_few_scores_may_be_read_at_another_row_in_each_column(device):
+    def fn(q, k, v, rows):
+        scores = q @ k.mT / 5
+        weights = (scores - scores.amax(-1, True)).exp()
+        totals = weights.sum(-1)
+        return weights @ v / totals[..., None], q + totals[:, :, rows]
+
+    rows = torch.randint(5, (5, 24), device=device)
+    fused(fn, *heads(device, 5, 3, dtype=torch.float32), rows)
+
+
 def test_a_softmax_by_hand_is_exported(device):
     args = (*heads(device, dtype=torch.float32), torch.randn(3, device=device))
     for fn in (by_hand, with_sinks):

@@ -130,7 +130,7 @@ class Evaluator:
 
     def _scores(self, value: Def, index: Index, mask: Step | None) -> Step:
         """The depth shares an axis that the scores lack, so that one tile of keys serves twice."""
-        (dim,), taken = value.attributes["dims"], self.symbols.axes_in(index)
+        (dim,), taken = value.attributes["dims"], self._axes_of(index, mask)
         size = value.operands[0].shape[dim]
         spare = (a for a in self.axes if a not in taken and self.symbols.sizes[a] == size)
         if (axis := next(spare, None)) is None:
@@ -139,6 +139,14 @@ class Evaluator:
         factors = (self.operand(operand, at, mask) for operand in value.operands)
         how = steps.Scores(value.attributes["precision"], frozenset([axis]))
         return self.add(steps.Result(0), value, value.dtype, self.add(how, value, "", *factors))
+
+    def _axes_of(self, index: Index, mask: Step | None) -> Axes:
+        """Those along which an element may vary. An index from memory may do so along all."""
+        places = list(index)
+        while mask:
+            places, mask = [*places, *mask.op.exprs], mask.mask
+        taken = self.symbols.axes_in(places)
+        return taken if taken.isdisjoint(self._indices.values()) else frozenset(self.axes)
 
     def _cat(self, value: Def, index: Index, mask: Step | None) -> Step:
         dim, start = value.attributes["dim"], symbolic.expr(0)
