@@ -333,6 +333,15 @@ def test_a_sum_of_few_scores_may_be_read_at_another_row_in_each_column(device):
     fused(fn, *heads(device, 5, 3, dtype=torch.float32), rows)
 
 
+def test_a_sum_of_few_scores_may_be_summed_again(device):
+    def fn(q, k, v):
+        weights = (q @ k.mT).tanh().square()
+        totals = weights.sum(-1, True) + 1
+        return (out := weights @ v / totals), out.sum() + totals.sum()
+
+    fused(fn, *heads(device, 16, 3, dtype=torch.float32))
+
+
 def test_a_softmax_by_hand_is_exported(device):
     args = (*heads(device, dtype=torch.float32), torch.randn(3, device=device))
     for fn in (by_hand, with_sinks):

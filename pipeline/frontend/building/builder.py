@@ -35,6 +35,7 @@ class Builder:
         self.given_stream: tuple[Tensor, int] | None = None  # overrides `stream`
         # Each with its indices and their limits, and whether negative ones count from the end.
         self.checked_gathers: list[tuple[Tensor, list[tuple[Tensor, Expr]], bool]] = []
+        self.scored: set[ir.Value] = set()  # attention's scores, and what is computed from them
         self._seed: Tensor | None = None
         self._streams = 0
         self._constants: dict[tuple[Any, ...], Tensor] = {}
@@ -48,6 +49,8 @@ class Builder:
     ) -> Tensor:
         operands = [tensor.value for tensor in inputs]
         value = self.ir.value(f"graph.{name}", operands, _type(shape, dtype), **attrs)
+        if name == "scores" or (name != "contract" and not self.scored.isdisjoint(operands)):
+            self.scored.add(value)
         return Tensor(self, value, shape, dtype)
 
     # Sources

@@ -194,7 +194,9 @@ class Tensor:
         wide = self.accumulator()
         # Broadcast along a row, an unrolled reduction is recomputed for each of its elements.
         most = UNROLLED_REDUCTION // (2 if self.ndim - 1 in reduced and not final else 1)
-        if count is None or count > most:
+        # Scores are recomputed by each user, and only a kernel with their rows and keys can do so.
+        ends_scores = self.value in self.g.scored and max(reduced) >= self.ndim - 2
+        if count is None or count > most or ends_scores:
             return self.g.reduce(kind, [wide], reduced)[0].to(self.dtype)
         pieces = [wide]
         for dim in reduced:
