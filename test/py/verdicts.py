@@ -84,6 +84,7 @@ def _error_of(action):
     try:
         action()
     except Exception as error:
+        traceback.clear_frames(error.__traceback__)  # or a `checkpoint` would keep its hooks on
         return error
 
 
