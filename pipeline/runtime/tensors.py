@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from pipeline.errors import PipelineError
-from pipeline.torch_private import reinterpret_tensor
+from pipeline.torch_private import reinterpret_tensor, strided_as
 
 Tensor = torch.Tensor
 Sizes = tuple[int, ...]
@@ -48,9 +48,7 @@ def storage_view(
     source: Tensor, shape: Sizes, strides: Sizes, offset: int, dtype: torch.dtype
 ) -> Tensor:
     """Like `view_as_dtype`, but `offset` counts from the start of the storage."""
-    if dtype != source.dtype:  # any dtype can view the empty start of a storage
-        source = source.as_strided((0,), (1,), 0).view(dtype)
-    return source.as_strided(shape, strides, offset).detach()
+    return strided_as(source, dtype, shape, strides, offset).detach()
 
 
 def tracked_view(source: Tensor, shape: Sizes, strides: Sizes, offset: int) -> Tensor:

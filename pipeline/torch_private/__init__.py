@@ -166,6 +166,18 @@ def has_own_dispatch(kind: Any) -> bool:
     return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
+def is_dense(x: Any) -> bool:
+    owns_its_data = isinstance(x, torch.Tensor) and not has_own_dispatch(type(x))
+    return owns_its_data and x.layout == torch.strided and not x.is_nested
+
+
+def strided_as(x: torch.Tensor, dtype: torch.dtype, *place: Any) -> torch.Tensor:
+    """`x.as_strided(*place)` in any dtype, whose elements the strides and the offset count."""
+    if dtype != x.dtype:  # any dtype can view the empty start of a storage
+        x = x.as_strided((0,), (1,), 0).view(dtype)
+    return x.as_strided(*place)
+
+
 def python_text(expression: Any) -> str:
     """A SymPy expression as Python, which may use `math` and `torch`."""
     return PythonPrinter().doprint(expression)

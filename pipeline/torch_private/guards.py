@@ -8,7 +8,7 @@ from torch._dynamo.source import GlobalStateSource, GradSource, is_from_optimize
 from torch._guards import TracingContext
 from torch.fx import GraphModule
 
-from pipeline.torch_private import has_own_dispatch
+from pipeline.torch_private import is_dense
 
 
 def guard_modules() -> None:
@@ -28,9 +28,9 @@ def guard_layouts(gm: GraphModule) -> None:
     for node in gm.graph.find_nodes(op="placeholder"):
         source = getattr(node.meta.get("grapharg"), "source", None)
         is_gradient = isinstance(source, GradSource) and is_from_optimizer_source(source)
-        if source and is_gradient and _is_dense(node.meta["grapharg"].example):
+        if source and is_gradient and is_dense(node.meta["grapharg"].example):
             install_guard(source.make_guard(GuardBuilder.TENSOR_MATCH))
-    own = list(filter(_is_dense, [*gm.parameters(), *gm.buffers()]))
+    own = list(filter(is_dense, [*gm.parameters(), *gm.buffers()]))
 
     def build(builder: Any, _: Any) -> None:
         guards: Any = torch._C._dynamo.guards.TensorGuards
@@ -40,10 +40,6 @@ def guard_layouts(gm: GraphModule) -> None:
 
     if own:
         install_guard(GlobalStateSource().make_guard(build))
-
-
-def _is_dense(x: torch.Tensor) -> bool:
-    return x.layout == torch.strided and not has_own_dispatch(type(x))
 
 
 def guard_forward_mode() -> bool:

@@ -18,6 +18,8 @@ from torch._functorch._aot_autograd.functional_utils import ViewMetaSequence
 from torch._functorch._aot_autograd.schemas import OutputAliasInfo, OutputType
 from torch.autograd.function import BackwardCFunction
 
+from pipeline.torch_private import strided_as
+
 
 @contextmanager
 def as_in_eager() -> Iterator[list[int]]:
@@ -82,9 +84,7 @@ def taken_from(base: Tensor, view: Tensor) -> Tensor:
     if dtype.is_complex and base.dtype == dtype.to_real():
         pairs = base.as_strided((*shape, 2), (*(2 * step for step in strides), 1), 2 * offset)
         return _flipped(torch.view_as_complex(pairs), view)
-    if base.dtype != dtype:
-        base = base.as_strided((0,), (1,), 0).view(dtype)
-    return _flipped(base.as_strided(shape, strides, offset), view)
+    return _flipped(strided_as(base, dtype, shape, strides, offset), view)
 
 
 def _reading(x: Tensor) -> tuple[torch.dtype, bool, bool]:

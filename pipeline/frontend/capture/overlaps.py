@@ -20,7 +20,7 @@ from pipeline.frontend.capture.functionalization import StorageError
 from pipeline.frontend.fx.nodes import example_of, fake_of, fakes_in, leaves, name_of, storages
 from pipeline.frontend.fx.writes import Writes
 from pipeline.runtime.tensors import PLAIN_TYPES, Tensor, byte_range
-from pipeline.torch_private import autograd, outputs
+from pipeline.torch_private import autograd, is_dense, outputs
 
 log = logging.getLogger(__name__)
 
@@ -86,11 +86,6 @@ def anchored_positions(gm: GraphModule) -> list[int]:
         for at, x in enumerate(gm.graph.find_nodes(op="placeholder") if viewed else ())
         if storages(x) & viewed and isinstance(fake_of(x).storage_offset(), int)
     ]
-
-
-def is_dense(x: Any) -> bool:
-    owns_its_data = isinstance(x, Tensor) and not torch_private.has_own_dispatch(type(x))
-    return owns_its_data and x.layout == torch.strided and not x.is_nested
 
 
 @autograd.without_overrides
