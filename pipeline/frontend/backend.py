@@ -18,6 +18,7 @@ from pipeline.frontend.building.in_place import note_inference
 from pipeline.frontend.caching import graph_cache, precompiled
 from pipeline.frontend.capture import overlaps
 from pipeline.frontend.capture.decompositions import decompositions
+from pipeline.frontend.capture.dirty_marks import keep_dirty_marks
 from pipeline.frontend.capture.functionalization import StorageError
 from pipeline.frontend.capture.tracing import amended_tracing
 from pipeline.frontend.importer import user_kernels
@@ -59,12 +60,12 @@ def backend(
 ) -> Callable[..., Any]:
     """What `torch.compile(backend="pipeline")` calls with each graph that Dynamo captures."""
     settings = Options.parse(options, mode)
-    guards.guard_modules()
+    keep_dirty_marks(gm)
     if caching.is_precompiling():
         with _compiling("tracing"), user_kernels.traceable(fx_compile.DEFAULT_TARGET):
             return precompiled.precompile(gm, example_inputs, settings, _trace, _entry)
     slot, is_strict = graph_cache.Slot(), settings.fallback == "error"
-    guards.guard_layouts(gm)
+    guards.guard_held(gm)
     if guards.guard_forward_mode():
         if is_strict:
             raise UnsupportedError('fallback="error", but kernels have no forward-mode derivatives')
@@ -79,6 +80,7 @@ def backend(
         with _compiling("tracing"), user_kernels.traceable(fx_compile.DEFAULT_TARGET):
             run = slot.load(partial(_entry, settings)) or _trace(gm, example_inputs, settings, slot)
         written = slot.compiled.written
+        overlaps.check_writable(example_inputs, written)
     except Exception as failure:
         if not overlaps.is_untraceable(failure, example_inputs):
             raise
@@ -113,6 +115,7 @@ def _trace(
     rewrites.before_tracing(gm)
     is_plain, input_count = _has_plain_inputs(example_inputs), len(example_inputs)
     compiled, forward_settings = slot.compiled, fx_compile.settings_of_now()
+    grad_mode = autograd.new_grad_mode(gm.graph)
     unwrapped: list[Entry] = []
     # Dynamo has traced what these do, which the graph's own calls must not do again.
     overrides = any(map(_may_override_functions, example_inputs))
@@ -126,7 +129,7 @@ def _trace(
         if autograd.reassigns_an_input():  # its views, and writes to it, lose the old memory
             raise StorageError("cannot trace an assignment to an input's .data; use copy_")
         overlaps.check_returned_views(gm)
-        autograd.correct_metadata()
+        autograd.correct_metadata(grad_mode)
         compiled.written = overlaps.written_by(graph.graph, example_inputs)
         return _compile(graph, Contract(shown=graph.meta.get("shown")), settings, compiled, folding)
 

@@ -6,7 +6,7 @@ This module has those that the runtime needs, and questions about ops and tensor
 
 import inspect
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -49,6 +49,17 @@ current_raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 profiler_state = torch.autograd.profiler  # has the flag below, which is the quickest to read
 PROFILER_IS_ON = "_is_profiler_enabled"
 profiled_range = torch._C._profiler._RecordFunctionFast
+
+
+def layout_check(
+    tensors: Sequence[Any], sizes: Any = None, strides: Any = None
+) -> Callable[..., bool]:
+    """One C call that tells whether its arguments are like `tensors` in all but their memory.
+
+    It is false if two of them are one object. In `sizes` and `strides`, None allows any value.
+    """
+    check = _guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
+    return check.check
 
 
 def inductor_option_names() -> list[str]:

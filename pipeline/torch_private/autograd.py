@@ -11,8 +11,9 @@ from torch._functorch import config as functorch_config
 from torch._functorch import partitioners
 from torch._functorch._aot_autograd import descriptors
 from torch._guards import TracingContext
+from torch.autograd import grad_mode
 
-from pipeline.torch_private import pytree
+from pipeline.torch_private import pytree, set_grad_enabled
 
 min_cut_partition = partitioners.min_cut_rematerialization_partition
 
@@ -154,9 +155,30 @@ def inputs_without_gradients(joint: Any) -> list[Any]:
     return [node for node in inputs if _source_of(node.meta["desc"]) not in having]
 
 
-def correct_metadata() -> None:
-    """Tells AOTAutograd two things about the graph now being compiled."""
+def has_traced(function: Callable[..., Any]) -> bool:
+    """Whether Dynamo has gone into `function` for the graph now being compiled."""
+    context = TracingContext.try_get()
+    return context is not None and function.__code__ in context.traced_code
+
+
+def new_grad_mode(captured: Any) -> bool | None:
+    """Whether Dynamo's graph leaves gradients on. None if it leaves them as they are now."""
+    modes = [torch.is_grad_enabled()]  # one more for each open block of `inference_mode`
+    for node in captured.nodes:
+        if node.target is set_grad_enabled:
+            modes[-1] = node.args[0]
+        elif node.target is grad_mode._enter_inference_mode:
+            modes.append(not node.args[0])
+        elif node.target is grad_mode._exit_inference_mode and len(modes) > 1:
+            modes.pop()
+    return None if modes[-1] == torch.is_grad_enabled() else modes[-1]
+
+
+def correct_metadata(new_mode: bool | None) -> None:
+    """Tells AOTAutograd three things about the graph now being compiled."""
     if meta := _metadata():
+        # It forgets a new grad mode once it finds that no output needs a gradient.
+        meta.grad_enabled_mutation = new_mode
         # It hides that an output is a view, and with that any write to it. Ours are none.
         meta.num_unsafe_view_outputs = 0
         # No backward graph overwrites a saved tensor. One that may do so cannot run twice.

@@ -219,3 +219,75 @@ def test_a_second_derivative_is_refused_and_never_zero(randn):
     torch.testing.assert_close(slope, torch.autograd.grad((x @ w).tanh().sum(), x)[0])
     with pytest.raises(RuntimeError, match="does not currently support double backward"):
         (slope.square().sum() + x.sum()).backward()
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, bias):
+        ctx.mark_dirty(x.mul_(2).add_(bias))
+        ctx.save_for_backward(x)
+        return x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 7 * gradient * ctx.saved_tensors[0], gradient
+
+
+def dirties_an_input(x, bias):
+    Doubled.apply(x, bias)
+    return x.sin()
+
+
+def dirties_a_view(x, bias):
+    y = x.cos()
+    return Doubled.apply(y[0], bias[0]).sin() + y
+
+
+def dirties_a_constant(x, bias):
+    y = torch.ones_like(x)
+    Doubled.apply(y, bias)
+    return x * y
+
+
+@pytest.mark.parametrize("fn", [dirties_an_input, dirties_a_view, dirties_a_constant])
+def test_a_tensor_that_a_function_marks_dirty_gets_its_backward_pass(randn, fn):
+    def steps(fn):
+        leaves = randn(3, 4), randn(3, 4)
+        x = leaves[0] * 1
+        y = fn(x, leaves[1])
+        return x, y, torch.autograd.grad((x * y).sum(), leaves)
+
+    check_steps(steps, fn)
+
+
+@pytest.mark.parametrize("before", [False, True])
+def test_a_new_grad_mode_outlasts_the_graph(randn, before):
+    def fn(x):
+        torch.set_grad_enabled(not before)
+        return x.detach() * 2
+
+    for _ in range(2):  # the second graph comes from the cache
+        torch._dynamo.reset()
+        with torch.set_grad_enabled(before):
+            pipeline.compile(fn, fullgraph=True, options={"fallback": "error"})(randn(3))
+            assert torch.is_grad_enabled() != before
+
+
+def test_a_grad_mode_ends_with_its_inference_mode(device):
+    def fn(x):
+        with torch.inference_mode(), torch.no_grad():
+            return x * 2
+
+    with torch.enable_grad():
+        pipeline.compile(fn, fullgraph=True)(torch.ones(3, device=device))
+        assert torch.is_grad_enabled()
+
+
+def test_an_inference_tensor_can_be_written_only_in_inference_mode(device):
+    fast = pipeline.compile(lambda x: x.add_(1) * 2, fullgraph=True)
+    fast(torch.ones(3, device=device))
+    with torch.inference_mode():
+        x = torch.ones(3, device=device)
+        assert fast(x).tolist() == [4, 4, 4]
+    with pytest.raises(RuntimeError, match="Inplace update to inference tensor"):
+        fast(x)

@@ -1,9 +1,11 @@
 """Updates happen in place where that is safe, and give eager's results and aliases everywhere."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_equal, check, check_steps
+from helpers import assert_equal, check, check_steps, recording
 
 import pipeline
 
@@ -356,6 +358,10 @@ MODULE_CHANGES = {
     "dtype": lambda model: model.half(),
     "sizes": lambda model: setattr(model[0].weight, "data", model[0].weight[:1, :, :1].clone()),
     "hook": lambda model: model[0].register_forward_hook(lambda module, inputs, y: y * 2),
+    "pre-hook": lambda model: model[0].register_forward_pre_hook(lambda module, x: x[0] + 1),
+    "global hook": lambda _: torch.nn.modules.module.register_module_forward_hook(
+        lambda module, inputs, y: y * 2 if isinstance(module, Scale) else None
+    ),
 }
 
 
@@ -374,5 +380,30 @@ def test_a_module_may_change_between_calls(device, change):
     model, x = torch.nn.Sequential(Scale(device)), torch.randn(2, 3, 4, 5, device=device)
     fast = pipeline.compile(model, fullgraph=True, options={"fallback": "error"})
     fast(x), fast(x)
-    MODULE_CHANGES[change](model)
+    handle = MODULE_CHANGES[change](model)
+    with handle if change.endswith("hook") else nullcontext():
+        assert torch.equal(fast(x), model(x))
     assert torch.equal(fast(x), model(x))
+
+
+@torch.no_grad()
+def test_modules_that_share_a_graph_change_apart(device):
+    models = [torch.nn.Sequential(Scale(device)) for _ in range(2)]
+    x = torch.randn(2, 3, 4, 5, device=device)
+    fast = pipeline.compile(
+        lambda model, x: model(x), fullgraph=True, options={"fallback": "error"}
+    )
+    with recording() as record:
+        fast(models[0], x), fast(models[1], x), fast(models[1], x)
+        MODULE_CHANGES["strides"](models[1])
+        for model in models[::-1]:
+            assert torch.equal(fast(model, x), model(x))
+    assert len(record.graphs) == 2
+
+
+def test_a_weight_may_come_to_need_a_gradient(device):
+    model, x = Scale(device).requires_grad_(False), torch.randn(2, 3, 4, 5, device=device)
+    fast = pipeline.compile(model, fullgraph=True, options={"fallback": "error"})
+    fast(x), fast(x)
+    fast.requires_grad_()(x).sum().backward()
+    assert torch.equal(model.weight.grad, x)

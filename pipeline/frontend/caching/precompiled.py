@@ -20,7 +20,7 @@ from pipeline.options import Options
 from pipeline.runtime.graph import CompiledGraph, Entry
 from pipeline.runtime.tensors import PLAIN_TYPES
 from pipeline.targets import cache
-from pipeline.torch_private import caching
+from pipeline.torch_private import caching, guards
 
 EntryMaker = Callable[[Options, CompiledGraph], Entry]
 
@@ -54,6 +54,7 @@ class Precompiled(caching.SerializableCallable):
         watch: overlaps.Watch | None,
         run: Callable[..., Any] | None = None,
     ) -> None:
+        guards.guard_held_by_dynamo()
         self._stored, self._watch = (compiled, options, entry_of, watch), watch
         self._run = run or revive(compiled, partial(entry_of, options))
 

@@ -49,6 +49,13 @@ def written_by(forward: Graph, examples: Sequence[Any]) -> Written:
     return Written(positions, any(map(autograd.merges_inputs, inputs)))
 
 
+def check_writable(examples: Sequence[Any], written: Written) -> None:
+    """Leaves it to PyTorch to refuse a write to an inference tensor."""
+    is_inference = any(examples[at].is_inference() for at in written.positions)
+    if is_inference and not torch.is_inference_mode_enabled():
+        raise StorageError("cannot write to an inference tensor outside inference mode")
+
+
 def check_returned_views(gm: GraphModule) -> None:
     """Refuses an output on a written input that would lose its memory or its gradient."""
     for at, is_taken_again in autograd.differentiable_views_of_written_inputs().items():
