@@ -156,19 +156,32 @@ class Generator:
         self.source.bind((f"_v{value}", contents) for value, contents in arguments)
         if from_user:
             self._check_symbols()
+        alike = []
         for value, contents in arguments:
             if value not in names or not (from_user or value in self.used):
                 continue
             if isinstance(contents, Buffer):
                 if value in self.contract.mutated | self.contract.returned:
                     self.line(f"_given{value} = _v{value}")
-                conform = partial(tensors.conform_input, pinned=self.contract.pinned.get(value))
-                strict = from_user or value in self.read_raw
-                self._conform(value, conform if strict else None, names[value])
+                if value in self.read_raw and not from_user and not contents.symbols:
+                    alike.append(value)
+                else:
+                    self._conform_argument(value)
             elif from_user and isinstance(contents, Expr):
                 wanted = self.source.expr(contents)
                 message = f"{names[value]!r} + f' must be {{{wanted}}}, not {{_v{value}}}'"
                 self.line(f"if _v{value} != {wanted}: raise ValueError({message})")
+        if alike:
+            first, given = self.refer(tensors.FirstSeen()), ", ".join(f"_v{v}" for v in alike)
+            with self.source.block(f"if not {first}.is_like({given}):"):
+                for value in alike:
+                    self._conform_argument(value)
+                self.line(f"{first}.note({given})")
+
+    def _conform_argument(self, value: int) -> None:
+        conform = partial(tensors.conform_input, pinned=self.contract.pinned.get(value))
+        strict = self.contract.from_user or value in self.read_raw
+        self._conform(value, conform if strict else None, self.contract.names[value])
 
     def _check_kind(self, value: int, contents: Buffer | Expr | None, name: str) -> None:
         if isinstance(contents, Buffer):

@@ -1,7 +1,8 @@
 """Python source in the making: its lines, the objects that it names, and the symbols it knows."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -29,6 +30,13 @@ class Source:
 
     def line(self, text: str) -> None:
         self.lines.append(text)
+
+    @contextmanager
+    def block(self, header: str) -> Iterator[None]:
+        self.line(header)
+        start = len(self.lines)
+        yield
+        self.lines[start:] = [f"    {line}" for line in self.lines[start:]]
 
     def refer(self, thing: Any, label: str | None = None) -> str:
         """A global name for an object."""

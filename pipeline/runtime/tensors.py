@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from pipeline.errors import PipelineError
-from pipeline.torch_private import reinterpret_tensor, strided_as
+from pipeline.torch_private import layout_check, reinterpret_tensor, strided_as
 
 Tensor = torch.Tensor
 Sizes = tuple[int, ...]
@@ -28,6 +28,7 @@ DTYPES = {
 }
 # Subclasses may have no memory of their own to give a kernel.
 PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
+_SEQUENCES = tuple, list
 
 
 def is_plain(value: Any) -> bool:
@@ -118,6 +119,21 @@ def conform_input(
     return laid_out
 
 
+class FirstSeen:
+    """Spares later calls the checks that the first call's inputs passed, if theirs are alike."""
+
+    def __init__(self) -> None:
+        self.is_like: Callable[..., bool] = self._never
+
+    def note(self, *tensors: Tensor) -> None:
+        if self.is_like is self._never:
+            self.is_like = layout_check(tensors)
+
+    @staticmethod
+    def _never(*_: Any) -> bool:
+        return False
+
+
 def require_tensor(value: Any, rank: int, name: str) -> None:
     if not is_plain(value):
         raise TypeError(f"{name} must be a plain, dense tensor, not {describe(value)}")
@@ -166,9 +182,12 @@ def picker(numbers: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
 
 
 def leaves(result: Any) -> list[Any]:
-    if isinstance(result, tuple | list):
-        return [leaf for item in result for leaf in leaves(item)]
-    return [result]
+    if not isinstance(result, _SEQUENCES):
+        return [result]
+    found = []
+    for item in result:
+        found += leaves(item) if isinstance(item, _SEQUENCES) else (item,)
+    return found
 
 
 def describe(value: Any) -> str:
