@@ -105,22 +105,70 @@ func.func @two_buffers_serve_a_chain() -> !buffer {
   return %d : !buffer
 }
 
-// CHECK-LABEL: func.func @no_reuse_of_what_may_be_kept_or_is_long_dead
-func.func @no_reuse_of_what_may_be_kept_or_is_long_dead(%x: !buffer) -> (!buffer, !buffer) {
-  // CHECK-COUNT-5: "host.alloc"
+// CHECK-LABEL: func.func @no_reuse_of_what_may_be_kept
+func.func @no_reuse_of_what_may_be_kept(%x: !buffer) -> (!buffer, !buffer) {
+  // CHECK-COUNT-4: "host.alloc"
   %viewed = "host.alloc"() : () -> !buffer
   %aliased = "host.alloc"() : () -> !buffer
   %kept = "host.alloc"() : () -> !buffer
-  %early = "host.alloc"() : () -> !buffer
   %last = "host.alloc"() : () -> !buffer
   %view = "host.view"(%viewed) {offset = "0"} : (!buffer) -> !buffer
   "host.launch"(%viewed, %view) {kernel = "k", scalars = ""} : (!buffer, !buffer) -> ()
   %alias = "host.call"(%aliased) {target = "aten.mm.default", kind = "library", arguments = "[[], {}]", writes = [], aliases = [0]} : (!buffer) -> !buffer
   "host.call"(%kept) {target = "user.op.default", kind = "library", arguments = "[[], {}]", writes = [], aliases = []} : (!buffer) -> ()
-  "host.launch"(%early) {kernel = "k", scalars = ""} : (!buffer) -> ()
-  "host.launch"(%x) {kernel = "k", scalars = ""} : (!buffer) -> ()
   "host.launch"(%last) {kernel = "k", scalars = ""} : (!buffer) -> ()
   return %view, %alias : !buffer, !buffer
+}
+
+// CHECK-LABEL: func.func @a_temporary_waits_below_the_peak
+func.func @a_temporary_waits_below_the_peak(%x: !buffer) {
+  // CHECK-NEXT: %[[EARLY:.*]] = "host.alloc"
+  // CHECK-NEXT: "host.launch"(%[[EARLY]])
+  // CHECK-NEXT: "host.launch"(%arg0)
+  // CHECK: "host.launch"(%[[EARLY]])
+  %early = "host.alloc"() : () -> !buffer
+  %late = "host.alloc"() : () -> !buffer
+  "host.launch"(%early) {kernel = "k", scalars = ""} : (!buffer) -> ()
+  "host.launch"(%x) {kernel = "k", scalars = ""} : (!buffer) -> ()
+  "host.launch"(%late) {kernel = "k", scalars = ""} : (!buffer) -> ()
+  return
+}
+
+// CHECK-LABEL: func.func @but_not_across_a_new_peak
+func.func @but_not_across_a_new_peak() {
+  // CHECK-COUNT-2: "host.alloc"
+  %early = "host.alloc"() : () -> !buffer
+  %late = "host.alloc"() : () -> !buffer
+  "host.launch"(%early) {kernel = "k", scalars = ""} : (!buffer) -> ()
+  %large = "host.call"() {target = "aten.mm.default", kind = "library", arguments = "[[], {}]", writes = [], aliases = [-1]} : () -> !buffer
+  "host.launch"(%late) {kernel = "k", scalars = ""} : (!buffer) -> ()
+  return
+}
+
+// CHECK-LABEL: func.func @nor_across_a_call_that_may_change_the_stream
+func.func @nor_across_a_call_that_may_change_the_stream() {
+  // CHECK-COUNT-2: "host.alloc"
+  %early = "host.alloc"() : () -> !buffer
+  %late = "host.alloc"() : () -> !buffer
+  "host.launch"(%early) {kernel = "k", scalars = ""} : (!buffer) -> ()
+  "host.call"() {target = "f", kind = "fallback", arguments = "[[], {}]", writes = [], aliases = []} : () -> ()
+  "host.launch"(%late) {kernel = "k", scalars = ""} : (!buffer) -> ()
+  return
+}
+
+// -----
+
+!buffer = !host.buffer<"s0", "1", f32, "cpu">
+
+// CHECK-LABEL: func.func @sizes_need_no_hints
+func.func @sizes_need_no_hints(%x: !buffer) {
+  // CHECK: "host.alloc"
+  // CHECK-NOT: "host.alloc"
+  %early = "host.alloc"() : () -> !buffer
+  %late = "host.alloc"() : () -> !buffer
+  "host.launch"(%x, %early) {kernel = "k", scalars = ""} : (!buffer, !buffer) -> ()
+  "host.launch"(%late) {kernel = "k", scalars = ""} : (!buffer) -> ()
+  return
 }
 
 // -----
