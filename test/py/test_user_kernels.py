@@ -241,7 +241,7 @@ def test_the_interpreter_names_an_op_that_it_lacks():
 
     x = torch.zeros(32, dtype=torch.int32)
     with pytest.raises(pipeline.UnsupportedError, match=r"the interpreter lacks 'tt\.histogram'"):
-        pipeline.export(function, (x,), options=STRICT)(x)
+        pipeline.export(function, (x,), options=STRICT | {"interpret": True})(x)
 
 
 def test_a_heuristic_on_a_dynamic_size_becomes_a_condition(device):
