@@ -23,7 +23,7 @@ lit: $(FOR_TESTS)
 	$(PYTHON) -c 'from lit.main import main; main()' -sv test/lit
 
 pytest: $(FOR_TESTS)
-	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n auto -m "not slow"
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n auto --dist worksteal -m "not slow"
 
 lint: $(FOR_TESTS)
 	$(PYTHON) -m ruff check .

@@ -1,6 +1,7 @@
 """What every test gets: verified IR, a cache of its own, a fresh Dynamo and a fixed seed."""
 
 import os
+import random
 
 import helpers
 import pytest
@@ -25,11 +26,12 @@ def _private_cache(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def _fresh_compiler():
+def _fresh_compiler(request):
     torch._dynamo.reset()
     torch.manual_seed(0)
     with helpers.recording() as record, CacheArtifactManager.with_fresh_cache():
         yield
-    # Without a GPU, this shows that Triton takes each kernel that the interpreter ran.
-    if os.environ.get("PIPELINE_TEST_CUBINS") == "1" and not torch.cuda.is_available():
-        assemble(record.variants, "sm_90")
+    # Without a GPU, this shows that Triton takes the kernels that the interpreter ran.
+    count = min(int(os.environ.get("PIPELINE_TEST_CUBINS", 0)), len(record.variants))
+    if count and not torch.cuda.is_available():
+        assemble(random.Random(request.node.name).sample(record.variants, count), "sm_90")

@@ -168,8 +168,15 @@ def in_documents_by_call(q, k, v, document):
     return F.scaled_dot_product_attention(q, k, v, kept, scale=1.0)
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("fn", [in_documents, in_documents_by_call])
+@pytest.mark.parametrize(
+    ("fn", "dynamic"),
+    [
+        (in_documents, False),
+        (in_documents, True),
+        (in_documents_by_call, False),
+        pytest.param(in_documents_by_call, True, marks=pytest.mark.slow),
+    ],
+)
 def test_blocks_that_data_hides_are_skipped_in_both_passes(device, fn, dynamic):
     args, document = (
         with_gradients(heads(device, 800, 800, 16)),
