@@ -184,7 +184,7 @@ def picker(numbers: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
 def leaves(result: Any) -> list[Any]:
     if not isinstance(result, _SEQUENCES):
         return [result]
-    found = []
+    found: list[Any] = []
     for item in result:
         found += leaves(item) if isinstance(item, _SEQUENCES) else (item,)
     return found

@@ -71,6 +71,15 @@ def autograd_records(keep: Callable[[Callable[[], Any]], None]) -> Iterator[None
             return config.to_cacheable()
         return graph_compile.sanitize_aot_config(config)  # torch 2.11
 
+    def serialized(backward: Any) -> Any:
+        """Compiled autograd loads it by tracing its code, which must not go into our own ops."""
+        backward.meta = {}
+        for node in backward.graph.nodes:
+            home = getattr(node.target, "__module__", None) or ""
+            node.meta = {"is_wrapped": home.startswith("pipeline.")}
+        backward.recompile()
+        return results.SerializedGraphModule(backward)
+
     def record(given: dict[str, Any], backward: Any) -> Any:
         if given["fw_metadata"].tokens or given["fw_metadata"].num_graphsafe_rng_states:
             raise ValueError("its wrappers cannot be rebuilt")
@@ -83,7 +92,7 @@ def autograd_records(keep: Callable[[Callable[[], Any]], None]) -> Iterator[None
             num_fw_outs_saved_for_bw=given.get("num_fw_outs_saved_for_bw"),
             indices_of_inps_to_detach=given.get("_indices_of_inps_to_detach", []),
             sanitized_aot_config=sanitized(given["aot_config"]),
-            serialized_bw_module=backward and results.serialize_graph_module(backward),
+            serialized_bw_module=backward and serialized(backward),
         )
         return results.AOTAutogradResult(**values)  # type: ignore[arg-type]
 

@@ -1,6 +1,6 @@
 """Guards that Dynamo leaves out, without which a graph would run on what it was not made for."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -38,7 +38,7 @@ def guard_held_by_dynamo() -> None:
     torch._dynamo.config.skip_nnmodule_hook_guards = False
 
 
-def _build(gradients: list[Source], own: list[torch.Tensor], builder: Any, _: Any) -> None:
+def _build(gradients: Sequence[Source], own: list[torch.Tensor], builder: Any, _: Any) -> None:
     traced, walk = builder.check_fn_manager.output_graph, _Walk(builder.get)
     held, hooks = list(gradients), []
     for guard in traced.guards:
@@ -58,8 +58,8 @@ def _build(gradients: list[Source], own: list[torch.Tensor], builder: Any, _: An
         return
     check = layout_check(
         [x for x, _, _ in found.values()],
-        [_fixed(known["size"] if known else x.size()) for x, _, known in found.values()],
-        [_fixed(known["stride"] if known else x.stride()) for x, _, known in found.values()],
+        [_fixed(known["size"] if known else [*x.size()]) for x, _, known in found.values()],
+        [_fixed(known["stride"] if known else [*x.stride()]) for x, _, known in found.values()],
     )
     tensors = ", ".join(code for _, code, _ in found.values())
     lines = [

@@ -1,8 +1,10 @@
 """Triton's compile step, its worker processes and the disk cache."""
 
+import inspect
 import io
 import logging
 import os
+import pickle
 import subprocess
 import sys
 import threading
@@ -23,6 +25,7 @@ from pipeline import InternalError, progress
 from pipeline.cache import main
 from pipeline.frontend import backend
 from pipeline.frontend.capture.decompositions import decompositions
+from pipeline.frontend.fx.registry import RULES
 from pipeline.runtime.recording import _watch_streams
 from pipeline.targets import cache, cubin, triton_private, workers
 from pipeline.targets.binary import Request
@@ -197,6 +200,7 @@ def branch(x, total):
         (update, {"dynamic": True}),
         (update, {"backward": True}),
         (lambda x, y: (x @ x.T).relu().sum(0), {"backward": True, "dynamic": True}),
+        (lambda x, y: (x @ x.T).relu(), {"backward": True, "options": {"products": "generate"}}),
         (branch, {}),
     ],
 )
@@ -205,6 +209,27 @@ def test_a_graph_is_traced_once(device, traces, function, settings):
     cold, warm = (check_anew(function, x, torch.ones(4).to(x), **settings) for _ in range(2))
     assert len(traces) == 1
     assert {k.ttir for k in warm.kernels} == {k.ttir for k in cold.kernels} != set()
+
+
+def test_a_cached_backward_graph_can_name_each_op_of_the_compilers_own():
+    own = [op for op in RULES if inspect.isfunction(op)]
+    assert own and pickle.loads(pickle.dumps(own)) == own
+
+
+def test_compiled_autograd_takes_a_cached_backward_graph(device, traces):
+    def attend(x):
+        return F.layer_norm((x @ x.mT).tanh().softmax(-1) @ x, (16,)).sin().sum()
+
+    x = torch.randn(2, 16, 16, device=device, requires_grad=True)
+    for _ in range(2):
+        torch._dynamo.reset()
+        fast = pipeline.compile(attend, fullgraph=True, options={"products": "generate"})
+        (expected,) = torch.autograd.grad(fast(x), x)
+    assert len(traces) == 1
+    loss = fast(x)
+    with torch._dynamo.compiled_autograd._enable(pipeline.compile):
+        loss.backward()
+    torch.testing.assert_close(x.grad, expected, rtol=1e-3, atol=1e-3)
 
 
 def test_vmap_and_cuda_graphs_leave_the_cache_on(device, traces):

@@ -30,7 +30,8 @@ def _twin_of(*ops: Any) -> Callable[[Rule], Rule]:
                 return op(*args, **kwargs)
 
             twin.__name__ = op.overloadpacket.__name__
-            GENERATED[op] = twin
+            twin.__qualname__ = f"generated_{twin.__name__}"  # a cached graph imports it so
+            GENERATED[op] = globals()[twin.__qualname__] = twin
             rule(twin)(function)
         return function
 
