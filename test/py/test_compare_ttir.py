@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -14,6 +16,7 @@ def compare(*arguments):
     return subprocess.run(command, capture_output=True, text=True, timeout=300)
 
 
+@pytest.mark.slow
 def test_a_changed_kernel_is_shown_and_a_moved_one_is_not(tmp_path):
     recorded = compare(ROOT, "--record", tmp_path / "record")
     assert recorded.returncode == 0 and "error" not in recorded.stdout, recorded.stderr
