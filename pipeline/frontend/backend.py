@@ -116,6 +116,7 @@ def _trace(
     is_plain, input_count = _has_plain_inputs(example_inputs), len(example_inputs)
     compiled, forward_settings = slot.compiled, fx_compile.settings_of_now()
     grad_mode = autograd.new_grad_mode(gm.graph)
+    examples = list(example_inputs)
     unwrapped: list[Entry] = []
     # Dynamo has traced what these do, which the graph's own calls must not do again.
     overrides = any(map(_may_override_functions, example_inputs))
@@ -130,7 +131,7 @@ def _trace(
             raise StorageError("cannot trace an assignment to an input's .data; use copy_")
         overlaps.check_returned_views(gm)
         autograd.correct_metadata(grad_mode)
-        compiled.written = overlaps.written_by(graph.graph, example_inputs)
+        compiled.written = overlaps.written_by(graph.graph, examples)
         return _compile(graph, Contract(shown=graph.meta.get("shown")), settings, compiled, folding)
 
     def backward(graph: GraphModule, inputs: Sequence[Any]) -> Entry:
@@ -174,6 +175,7 @@ def _trace(
         slot.keeping(compiled),
     ):
         wrapped = trace(gm, example_inputs)
+    examples.clear()  # AOTAutograd keeps the functions above for as long as the graph lives
     if unseen:
         wrapped = overlaps.counting_writes(wrapped, unseen)
     if not unwrapped:

@@ -1,5 +1,7 @@
 """Forward and backward graphs: what is saved between them, checkpointing, and optimizer steps."""
 
+import gc
+import weakref
 from copy import deepcopy
 from functools import partial
 
@@ -260,3 +262,16 @@ def test_an_optimizer_follows_a_tensor_that_gets_other_strides(device, changed):
         trained = train(partial(pipeline.compile, options={"fallback": "error"}))
     torch.testing.assert_close(trained, train(lambda step: step))
     assert record.launches
+
+
+def test_a_graph_keeps_neither_the_inputs_nor_the_weights_of_its_first_call(
+    device, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("PIPELINE_CACHE_DIR", str(tmp_path))  # so that the graph is traced
+    fast = pipeline.compile(lambda model, x: model(x).sin(), fullgraph=True)
+    model, x = torch.nn.Linear(4, 4, device=device), torch.ones(2, 4, device=device)
+    fast(model, x).sum().backward()
+    memory = [weakref.ref(tensor.untyped_storage()) for tensor in (model.weight, x)]
+    del model, x
+    gc.collect()
+    assert [storage() for storage in memory] == [None, None]
