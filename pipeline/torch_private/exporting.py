@@ -20,6 +20,15 @@ def composite_decompositions() -> dict[Any, Callable[..., Any]]:
     return {op: _get_decomp_for_cia(op) for op in _collect_all_valid_cia_ops()}
 
 
+def keeping_copies() -> Any:
+    """Export would put the source of `buffer.copy_(source)` in the buffer's place.
+
+    That has other memory, may have another dtype or shape, and may be written later.
+    """
+    name = "_remove_unnecessary_copy_op_pass"
+    return patch.object(torch.export.exported_program, name, lambda *unchanged: unchanged)
+
+
 def quiet_failures() -> Any:
     """A fake op logs a traceback before it raises, even if the caller expects it to."""
     return patch.object(logging.getLogger(FakeTensor.__module__), "disabled", True)

@@ -173,3 +173,48 @@ def test_a_buffer_that_is_written_through_another_object(device):
     program = pipeline.export(model, (x,), options={"fallback": "error"})
     assert not model.total.any()
     torch.testing.assert_close([program(x), program(x), model.total], [2 * x, 4 * x, 2 * x])
+
+
+def return_the_source(a, b, c):
+    a.copy_(b)
+    return b, b[0], a
+
+
+def copy_to_both(a, b, c):
+    new = c * 2
+    return a.copy_(new), b.copy_(new)[1], new
+
+
+def copy_and_then_write_the_source(a, b, c):
+    b.copy_(a)
+    return b, a.add_(c)
+
+
+def broadcast_and_round(a, b, c):
+    return a.copy_(c[1]).sum(), b.copy_(c.double() / 3).double() * 3 - c
+
+
+def swap(a, b, c):
+    old = a.clone()
+    return a.copy_(b)[0], b.copy_(old), old
+
+
+@pytest.mark.parametrize(
+    "function",
+    [return_the_source, copy_to_both, copy_and_then_write_the_source, broadcast_and_round, swap],
+)
+def test_a_buffer_stays_apart_from_what_is_copied_into_it(function, device):
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.a, self.b = (
+                torch.nn.Buffer(torch.full((4,), n, device=device)) for n in (1.0, 2.0)
+            )
+
+        def forward(self, x):
+            return function(self.a, self.b, x[0])
+
+    program = pipeline.export(Model(), (torch.ones(4, 4, device=device),), options=STRICT)
+    model = Model()
+    for _ in range(2):
+        torch.testing.assert_close(*(effects(x, "contiguous", device) for x in (program, model)))

@@ -177,7 +177,7 @@ def _decomposed(traced: ExportedProgram, target: str) -> ExportedProgram:
     table = {**exporting.composite_decompositions(), **decompositions()}
     # Whole, attention picks its kernel on the device where it runs.
     table.pop(aten.scaled_dot_product_attention.default, None)
-    with _tracing(target):
+    with _tracing(target), exporting.keeping_copies():
         try:
             return traced.run_decompositions(table, decompose_custom_triton_ops=True)
         except AssertionError:
