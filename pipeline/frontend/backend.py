@@ -33,7 +33,7 @@ from pipeline.runtime.graph import CompiledGraph, Entry
 from pipeline.runtime.reach import Reach
 from pipeline.runtime.tensors import PLAIN_TYPES
 from pipeline.targets import cubin
-from pipeline.torch_private import autograd, caching, guards, inner_outputs, outputs, tangents
+from pipeline.torch_private import autograd, caching, guards, outputs, tangents
 
 log = logging.getLogger(__name__)
 
@@ -170,7 +170,7 @@ def _trace(
     with (
         autograd.functorch_config.patch(fixes),
         outputs.as_in_eager() as unseen,
-        inner_outputs.noted(compiled.inner),
+        outputs.around_graph(compiled.histories.note),
         tangents.watched(),
         amended_tracing(),
         slot.keeping(compiled),
@@ -179,7 +179,7 @@ def _trace(
     examples.clear()  # AOTAutograd keeps the functions above for as long as the graph lives
     if unseen:
         wrapped = overlaps.counting_writes(wrapped, unseen)
-    wrapped = inner_outputs.watching(wrapped, compiled.inner)
+    wrapped = compiled.histories.around(wrapped)
     if not unwrapped:
         return autograd.without_overrides(wrapped) if overrides else wrapped
     # AOTAutograd's wrappers have next to nothing to do here, and would take as long as a launch.

@@ -38,8 +38,9 @@ class Profiled:
         twin, enter = Source(), self._source.refer(torch_private.profiled_range)
         lines, done = self._source.lines, 1
         for start, end, label in self._ranges:
-            twin.lines += [*lines[done:start], f"with {enter}({label!r}):"]
-            twin.lines += [f"    {line}" for line in lines[start:end]]
+            twin.lines += lines[done:start]
+            with twin.block(f"with {enter}({label!r}):"):
+                twin.lines += lines[start:end]
             done = end
         twin.lines += lines[done:]
         defined: dict[str, Any] = {}

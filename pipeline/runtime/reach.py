@@ -32,9 +32,9 @@ class Reach:
         def run(arguments: list[Any]) -> list[Any]:
             missing = tangents.missing()
             arguments += [flags[device][not own <= missing] for own, device in self.gates]
-            results = entry(arguments)
-            if not missing:
-                return results
-            return [None if own and own <= missing else x for own, x in zip(self.results, results)]
+            if missing:
+                unreached = (at for at, own in enumerate(self.results) if own and own <= missing)
+                tangents.withhold(frozenset(unreached))
+            return entry(arguments)
 
         return run

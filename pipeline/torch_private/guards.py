@@ -38,6 +38,14 @@ def guard_held_by_dynamo() -> None:
     torch._dynamo.config.skip_nnmodule_hook_guards = False
 
 
+def unsaved_state() -> dict[str, int]:
+    """What a graph depends on, though a saved function has no guard for it."""
+    return {
+        "the dual level of forward_ad": torch.autograd.forward_ad._current_level,
+        "the number of global module hooks": sum(len(getattr(_nn, f"_global{x}")) for x in _HOOKS),
+    }
+
+
 def _build(gradients: Sequence[Source], own: list[torch.Tensor], builder: Any, _: Any) -> None:
     traced, walk = builder.check_fn_manager.output_graph, _Walk(builder.get)
     held, hooks = list(gradients), []

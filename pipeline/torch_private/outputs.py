@@ -1,6 +1,6 @@
 """Mends how AOTAutograd hands back the outputs that share memory with an input or each other."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import replace
@@ -31,7 +31,7 @@ def as_in_eager() -> Iterator[list[int]]:
     unseen: list[int] = []
     with (
         taking_views(),
-        _keeping_histories(),
+        around_graph(_keeping_histories),
         _in_their_places(),
         _merged_inputs_apart(unseen),
         patch.object(analysis, "ViewMetaSequence", lambda output: output),
@@ -109,26 +109,24 @@ class _Apart(torch.autograd.Function):
         return gradients
 
 
-@contextmanager
-def _keeping_histories() -> Iterator[None]:
+def around_graph(wrapper: Callable[..., Any]) -> Any:
+    """A context in which AOTAutograd calls `wrapper(graph, *inputs)` for Dynamo's graph."""
+    original = aot_autograd.create_functional_call
+
+    def create(*args: Any, **kwargs: Any) -> Any:
+        graph = original(*args, **kwargs)
+        return wraps(graph)(lambda *inputs: wrapper(graph, *inputs))
+
+    return patch.object(aot_autograd, "create_functional_call", create)
+
+
+def _keeping_histories(graph: Callable[..., Any], *inputs: Any) -> list[Any]:
     """A view that is taken from its base again has no gradient but that of a plain view.
 
     So AOTAutograd must not see one that was made in another grad mode, or by a user's `Function`.
     """
-    original = aot_autograd.create_functional_call
-
-    def create(*args: Any, **kwargs: Any) -> Any:
-        call = original(*args, **kwargs)
-
-        @wraps(call)
-        def keeping(*inputs: Any) -> Any:
-            given, keep = set(map(id, inputs)), partial(_with_history, torch.is_grad_enabled())
-            return [y if id(y) in given else keep(y) for y in call(*inputs)]
-
-        return keeping
-
-    with patch.object(aot_autograd, "create_functional_call", create):
-        yield
+    given, keep = set(map(id, inputs)), partial(_with_history, torch.is_grad_enabled())
+    return [y if id(y) in given else keep(y) for y in graph(*inputs)]
 
 
 def _with_history(has_gradients: bool, y: Any) -> Any:

@@ -13,8 +13,10 @@ from unittest.mock import patch
 import torch
 from torch._dynamo.eval_frame import skip_code
 from torch._functorch._aot_autograd import runtime_wrappers
-from torch._functorch._aot_autograd.schemas import OutputType, PlainTensorMeta
+from torch._functorch._aot_autograd.schemas import OutputType
 from torch.fx import Graph, Node
+
+from pipeline.torch_private import second_derivatives
 
 _OWN_OUTPUTS = (OutputType.non_alias, OutputType.unsafe_view_alias, OutputType.custom_function_view)
 _current_node = torch._C._current_autograd_node
@@ -35,13 +37,19 @@ def missing() -> frozenset[int]:
     return getattr(_current_node(), "missing_tangents", frozenset())
 
 
+def withhold(results: frozenset[int]) -> None:
+    """Makes None of the gradients that these results of the backward graph now running go into."""
+    node: Any = _current_node()
+    node.withheld_results = results
+
+
 @contextmanager
 def watched() -> Iterator[None]:
     """For the making of AOTAutograd's wrappers, so that `missing` knows of their calls."""
     original = runtime_wrappers._create_runtime_wrapper
 
     def create(apply: Any, **settings: Any) -> Any:
-        if settings["trace_joint"] and _has_plain_gradients(apply.__self__):
+        if settings["trace_joint"]:
             _watch(apply.__self__)
         return original(apply, **settings)
 
@@ -49,12 +57,9 @@ def watched() -> Iterator[None]:
         yield
 
 
-def _has_plain_gradients(function: Any) -> bool:
-    """A subclass is several of the backward graph's inputs or results."""
-    if not (inner := function.maybe_subclass_metadata):
-        return True
-    kinds = *function.metadata.subclass_tangent_meta, *inner.grad_input_metas
-    return all(isinstance(kind, PlainTensorMeta) for kind in kinds)
+def _owners(kinds: Sequence[Any]) -> list[int]:
+    """Whose each of the graph's inputs or results is. A subclass is several of those."""
+    return [at for at, kind in enumerate(kinds) for _ in range(getattr(kind, "arg_count", 1))]
 
 
 def _watch(function: Any) -> None:
@@ -63,7 +68,10 @@ def _watch(function: Any) -> None:
     has_tangent = [x.mutates_data and x.requires_grad for x in written]
     has_tangent += [y.output_type in _OWN_OUTPUTS and y.requires_grad for y in meta.output_info]
     has_tangent += [True] * meta.num_intermediate_bases
-    hook = partial(_note, [at for at, has in enumerate(has_tangent) if has])
+    positions = [at for at, has in enumerate(has_tangent) if has]
+    if subclasses := function.maybe_subclass_metadata:
+        positions = [positions[at] for at in _owners(meta.subclass_tangent_meta)]
+    hook, owners = partial(_note, positions), subclasses and _owners(subclasses.grad_input_metas)
 
     def watching(node: Any, *inputs: Any) -> Any:
         node.register_prehook(hook)
@@ -71,7 +79,14 @@ def _watch(function: Any) -> None:
 
     @torch.compiler.disable  # for a compiled function that calls `backward`
     def conforming(node: Any, *given: Any) -> Any:
-        return backward(node, *(x if x is None else _for_kernels(x) for x in given))
+        run = (
+            partial(second_derivatives.refusing, backward) if torch.is_grad_enabled() else backward
+        )
+        gradients = run(node, *(x if x is None else _for_kernels(x) for x in given))
+        if not (withheld := vars(node).pop("withheld_results", None)):
+            return gradients
+        withheld = {owners[at] for at in withheld if at < len(owners)} if owners else withheld
+        return tuple(None if at in withheld else x for at, x in enumerate(gradients))
 
     function.forward, function.backward = staticmethod(watching), staticmethod(conforming)
 
@@ -87,10 +102,5 @@ skip_code(_note.__code__)  # `disable` would break the graph of compiled autogra
 
 def _for_kernels(tangent: torch.Tensor) -> torch.Tensor:
     if tangent._is_zerotensor():  # which has no memory
-        tangent = tangent.clone()
-    elif tangent.is_sparse:
-        tangent = tangent.to_dense()
-    # AOTAutograd refuses a second derivative only if an input of this pass needs a gradient.
-    # Otherwise it would count as zero.
-    is_unseen = torch.is_grad_enabled() and not tangent.requires_grad
-    return tangent.detach().requires_grad_() if is_unseen else tangent
+        return tangent.clone()
+    return tangent.to_dense() if tangent.is_sparse else tangent

@@ -50,6 +50,28 @@ def test_an_unused_output_adds_nothing_beside_a_frozen_subclass(device):
     assert x.grad.tolist() == [2] * 4
 
 
+def test_an_unused_output_adds_nothing_beside_the_gradient_of_a_subclass(device):
+    x, v = (torch.zeros(4, device=device, requires_grad=True) for _ in range(2))
+    w = TwoTensor(x.detach() + 1, x.detach() + 2).requires_grad_()
+    fn = pipeline.compile(lambda w, x, v: (w * 2, x * 2, x.sqrt() + v), fullgraph=True)
+    first, second, _ = fn(w, x, v)
+    torch.autograd.backward([first.sum(), second.sum()])
+    assert x.grad.tolist() == w.grad.b.tolist() == [2] * 4 and v.grad is None
+
+
+def test_an_unused_output_adds_nothing_to_a_sparse_gradient(device):
+    def fn(w, rows):
+        used, unused = (torch.nn.functional.embedding(rows + n, w, sparse=True) for n in (0, 1))
+        return used * 2, unused.sqrt()
+
+    def steps(fn):
+        w = torch.zeros(3, 2, device=device, requires_grad=True)
+        fn(w, torch.arange(2, device=device))[0].sum().backward()
+        return w.grad.to_dense()
+
+    check_steps(steps, fn, fallback="allow")
+
+
 def test_a_compiled_function_may_run_the_backward_pass_itself(device):
     def step(x):
         used, unused = x * 2, x.sqrt()
@@ -219,6 +241,19 @@ def test_a_second_derivative_is_refused_and_never_zero(randn):
     torch.testing.assert_close(slope, torch.autograd.grad((x @ w).tanh().sum(), x)[0])
     with pytest.raises(RuntimeError, match="does not currently support double backward"):
         (slope.square().sum() + x.sum()).backward()
+
+
+@pytest.mark.parametrize("kind", ["leaf", "result", "subclass"])
+def test_a_second_derivative_is_refused_where_autograd_would_not_meet_it(randn, kind):
+    x, w = randn(4), randn(4)
+    if kind == "subclass":
+        x = TwoTensor(x.detach(), x.detach() + 1).requires_grad_()
+    x = x + 1 if kind == "result" else x
+    y = pipeline.compile(lambda x: (x * 2).tanh(), fullgraph=True)(x)
+    (slope,) = torch.autograd.grad(y.sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="does not currently support double backward"):
+        torch.autograd.grad(slope.sum() + x.sum(), x)
+    torch.testing.assert_close(torch.autograd.grad((slope * w).sum(), w)[0], slope)
 
 
 class Doubled(torch.autograd.Function):

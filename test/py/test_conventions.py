@@ -10,11 +10,13 @@ import torch
 from helpers import check, recording
 from test_cache import request
 from test_explain import double
+from torch.autograd import forward_ad
 from torch.compiler._cache import CacheArtifactManager
 from torch.testing._internal.two_tensor import TwoTensor
 
 import pipeline
 from pipeline import compiler
+from pipeline.errors import UnsupportedError
 from pipeline.frontend import backend
 from pipeline.targets import cache, cubin
 
@@ -139,6 +141,17 @@ def test_a_precompiled_function_takes_other_dynamic_sizes(device, monkeypatch, t
     made, compile_kernel = precompiled(layer, example, w), cubin._compile_here
     loaded = reloaded(made, monkeypatch, tmp_path)
     monkeypatch.setattr(cubin, "_compile_here", compile_kernel)  # for the new size's variant
+    torch.testing.assert_close(loaded(x, w), layer(x, w))
+
+
+def test_a_precompiled_function_refuses_what_its_guards_miss(device, monkeypatch, tmp_path):
+    x, w = (torch.randn(n, 8, device=device) for n in (4, 8))
+    loaded = reloaded(precompiled(layer, x, w), monkeypatch, tmp_path)
+    with forward_ad.dual_level(), pytest.raises(UnsupportedError, match="dual level"):
+        loaded(forward_ad.make_dual(x, x), w)
+    hook = torch.nn.modules.module.register_module_forward_hook(lambda *_: None)
+    with hook, pytest.raises(UnsupportedError, match="global module hooks"):
+        loaded(x, w)
     torch.testing.assert_close(loaded(x, w), layer(x, w))
 
 

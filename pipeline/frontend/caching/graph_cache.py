@@ -22,7 +22,8 @@ from pipeline.options import Options
 from pipeline.runtime import artifacts  # noqa: F401 (has PyTorch save and load our entries)
 from pipeline.runtime.graph import CompiledGraph, Entry, observers
 from pipeline.targets import cache
-from pipeline.torch_private import caching, inner_outputs
+from pipeline.torch_private import caching
+from pipeline.torch_private.histories import Histories
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +36,7 @@ class Compiled:
     is_bare: bool = False  # AOTAutograd's wrappers are left out
     versioned: list[int] = field(default_factory=list)  # the inputs that a bare graph mutates
     written: Written = Written()  # noqa: RUF009
-    inner: inner_outputs.Inner = field(default_factory=dict)
+    histories: Histories = field(default_factory=Histories)
     record: Any = None  # from which the wrappers are rebuilt
     guards: str | None = None  # what the compile assumed of the symbolic sizes
     restart: set[str] | None = None  # in place of all that: the floats that must be constants
@@ -147,7 +148,7 @@ def revive(compiled: Compiled, entry_of: Callable[[CompiledGraph], Entry]) -> Ca
     else:
         trains = len(compiled.graphs) > 1
         function = caching.from_autograd_record(compiled.record, forward, trains and backward)
-        function = inner_outputs.watching(function, compiled.inner)
+        function = compiled.histories.around(function)
     announce(0)
     return function
 

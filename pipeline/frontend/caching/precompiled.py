@@ -52,13 +52,18 @@ class Precompiled(caching.SerializableCallable):
         options: Options,
         entry_of: EntryMaker,
         watch: overlaps.Watch | None,
+        state: dict[str, int],
         run: Callable[..., Any] | None = None,
     ) -> None:
         guards.guard_held_by_dynamo()
-        self._stored, self._watch = (compiled, options, entry_of, watch), watch
+        self._stored = compiled, options, entry_of, watch, state
+        self._watch, self._state = watch, state
         self._run = run or revive(compiled, partial(entry_of, options))
 
     def __call__(self, *inputs: Any) -> Any:
+        if (state := guards.unsaved_state()) != self._state:
+            changed = next(name for name in state if state[name] != self._state[name])
+            raise UnsupportedError(f"{changed} has changed since aot_compile")
         if self._watch and self._watch.key_of(inputs) != self._watch.traced:
             raise UnsupportedError(
                 "the inputs do not lie in memory as those of aot_compile did: one that is written "
@@ -87,6 +92,8 @@ def precompile(
     trace: Callable[[GraphModule, Sequence[Any], Options, Slot], Callable[..., Any]],
     entry_of: EntryMaker,
 ) -> Precompiled:
+    if guards.guard_forward_mode():
+        raise _refusal("kernels have no forward-mode derivatives")
     for x in inputs:
         if type(x) not in (*PLAIN_TYPES, int, torch.SymInt):
             raise _refusal(f"an input is a {type(x).__name__}, and no plain tensor or integer")
@@ -102,7 +109,7 @@ def precompile(
         watch = overlaps.Watch(gm, inputs, written)
         if watch.traced is None or written.is_merged:
             raise _refusal("it writes to an input that shares memory with another")
-    function = Precompiled(slot.compiled, options, entry_of, watch, run)
+    function = Precompiled(slot.compiled, options, entry_of, watch, guards.unsaved_state(), run)
     try:
         Precompiled.serialize_compile_artifacts(function)
     except Exception as reason:

@@ -26,10 +26,14 @@ def add_gates(backward: Graph) -> Reach:
     """Gives the graph a further input for each flag."""
     reach = _reach(backward)
     stays_zero = set(tangents.placeholders(backward))  # since no saved tensor has a part in it
+    count = len(stays_zero)
     flags: dict[tuple[frozenset[int], torch.device], Node] = {}
     for node in [node for node in backward.nodes if node in reach]:
         own, sources = reach[node], list(filter(_holds_tensors, node.all_input_nodes))
-        gated = [x for x in sources if reach.get(x, own) != own and x not in stays_zero]
+        # A sparse term cannot pass a gate, so its values do.
+        is_last = len(own) < count and getattr(node.meta.get("val"), "is_sparse", False)
+        gated = [x for x in sources if x in reach and (is_last or reach[x] != own)]
+        gated = [x for x in gated if x not in stays_zero]
         gated = [x for x in gated if _ALWAYS not in reach[x] and _has_terms(fake_of(x))]
         for x in gated:
             key = reach[x], fake_of(x).device

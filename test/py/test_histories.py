@@ -1,4 +1,4 @@
-"""The gradient of an output from which the graph computes others is eager's, or is refused."""
+"""A gradient that depends on how a graph made its outputs is eager's, or is refused."""
 
 import gc
 import weakref
@@ -152,3 +152,26 @@ def test_outputs_are_freed_without_the_garbage_collector(leaf):
         assert [reference() for reference in references] == [None] * 3
     finally:
         gc.enable()
+
+
+PIECES = {
+    "of an output": lambda x: ((y := x * 3), y.unbind()[0]),
+    "of an input": lambda x: x.chunk(2),
+    "of a temporary": lambda x: (x * 3).split(1),
+}
+
+
+@pytest.mark.parametrize("name", PIECES)
+def test_a_piece_has_no_gradient_after_a_write_to_its_memory(leaf, name):
+    def steps(fn):
+        first, piece, *_ = fn((x := leaf()) + 1)
+        gradient = torch.autograd.grad(piece.square().sum(), x)
+        with pytest.raises(RuntimeError, match="returns multiple views"):
+            piece.mul_(2)
+        first, piece, *_ = fn(leaf() + 1)
+        first.detach().mul_(2)
+        with pytest.raises(RuntimeError, match="returns multiple views"):
+            piece.sum().backward()
+        return gradient
+
+    check_steps(steps, PIECES[name])

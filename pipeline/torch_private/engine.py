@@ -1,0 +1,78 @@
+"""Lets checks see autograd's graph before a backward pass runs, from `backward` or from `grad`."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch._dynamo.eval_frame import skip_code
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+Edge = tuple[Any, int]  # a node of autograd's graph, and one of its outputs
+
+
+def edge_of(x: Any) -> Edge:
+    """It has no node if `x` is a leaf, or no tensor."""
+    if isinstance(x, torch.Tensor):
+        return x.grad_fn, x.output_nr
+    return x[:2] if isinstance(x, GradientEdge) else (None, 0)
+
+
+def behind(roots: Iterable[Edge]) -> Iterator[Edge]:
+    """The edges that a backward pass goes on to."""
+    seen = {node for node, _ in roots if node}
+    pending = list(seen)
+    while pending:
+        for edge in pending.pop().next_functions:
+            if node := edge[0]:
+                yield edge
+                if node not in seen:
+                    seen.add(node)
+                    pending.append(node)
+
+
+class Pass:
+    def __init__(self, roots: Sequence[Any], inputs: Sequence[Any]) -> None:
+        self._roots, self._inputs = roots, inputs
+
+    @cached_property
+    def taken(self) -> set[Edge]:
+        roots = [edge for edge in map(edge_of, self._roots) if edge[0]]
+        return {*roots, *behind(roots)}
+
+    @cached_property
+    def asked(self) -> set[Edge]:
+        """The `inputs` of the call. Without any, the whole graph runs."""
+        inputs = [x for x in self._inputs if isinstance(x, GradientEdge) or x.requires_grad]
+        return {edge_of(x if edge_of(x)[0] else get_gradient_edge(x)) for x in inputs}
+
+
+Check = Callable[[Pass], AbstractContextManager[Any]]
+
+_checks: list[Check] = []
+_original = torch.autograd._engine_run_backward
+
+
+def add(check: Check) -> None:
+    """From now on, every backward pass of the process runs in that context."""
+    if check not in _checks:
+        _checks.append(check)
+        torch.autograd._engine_run_backward = _run
+
+
+def _run(t_outputs: Any, *args: Any, **kwargs: Any) -> Any:
+    with _entered(t_outputs, args[3]):
+        return _original(t_outputs, *args, **kwargs)
+
+
+skip_code(_run.__code__)  # `disable` would also hold for what the pass calls
+
+
+@torch.compiler.disable
+def _entered(roots: Sequence[Any], inputs: Sequence[Any]) -> ExitStack:
+    coming = Pass(roots, inputs)
+    with ExitStack() as stack:
+        for check in _checks:
+            stack.enter_context(check(coming))
+        return stack.pop_all()
