@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch._dynamo.eval_frame import skip_code
-from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.autograd.graph import GradientEdge
 
 Edge = tuple[Any, int]  # a node of autograd's graph, and one of its outputs
 
@@ -33,19 +33,19 @@ def behind(roots: Iterable[Edge]) -> Iterator[Edge]:
 
 
 class Pass:
+    """It is asked for the gradients of `inputs`. Without any, the whole graph runs."""
+
     def __init__(self, roots: Sequence[Any], inputs: Sequence[Any]) -> None:
-        self._roots, self._inputs = roots, inputs
+        self._roots, self.inputs = roots, inputs
 
     @cached_property
     def taken(self) -> set[Edge]:
         roots = [edge for edge in map(edge_of, self._roots) if edge[0]]
         return {*roots, *behind(roots)}
 
-    @cached_property
-    def asked(self) -> set[Edge]:
-        """The `inputs` of the call. Without any, the whole graph runs."""
-        inputs = [x for x in self._inputs if isinstance(x, GradientEdge) or x.requires_grad]
-        return {edge_of(x if edge_of(x)[0] else get_gradient_edge(x)) for x in inputs}
+    def asks_for_any(self, edges: Iterable[Edge]) -> bool:
+        asked, leaves = set(map(edge_of, self.inputs)), set(map(id, self.inputs))
+        return any(e in asked or id(getattr(e[0], "variable", None)) in leaves for e in edges)
 
 
 Check = Callable[[Pass], AbstractContextManager[Any]]

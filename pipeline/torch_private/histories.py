@@ -69,7 +69,7 @@ def _is_piece(y: Tensor) -> bool:
 
 
 def _inner_among(edges: dict[int, Edge]) -> dict[int, list[int]]:
-    nodes = {node for node, _ in behind(edges.values())} | {node for node, _ in edges.values()}
+    nodes = {node for node, _ in (*edges.values(), *behind(edges.values()))}
     starts: dict[Any, int] = {}  # for each edge and node, a bit for each output that leads to it
     for bit, (node, _) in enumerate(edges.values()):
         starts[node] = starts.get(node, 0) | 1 << bit
@@ -97,9 +97,8 @@ class _Hooks(OrderedDict[int, Callable[..., Any]]):
         self.later = {_name(edge_of(y)) for y in later}
 
     def is_retained(self) -> bool:
-        return (
-            (x := self.tensor()) is not None and x.retains_grad and _name(edge_of(x)) == self.name
-        )
+        x = self.tensor()
+        return x is not None and x.retains_grad and _name(edge_of(x)) == self.name
 
     def is_bypassed(self, coming: engine.Pass) -> bool:
         """The gradient of a plain view of this output does come back to it."""
@@ -117,7 +116,7 @@ def _check(coming: engine.Pass) -> Iterator[None]:
     A hook need not read its gradient. Those of FSDP only want to know when the pass arrives.
     """
     live = [hooks for ref in _live.valuerefs() if (hooks := ref()) is not None]
-    asked = set(map(_name, coming.asked)) if live else ()
+    asked = {_name(edge_of(x)) for x in coming.inputs} if live else ()
     read = [hooks for hooks in live if hooks.name in asked or hooks.is_retained()]
     if any(hooks.is_bypassed(coming) for hooks in read):
         _refuse()

@@ -39,8 +39,8 @@ _NODE = _Final._backward_cls  # type: ignore[attr-defined]
 @contextmanager
 def _check(coming: engine.Pass) -> Iterator[None]:
     """No edge leads from a gradient to the graph's inputs, so a pass to those would not meet it."""
-    if _live and coming.asked:
+    if _live and coming.inputs:
         sources = [(node.source, 0) for node, _ in coming.taken if isinstance(node, _NODE)]
-        if not coming.asked.isdisjoint(engine.behind(sources)):
+        if coming.asks_for_any(engine.behind(sources)):
             _Final.backward()
     yield

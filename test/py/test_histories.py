@@ -141,6 +141,13 @@ def test_a_refused_pass_has_changed_nothing(leaf):
     torch.testing.assert_close(x.grad, x.sin().exp() * x.cos())
 
 
+def test_other_backward_passes_run_as_ever(leaf):
+    outputs, sparse = compiled(chain)(leaf()), leaf().detach().to_sparse().requires_grad_()
+    outputs[0].retain_grad()
+    (gradient,) = torch.autograd.grad(torch.sparse.sum(sparse * 2), sparse)
+    assert gradient.to_dense().unique().tolist() == [2]
+
+
 def test_outputs_are_freed_without_the_garbage_collector(leaf):
     fn = compiled(chain)
     fn(leaf())
