@@ -33,7 +33,7 @@ from pipeline.runtime.graph import CompiledGraph, Entry
 from pipeline.runtime.reach import Reach
 from pipeline.runtime.tensors import PLAIN_TYPES
 from pipeline.targets import cubin
-from pipeline.torch_private import autograd, caching, guards, outputs, tangents
+from pipeline.torch_private import autograd, caching, guards, outputs, tangents, ties
 
 log = logging.getLogger(__name__)
 
@@ -171,6 +171,7 @@ def _trace(
         autograd.functorch_config.patch(fixes),
         outputs.as_in_eager() as unseen,
         outputs.around_graph(compiled.histories.note),
+        outputs.around_graph(ties.tying),
         tangents.watched(),
         amended_tracing(),
         slot.keeping(compiled),

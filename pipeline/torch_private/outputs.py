@@ -16,9 +16,8 @@ from torch._functorch._aot_autograd import collect_metadata_analysis as analysis
 from torch._functorch._aot_autograd import graph_capture, runtime_wrappers
 from torch._functorch._aot_autograd.functional_utils import ViewMetaSequence
 from torch._functorch._aot_autograd.schemas import OutputAliasInfo, OutputType
-from torch.autograd.function import BackwardCFunction
 
-from pipeline.torch_private import strided_as
+from pipeline.torch_private import strided_as, ties
 
 
 @contextmanager
@@ -135,8 +134,7 @@ def _with_history(has_gradients: bool, y: Any) -> Any:
     if (node := y.grad_fn) is None:
         return y.detach() if has_gradients else y
     while node and node is not y._base.grad_fn and node.next_functions:
-        is_users = isinstance(node, BackwardCFunction) or type(node).__name__ == "CppFunction"
-        if is_users or not has_gradients:
+        if ties.is_users(node) or not has_gradients:
             with torch.enable_grad():
                 return _Apart.apply(y)
         node = node.next_functions[0][0]

@@ -73,15 +73,15 @@ def _watch(function: Any) -> None:
         positions = [positions[at] for at in _owners(meta.subclass_tangent_meta)]
     hook, owners = partial(_note, positions), subclasses and _owners(subclasses.grad_input_metas)
 
+    refusing = partial(second_derivatives.refusing, backward)
+
     def watching(node: Any, *inputs: Any) -> Any:
         node.register_prehook(hook)
         return forward(node, *inputs)
 
     @torch.compiler.disable  # for a compiled function that calls `backward`
     def conforming(node: Any, *given: Any) -> Any:
-        run = (
-            partial(second_derivatives.refusing, backward) if torch.is_grad_enabled() else backward
-        )
+        run = refusing if torch.is_grad_enabled() else backward
         gradients = run(node, *(x if x is None else _for_kernels(x) for x in given))
         if not (withheld := vars(node).pop("withheld_results", None)):
             return gradients

@@ -108,12 +108,19 @@ class Pair(torch.autograd.Function):
         return first * decayed, decayed
 
 
-def test_a_function_runs_whole_if_one_of_its_outputs_is_used(randn):
+class PassesOneOn(Pair):
+    @staticmethod
+    def backward(ctx, first, second):
+        return first, second + ctx.saved_tensors[0]
+
+
+@pytest.mark.parametrize("function", [Pair, PassesOneOn])
+def test_a_function_runs_whole_if_one_of_its_outputs_is_used(randn, function):
     def steps(fn):
         inputs = randn(4), randn(4)
         return torch.autograd.grad(fn(*inputs)[0].sum(), inputs)
 
-    check_steps(steps, lambda x, w: Pair.apply(x, w))
+    check_steps(steps, lambda x, w: function.apply(x, w))
 
 
 class AddsLoss(torch.autograd.Function):
@@ -144,6 +151,61 @@ def test_a_gradient_that_a_function_makes_up_outlives_an_unused_output(randn, fn
         return torch.autograd.grad(fn(*inputs)[0].sum(), inputs)
 
     check_steps(steps, fn)
+
+
+class MakesUp(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, w, form):
+        ctx.form = form
+        ctx.save_for_backward(w)
+        return x * 1
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, MADE_UP[ctx.form](gradient, *ctx.saved_tensors), None
+
+
+MADE_UP = {
+    "constant": lambda gradient, w: torch.ones_like(w),
+    "expanded": lambda gradient, w: w.new_ones(1).expand_as(w),
+    "saved": lambda gradient, w: w,
+    "shaped like the tangent": lambda gradient, w: torch.ones_like(gradient),
+    "added": lambda gradient, w: gradient + 1,
+}
+
+
+@pytest.mark.parametrize("form", MADE_UP)
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_a_gradient_that_a_function_makes_up_counts_only_if_it_runs(randn, form, is_shared):
+    def fn(x, w):
+        return x * (w if is_shared else 2), MakesUp.apply(x, w, form)
+
+    def steps(fn):
+        inputs = randn(4), randn(4)
+        return [
+            torch.autograd.grad(fn(*inputs)[n].sum(), inputs, allow_unused=True) for n in (0, 1)
+        ]
+
+    check_steps(steps, fn)
+
+
+def test_a_function_may_make_up_the_gradient_of_a_subclass(randn):
+    def steps(fn):
+        w, found = TwoTensor(randn(4).detach(), randn(4).detach()).requires_grad_(), []
+        for n in (0, 1):
+            (gradient,) = torch.autograd.grad(fn(randn(4), w)[n].sum(), w, allow_unused=True)
+            found.append(gradient if gradient is None else (gradient.a, gradient.b))
+        return found
+
+    check_steps(steps, lambda x, w: (x * 2, MakesUp.apply(x, w, "constant")))
+
+
+def test_compiled_autograd_takes_a_gradient_that_a_function_makes_up(randn):
+    x, w = randn(4), randn(4)
+    fn = pipeline.compile(lambda x, w: MakesUp.apply(x, w, "constant").sum(), fullgraph=True)
+    with torch._dynamo.compiled_autograd._enable(pipeline.compile(fullgraph=True)):
+        fn(x, w).backward()
+    assert x.grad.tolist() == w.grad.tolist() == [1] * 4
 
 
 @pytest.mark.parametrize("reader", ["without memory", "sparse"])

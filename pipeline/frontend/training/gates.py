@@ -11,15 +11,25 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from pipeline.frontend.fx.editing import emit
-from pipeline.frontend.fx.nodes import fake_of, fakes_in, is_plain, is_view, packet_of
+from pipeline.frontend.fx.editing import emit, replace
+from pipeline.frontend.fx.nodes import calls_of, fake_of, fakes_in, is_plain
 from pipeline.frontend.fx.registry import aten
 from pipeline.runtime.reach import Reach
 from pipeline.torch_private import tangents
+from pipeline.torch_private.ties import tied
 
-_ALWAYS = -1  # a tangent that is never missing
-_JOINS = (aten.add, aten.cat, aten.stack)  # where autograd puts terms together
-_ZEROS = (aten.zeros, aten.zeros_like, aten.new_zeros)
+_IS_USERS = "is_users_gradient"  # which need not be zero where its tangents are
+
+
+def drop_needless_ties(joint: Graph) -> None:
+    """Most gradients depend on their tangents anyway, and a tie would be in the way of rewrites."""
+    if ties := calls_of(joint, tied):
+        reach = _reach(joint, by_steps=False)
+        for tie in ties:
+            tie.meta[_IS_USERS] = True
+            if reach.get(gradient := tie.args[0]) == reach.get(tie):
+                gradient.meta[_IS_USERS] = True
+                replace(tie, gradient)
 
 
 def add_gates(backward: Graph) -> Reach:
@@ -33,20 +43,22 @@ def add_gates(backward: Graph) -> Reach:
         # A sparse term cannot pass a gate, so its values do.
         is_last = len(own) < count and getattr(node.meta.get("val"), "is_sparse", False)
         gated = [x for x in sources if x in reach and (is_last or reach[x] != own)]
-        gated = [x for x in gated if x not in stays_zero]
-        gated = [x for x in gated if _ALWAYS not in reach[x] and _has_terms(fake_of(x))]
+        gated = [x for x in gated if x not in stays_zero and _has_terms(fake_of(x))]
         for x in gated:
             key = reach[x], fake_of(x).device
             flags[key] = flags.get(key) or _new_flag(backward, fake_of(x))
             zero = emit(node, aten.new_zeros.default, flags[key], [], dtype=fake_of(x).dtype)
             node.replace_input_with(x, emit(node, aten.where.self, flags[key], x, zero))
-        if all(x in stays_zero or x in gated for x in sources):
+        if _IS_USERS not in node.meta and all(x in stays_zero or x in gated for x in sources):
             stays_zero.add(node)
     results: Any = backward.output_node().args[0]
-    return Reach(tuple(flags), tuple(reach.get(x, frozenset()) for x in results))
+    found = Reach(tuple(flags), tuple(reach.get(x, frozenset()) for x in results))
+    for tie in calls_of(backward, tied):
+        replace(tie, tie.args[0])
+    return found
 
 
-def _reach(backward: Graph) -> dict[Node, frozenset[int]]:
+def _reach(backward: Graph, by_steps: bool = True) -> dict[Node, frozenset[int]]:
     """The tangents that each tensor depends on. Eager runs all of a step, or none of it."""
     reach = {x: frozenset([n]) for n, x in enumerate(tangents.placeholders(backward))}
     calls = [x for x in backward.nodes if x.op == "call_function" and _holds_tensors(x)]
@@ -56,22 +68,9 @@ def _reach(backward: Graph) -> dict[Node, frozenset[int]]:
         before = dict(steps)
         for node in calls:
             if own := frozenset[int]().union(*(reach.get(x, ()) for x in node.all_input_nodes)):
-                if packet_of(node) in _JOINS and _has_constant_term(node, reach):
-                    own |= {_ALWAYS}
-                step = tangents.step_of(node)
+                step = tangents.step_of(node) if by_steps else node
                 reach[node] = steps[step] = own.union(steps.get(step, ()))
     return reach
-
-
-def _has_constant_term(join: Node, reach: dict[Node, frozenset[int]]) -> bool:
-    """A user's `Function` may make up a gradient, as for an auxiliary loss."""
-    return any(
-        x not in reach and _holds_tensors(x) and not _is_zero(x) for x in join.all_input_nodes
-    )
-
-
-def _is_zero(node: Node) -> bool:
-    return _is_zero(node.all_input_nodes[0]) if is_view(node) else packet_of(node) in _ZEROS
 
 
 def _holds_tensors(node: Node) -> bool:

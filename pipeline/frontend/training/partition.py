@@ -22,6 +22,7 @@ from pipeline.frontend.rewrites.duplicates import merge_duplicates
 from pipeline.frontend.rewrites.training import batch_normalized
 from pipeline.frontend.rules.searches import assured
 from pipeline.frontend.training import random, statistics
+from pipeline.frontend.training.gates import drop_needless_ties
 from pipeline.frontend.training.saved import save_old_values, separate_gradients, unsaved_state
 from pipeline.options import Options
 from pipeline.targets.target import describe
@@ -51,6 +52,7 @@ _CHEAP = {
 def partition(
     options: Options, joint: GraphModule, inputs: Any, **settings: Any
 ) -> tuple[GraphModule, GraphModule]:
+    drop_needless_ties(joint.graph)
     state = unsaved_state(joint.graph)
     compute_conjugates(joint.graph)  # so that no such view is saved
     merge_duplicates(joint.graph)

@@ -12,6 +12,7 @@ from pipeline.frontend.fx.registry import aten
 from pipeline.frontend.fx.strides import is_distinct
 from pipeline.frontend.fx.writes import Writes
 from pipeline.torch_private import autograd
+from pipeline.torch_private.ties import tied
 
 _MOST_STATE_BYTES = 1 << 16  # up to which a copy costs no more than its launch
 
@@ -78,6 +79,8 @@ def separate_gradients(backward: GraphModule) -> None:
 
 
 def _is_view(node: Node) -> bool:
+    if node.target is tied:  # which will be dropped
+        return _is_view(node.all_input_nodes[0])
     op: Any = node.all_input_nodes[0] if node.target is operator.getitem else node
     return bool(storages(node) & storages(op.all_input_nodes))
 
