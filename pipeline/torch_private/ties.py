@@ -5,11 +5,13 @@ have run that `Function`, which nothing else in a traced graph tells.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass, transform_subclass
 
 from pipeline.torch_private.engine import behind, edge_of
@@ -34,13 +36,27 @@ def tying(graph: Callable[..., Any], *inputs: Any) -> Any:
     outputs = graph(*inputs)
     roots = list(map(edge_of, (*outputs, *inputs)))  # it may have written to an input
     for node in filter(is_users, {node for node, _ in (*roots, *behind(roots))}):
-        node.register_hook(_tie_all)
+        node.register_prehook((step := _Step(node._sequence_nr())).begin)
+        node.register_hook(step.end)
     return outputs
 
 
-def _tie_all(gradients: Sequence[Any], given: Sequence[Any]) -> tuple[Any, ...]:
-    parts = [part for x in given for part in _parts(x)]
-    return tuple(_tie(x, parts) for x in gradients)
+@dataclass
+class _Step:
+    number: int
+    before: Any = None  # the last op that was traced before the backward pass of the `Function`
+
+    def begin(self, _: Any) -> None:
+        if mode := get_proxy_mode():
+            self.before = next(iter(reversed(mode.tracer.graph.nodes)))
+
+    def end(self, gradients: Sequence[Any], given: Sequence[Any]) -> tuple[Any, ...]:
+        parts = [part for x in given for part in _parts(x)]
+        results = tuple(_tie(x, parts) for x in gradients)
+        op = self.before
+        while op and (op := op.next).op != "root":
+            op.meta["seq_nr"] = self.number  # tracing gives those of all `Function`s one number
+        return results
 
 
 def _tie(x: Any, given: list[Tensor]) -> Any:

@@ -189,6 +189,14 @@ def test_a_gradient_that_a_function_makes_up_counts_only_if_it_runs(randn, form,
     check_steps(steps, fn)
 
 
+def test_a_function_does_not_run_because_another_one_does(randn):
+    def steps(fn):
+        inputs = randn(4), randn(4), randn(4)
+        return torch.autograd.grad(fn(*inputs)[0].sum(), inputs, allow_unused=True)
+
+    check_steps(steps, lambda x, *weights: [MakesUp.apply(x, w, "added") for w in weights])
+
+
 def test_a_function_may_make_up_the_gradient_of_a_subclass(randn):
     def steps(fn):
         w, found = TwoTensor(randn(4).detach(), randn(4).detach()).requires_grad_(), []
