@@ -32,6 +32,12 @@ def behind(roots: Iterable[Edge]) -> Iterator[Edge]:
                     pending.append(node)
 
 
+def edges_from(roots: Iterable[Edge]) -> set[Edge]:
+    """The roots that have a node, and all that is behind them."""
+    starts = [edge for edge in roots if edge[0]]
+    return {*starts, *behind(starts)}
+
+
 class Pass:
     """It is asked for the gradients of `inputs`. Without any, the whole graph runs."""
 
@@ -40,8 +46,7 @@ class Pass:
 
     @cached_property
     def taken(self) -> set[Edge]:
-        roots = [edge for edge in map(edge_of, self._roots) if edge[0]]
-        return {*roots, *behind(roots)}
+        return edges_from(map(edge_of, self._roots))
 
     def asks_for_any(self, edges: Iterable[Edge]) -> bool:
         asked, leaves = set(map(edge_of, self.inputs)), set(map(id, self.inputs))

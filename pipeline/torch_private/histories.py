@@ -21,7 +21,7 @@ from torch import Tensor
 
 from pipeline.errors import UnsupportedError
 from pipeline.torch_private import engine
-from pipeline.torch_private.engine import Edge, behind, edge_of
+from pipeline.torch_private.engine import Edge, behind, edge_of, edges_from
 
 _views: Any = torch._C._autograd
 _PIECE = _views.CreationMeta.MULTI_OUTPUT_NODE
@@ -69,7 +69,7 @@ def _is_piece(y: Tensor) -> bool:
 
 
 def _inner_among(edges: dict[int, Edge]) -> dict[int, list[int]]:
-    nodes = {node for node, _ in (*edges.values(), *behind(edges.values()))}
+    nodes = {node for node, _ in edges_from(edges.values())}
     starts: dict[Any, int] = {}  # for each edge and node, a bit for each output that leads to it
     for bit, (node, _) in enumerate(edges.values()):
         starts[node] = starts.get(node, 0) | 1 << bit

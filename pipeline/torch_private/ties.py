@@ -14,7 +14,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass, transform_subclass
 
-from pipeline.torch_private.engine import behind, edge_of
+from pipeline.torch_private.engine import edge_of, edges_from
 
 
 @torch.library.custom_op("pipeline::tied", mutates_args=())
@@ -34,8 +34,8 @@ def is_users(node: Any) -> bool:
 def tying(graph: Callable[..., Any], *inputs: Any) -> Any:
     """Runs the graph as it is traced."""
     outputs = graph(*inputs)
-    roots = list(map(edge_of, (*outputs, *inputs)))  # it may have written to an input
-    for node in filter(is_users, {node for node, _ in (*roots, *behind(roots))}):
+    roots = map(edge_of, (*outputs, *inputs))  # it may have written to an input
+    for node in filter(is_users, {node for node, _ in edges_from(roots)}):
         node.register_prehook((step := _Step(node._sequence_nr())).begin)
         node.register_hook(step.end)
     return outputs
