@@ -20,4 +20,7 @@ def _require_the_package() -> None:
 
 _require_the_package()
 
-from pipeline.frontend.backend import backend as backend  # noqa: E402
+from pipeline import collector  # noqa: E402
+
+with collector.paused():
+    from pipeline.frontend.backend import backend as backend

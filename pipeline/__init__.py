@@ -4,6 +4,7 @@ import importlib
 import sys
 from typing import TYPE_CHECKING, Any
 
+from pipeline import collector
 from pipeline.errors import InternalError, PipelineError, UnsupportedError
 
 if TYPE_CHECKING:
@@ -44,7 +45,8 @@ if "torch" in sys.modules:  # `load_cache_artifacts` may come before any other u
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'pipeline' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    with collector.paused():
+        return getattr(importlib.import_module(_HOMES[name]), name)
 
 
 def __dir__() -> list[str]:

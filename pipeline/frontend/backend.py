@@ -1,6 +1,5 @@
 """The `torch.compile` backend: AOTAutograd makes functional ATen graphs, and each is compiled."""
 
-import gc
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -11,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from pipeline import progress, torch_private
+from pipeline import collector, progress, torch_private
 from pipeline.errors import UnsupportedError
 from pipeline.frontend import fx_compile, rewrites
 from pipeline.frontend.building.in_place import note_inference
@@ -33,7 +32,7 @@ from pipeline.runtime.graph import CompiledGraph, Entry
 from pipeline.runtime.reach import Reach
 from pipeline.runtime.tensors import PLAIN_TYPES
 from pipeline.targets import cubin
-from pipeline.torch_private import autograd, caching, guards, outputs, tangents, ties
+from pipeline.torch_private import autograd, caching, frames, guards, outputs, tangents, ties
 
 log = logging.getLogger(__name__)
 
@@ -94,17 +93,13 @@ def backend(
     return overlaps.Guarded(gm, example_inputs, written, run, again, not is_strict)
 
 
+frames.around_each(backend, collector.paused)
+
+
 @contextmanager
 def _compiling(activity: str) -> Iterator[None]:
-    """Pauses the garbage collector, which would walk the growing graphs again and again."""
-    collects = gc.isenabled()
-    gc.disable()
-    try:
-        with progress.shown(activity):
-            yield
-    finally:
-        if collects:
-            gc.enable()
+    with collector.paused(), progress.shown(activity):
+        yield
 
 
 def _trace(

@@ -6,7 +6,6 @@ PyTorch's allocator ignores `record_stream` on such a storage, so the recording 
 and its next replay waits for that stream.
 """
 
-import gc
 import sys
 import warnings
 import weakref
@@ -17,7 +16,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 
-from pipeline import torch_private
+from pipeline import collector, torch_private
 from pipeline.errors import UnsupportedError
 from pipeline.runtime import tensors
 from pipeline.runtime.tensors import Sizes, Tensor
@@ -59,15 +58,16 @@ class CudaGraph:
         cached = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
         if torch.cuda.mem_get_info()[0] < 2 * cached:
             torch.cuda.empty_cache()
-        before, collects = torch.cuda.memory_reserved(), gc.isenabled()
-        gc.disable()  # destroying another graph would spoil the capture
+        before = torch.cuda.memory_reserved()
         try:
-            with torch.cuda.stream(_capture_stream(device)), warnings.catch_warnings():
+            with (
+                collector.paused(),  # destroying another graph would spoil the capture
+                torch.cuda.stream(_capture_stream(device)),
+                warnings.catch_warnings(),
+            ):
                 warnings.filterwarnings("ignore", "The CUDA Graph is empty")
                 self._graph = _capture(function, device)
         finally:
-            if collects:
-                gc.enable()
             torch_private.clear_cublas_workspaces()
             _capture_stream(device).synchronize()
         self.bytes = max(0, torch.cuda.memory_reserved() - before)

@@ -1,10 +1,12 @@
 """`pipeline.compile` and `torch.compile(backend="pipeline")`: options, errors and dumps."""
 
+import gc
 import warnings
 
 import pytest
 import torch
 from helpers import assert_equal, check, recording
+from torch._dynamo.comptime import comptime
 
 import pipeline
 from pipeline.options import MODES, Options
@@ -32,6 +34,27 @@ def test_every_way_to_compile(device):
         with recording() as record:
             assert_equal(compiled(x, y), multiply_add(x, y), exact=True)
         assert record.launches == 1
+
+
+@pytest.mark.parametrize("backend", ["pipeline", "eager"])
+@pytest.mark.parametrize("collects", [True, False])
+def test_the_collector_pauses_only_while_a_frame_is_compiled_for_us(device, backend, collects):
+    seen = []
+
+    def note(_):
+        seen.append(gc.isenabled())
+
+    def fn(x):
+        comptime(note)
+        return x + 1
+
+    gc.enable() if collects else gc.disable()
+    try:
+        torch.compile(fn, backend=backend, fullgraph=True)(torch.ones(2, device=device))
+        assert gc.isenabled() == collects
+    finally:
+        gc.enable()
+    assert seen == [collects and backend != "pipeline"]
 
 
 def test_modes_and_inductors_names():
