@@ -239,6 +239,24 @@ def test_a_write_that_overlaps_its_source_or_itself(name):
     assert x.tolist() == [0, 1, 2, 3]
 
 
+def test_a_write_that_overlaps_its_source_only_at_a_later_size(device):
+    def fn(x):
+        y = x * 2
+        y[:4] += y[-4:]
+        return y
+
+    apart, overlapping, same = (torch.randn(n, 3, device=device) for n in (16, 6, 4))
+    compiled = pipeline.compile(fn, fullgraph=True, dynamic=True, options={"fallback": "error"})
+    program = pipeline.export(fn, (apart,), dynamic_shapes=({0: torch.export.Dim("n", min=4)},))
+    for run, message in [(compiled, "clone that first"), (program, "input 'x'")]:
+        assert torch.equal(run(apart), fn(apart))
+        with pytest.raises((RuntimeError, ValueError), match=message):
+            run(overlapping)
+        assert torch.equal(run(same), fn(same))
+    with pytest.raises(RuntimeError, match="unsupported operation"):
+        fn(overlapping)
+
+
 def test_writes_that_only_seem_to_overlap(device):
     def fn(x):
         x.mul_(x)

@@ -1,14 +1,20 @@
 """Refuses a write that overlaps itself or its source, where eager does. Tracing checks neither.
 
-It judges the call that is being traced, and adds no guard.
+With dynamic sizes, the graph is guarded against those at which eager would refuse.
 """
 
-from math import prod
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import (
+    guard_or_false,
+    statically_known_true,
+    sym_and,
+    sym_or,
+)
 
-from pipeline.frontend.fx.nodes import example_of
+from pipeline.frontend.fx.nodes import hint_of
 from pipeline.frontend.fx.registry import aten
 
 # These also refuse a source that is the very target. Pointwise ops allow that.
@@ -18,44 +24,43 @@ _SCATTERS = {
 }
 
 
-class _Layout(NamedTuple):
-    shape: list[Any]
-    strides: list[Any]
-    dense_bytes: range  # empty if it has gaps, since eager then does not look for an overlap
-
-
 def refuse_overlaps(op: Any, target: torch.Tensor, operands: list[Any]) -> None:
     packet = op.overloadpacket
     is_pointwise = torch.Tag.pointwise in op.tags and packet is not aten.masked_fill_
     if not (is_pointwise or packet is aten.copy_ or packet in _SCATTERS):
         return
-    if not (written := _example(target)) or (packet is aten.copy_ and operands[1] is target):
+    if target.layout != torch.strided or (packet is aten.copy_ and operands[1] is target):
         return
-    if any(size > 1 and not step for size, step in zip(written.shape, written.strides)):
+    pairs = zip(target.shape, target.stride())
+    spread = [size > 1 for size, step in pairs if statically_known_true(step == 0)]
+    if spread and guard_or_false(sym_and(target.numel() > 0, sym_or(*spread))):
         raise RuntimeError(
             f"{packet} cannot write to a tensor whose elements share memory: clone it first"
         )
     for x in (x for x in operands[1:] if isinstance(x, torch.Tensor)):
         is_alias = x.layout == torch.strided and x.untyped_storage() is target.untyped_storage()
-        if not is_alias or not (read := _example(x)):
-            continue
-        ours, theirs = written.dense_bytes, read.dense_bytes
-        is_same = (ours, written.strides) == (theirs, read.strides) and packet not in _SCATTERS
-        if not is_same and max(ours.start, theirs.start) < min(ours.stop, theirs.stop):
+        if is_alias and guard_or_false(_clash(target, x, packet not in _SCATTERS)):
             raise RuntimeError(
                 f"{packet} would write to memory that it also reads as an operand: clone that first"
             )
 
 
-def _example(x: torch.Tensor) -> _Layout | None:
-    """None if it is empty, or depends on data."""
-    if x.layout != torch.strided:
-        return None
-    numbers: list[Any] = list(map(example_of, (x.storage_offset(), *x.shape, *x.stride())))
-    offset, shape, strides = numbers[0], numbers[1 : x.ndim + 1], numbers[x.ndim + 1 :]
-    if None in numbers or 0 in shape:
-        return None
-    steps = sorted((step, size) for step, size in zip(strides, shape) if size > 1)
-    is_dense = all(step == prod(n for _, n in steps[:at]) for at, (step, _) in enumerate(steps))
-    end = offset + prod(shape) * is_dense
-    return _Layout(shape, strides, range(offset * x.itemsize, end * x.itemsize))
+def _clash(target: torch.Tensor, source: torch.Tensor, may_be_same: bool) -> Any:
+    """Eager looks for an overlap only between tensors without gaps."""
+    (start, end), (first, last) = _bytes(target), _bytes(source)
+    needs = [start < last, first < end, start < end, first < last]
+    if may_be_same and target.ndim == source.ndim:
+        pairs = zip((start, end, *target.stride()), (first, last, *source.stride()))
+        needs.append(sym_or(*(ours != theirs for ours, theirs in pairs)))
+    return sym_and(*needs, *_without_gaps(target), *_without_gaps(source))
+
+
+def _bytes(x: torch.Tensor) -> tuple[Any, Any]:
+    return x.storage_offset() * x.itemsize, (x.storage_offset() + x.numel()) * x.itemsize
+
+
+def _without_gaps(x: torch.Tensor) -> Iterator[Any]:
+    elements = 1
+    for step, size in sorted(zip(x.stride(), x.shape), key=lambda pair: hint_of(pair[0])):
+        yield sym_or(size == 1, step == elements)
+        elements = elements * size
