@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 import triton
 from triton import knobs
 from triton._C import libtriton
-from triton._C.libtriton import get_cache_invalidating_env_vars, ir
+from triton._C.libtriton import get_cache_invalidating_env_vars, ir, passes
 from triton.backends.compiler import GPUTarget, Language
 from triton.backends.nvidia.compiler import get_ptxas
 from triton.compiler.compiler import ASTSource, make_backend
@@ -149,6 +149,23 @@ def compile_ttir(request: Request) -> Binary:
     """On invalid TTIR, Triton writes the details to stderr and raises a bare RuntimeError."""
     with _lock:
         return _compile_ttir(request)
+
+
+def compile_with_second_try(request: Request) -> Binary:
+    """For a process that does nothing else, since it may change Triton for a while.
+
+    Triton's pass that removes layout conversions breaks a few valid kernels: it moves a use above
+    its value. Without that pass they are slower, but right.
+    """
+    try:
+        return compile_ttir(request)
+    except RuntimeError as failure:
+        if "PassManager" not in str(failure):
+            raise
+    from unittest.mock import patch  # which takes long to import
+
+    with patch.object(passes.ttgpuir, "add_remove_layout_conversions"):
+        return compile_ttir(request)
 
 
 def _compile_ttir(request: Request) -> Binary:

@@ -90,7 +90,7 @@ class Pool:
 
 
 def compile_alone(request: Request) -> Binary:
-    """Compiles in a new process, to collect Triton's diagnostics and to survive a crash."""
+    """Compiles in a new process, which survives a crash, may try twice, and has the diagnostics."""
     with _spawn(subprocess.PIPE) as worker:
         output, diagnostics = worker.communicate(pickle.dumps(request))
     if worker.returncode:
@@ -113,7 +113,7 @@ def _serve() -> None:
     while sys.stdin.buffer.peek():  # type: ignore[union-attr]
         request = pickle.load(sys.stdin.buffer)
         try:
-            _send(replies, triton_private.compile_ttir(request))
+            _send(replies, triton_private.compile_with_second_try(request))
         except Exception as failure:
             sys.exit(str(failure))
 

@@ -4,6 +4,7 @@ import re
 
 import pytest
 import torch
+from helpers import assert_equal, recording
 
 import pipeline
 from pipeline import ir
@@ -12,6 +13,8 @@ from pipeline.dialects import kern, lanes
 from pipeline.errors import InvalidIRError
 from pipeline.opt.driver import run as opt
 from pipeline.targets.triton_private import compiles_for
+
+STRICT = {"fallback": "error"}
 
 
 def softmax(target):
@@ -24,6 +27,22 @@ def test_a_gpu_that_triton_compiles_for_is_a_target(target):
         pytest.skip(f"this release of Triton cannot compile for {target}")
     (kernel,) = softmax(target).kernels
     assert f".target {target}" in kernel.ptx and kernel.binary.startswith(b"\x7fELF")
+
+
+def test_a_kernel_compiles_where_tritons_removal_of_layout_conversions_fails(device):
+    def fn(x):
+        change = x + (x > 0).any(0, keepdim=True) - x
+        largest, noise = change.square().amax((0, 1)), torch.rand_like(x)
+        return change, largest, noise, (noise + largest).relu()
+
+    x = torch.randn(6, 3, 7, device=device)
+    with recording() as record:
+        *results, noise, noisy = pipeline.compile(fn, fullgraph=True, options=STRICT)(x)
+    assert record.variants
+    assert all(variant.binary("sm_90").cubin.startswith(b"\x7fELF") for variant in record.variants)
+    change, largest, *_ = fn(x)
+    for got, want in zip([*results, noisy], [change, largest, noise + largest], strict=True):
+        assert_equal(got, want, exact=True)
 
 
 def test_any_other_gpu_is_refused():
