@@ -4,7 +4,6 @@ The time is the median of 15 replays of a CUDA graph, which calls the program on
 sets of inputs, together over 400 MB so that the L2 cache does not hold them.
 """
 
-import gc
 import statistics
 import time
 from collections import defaultdict
@@ -20,6 +19,7 @@ from torch.profiler import DeviceType, ProfilerActivity, profile
 from benchmarks import check, contenders
 from benchmarks.gpu_lock import GpuLock
 from benchmarks.workloads import Workload
+from pipeline import collector
 
 _REPLAYS = 15
 _LEAST_INPUT_BYTES = 400_000_000
@@ -124,11 +124,8 @@ def _microseconds(fn: Callable, sets: Sequence[Inputs]) -> float:
 
     with torch.compiler.set_stance("fail_on_recompile"):
         work()
-        gc.disable()  # a finaliser that calls CUDA would spoil the capture
-        try:
+        with collector.paused():  # a finaliser that calls CUDA would spoil the capture
             seconds = _wall_seconds(work) if sets[0].arguments[0].is_cpu else _replay_seconds(work)
-        finally:
-            gc.enable()
     return seconds * 1e6 / len(sets)
 
 
