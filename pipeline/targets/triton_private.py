@@ -164,7 +164,7 @@ def compile_with_second_try(request: Request) -> Binary:
             raise
     from unittest.mock import patch  # which takes long to import
 
-    with patch.object(passes.ttgpuir, "add_remove_layout_conversions"):
+    with patch.object(passes.ttgpuir, "add_remove_layout_conversions", lambda _: None):
         return compile_ttir(request)
 
 
