@@ -257,6 +257,23 @@ def test_a_write_that_overlaps_its_source_only_at_a_later_size(device):
         fn(overlapping)
 
 
+def test_a_write_whose_overlap_depends_on_data(device):
+    def fn(x, start):
+        torch._check((n := start.item()) >= 0)
+        torch._check(n <= 4)
+        y = x * 2
+        y.narrow(0, n, 4).add_(y[:4])
+        return y
+
+    x = torch.randn(8, 3, device=device)
+    same, overlapping, apart = (torch.tensor(n, device=device) for n in (0, 2, 4))
+    compiled, program = pipeline.compile(fn, fullgraph=True), pipeline.export(fn, (x, apart))
+    for run, message in [(fn, "unsupported"), (compiled, "clone that"), (program, "assertion")]:
+        assert all(torch.equal(run(x, start), fn(x, start)) for start in (same, apart))
+        with pytest.raises(RuntimeError, match=message):
+            run(x, overlapping)
+
+
 def test_writes_that_only_seem_to_overlap(device):
     def fn(x):
         x.mul_(x)

@@ -1,6 +1,7 @@
 """Refuses a write that overlaps itself or its source, where eager does. Tracing checks neither.
 
-With dynamic sizes, the graph is guarded against those at which eager would refuse.
+With dynamic sizes, the graph is guarded against those at which eager would refuse. With sizes that
+depend on data, it gets an assertion.
 """
 
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import (
     guard_or_false,
+    guard_or_true,
     statically_known_true,
     sym_and,
     sym_or,
@@ -33,16 +35,22 @@ def refuse_overlaps(op: Any, target: torch.Tensor, operands: list[Any]) -> None:
         return
     pairs = zip(target.shape, target.stride())
     spread = [size > 1 for size, step in pairs if statically_known_true(step == 0)]
-    if spread and guard_or_false(sym_and(target.numel() > 0, sym_or(*spread))):
-        raise RuntimeError(
-            f"{packet} cannot write to a tensor whose elements share memory: clone it first"
+    if spread:
+        _refuse_if(
+            sym_and(target.numel() > 0, sym_or(*spread)),
+            f"{packet} cannot write to a tensor whose elements share memory: clone it first",
         )
     for x in (x for x in operands[1:] if isinstance(x, torch.Tensor)):
-        is_alias = x.layout == torch.strided and x.untyped_storage() is target.untyped_storage()
-        if is_alias and guard_or_false(_clash(target, x, packet not in _SCATTERS)):
-            raise RuntimeError(
-                f"{packet} would write to memory that it also reads as an operand: clone that first"
-            )
+        if x.layout == torch.strided and x.untyped_storage() is target.untyped_storage():
+            problem = "would write to memory that it also reads as an operand: clone that first"
+            _refuse_if(_clash(target, x, packet not in _SCATTERS), f"{packet} {problem}")
+
+
+def _refuse_if(condition: Any, message: str) -> None:
+    if guard_or_false(condition):
+        raise RuntimeError(message)
+    if guard_or_true(condition):
+        aten._assert_scalar.default(torch.sym_not(condition), message)
 
 
 def _clash(target: torch.Tensor, source: torch.Tensor, may_be_same: bool) -> Any:
