@@ -26,13 +26,23 @@ from pipeline.frontend.training import random
 from pipeline.frontend.training.gates import add_gates
 from pipeline.frontend.training.partition import partition
 from pipeline.options import Options
+from pipeline.runtime import borrowing
 from pipeline.runtime.codegen import Contract
 from pipeline.runtime.folding import Folder, Folding
 from pipeline.runtime.graph import CompiledGraph, Entry
 from pipeline.runtime.reach import Reach
 from pipeline.runtime.tensors import PLAIN_TYPES
 from pipeline.targets import cubin
-from pipeline.torch_private import autograd, caching, frames, guards, outputs, tangents, ties
+from pipeline.torch_private import (
+    autograd,
+    caching,
+    frames,
+    guards,
+    outputs,
+    tangents,
+    ties,
+    unreached,
+)
 
 log = logging.getLogger(__name__)
 
@@ -154,7 +164,7 @@ def _trace(
         bw_compiler=backward,
         inference_compiler=inference,
         decompositions=decompositions(),
-        partition_fn=partial(partition, settings),
+        partition_fn=partial(partition, settings, gm.graph),
         keep_inference_input_mutations=True,
     )
     # AOTAutograd merges inputs that share memory, then replays an output's views on the wrong base.
@@ -168,6 +178,7 @@ def _trace(
         outputs.around_graph(compiled.histories.note),
         outputs.around_graph(ties.tying),
         tangents.watched(),
+        unreached.noting_routes(),
         amended_tracing(),
         slot.keeping(compiled),
     ):
@@ -215,7 +226,7 @@ def _compile(
     device = fx_compile.main_device(gm)
     kernel_device = device if fx_compile.has_kernels_on(device, options) else None
     graph, _ = fx_compile.compile_graph(gm, contract, options, kernel_device)
-    graph.folding, graph.reach = folding, reach
+    graph.folding, graph.reach, graph.borrowed = folding, reach, gm.meta.get("borrowed", ())
     entry = _entry(options, graph)
     compiled.graphs.append(graph)
     return entry
@@ -224,4 +235,5 @@ def _compile(
 def _entry(options: Options, graph: CompiledGraph) -> Entry:
     entry = graph.replaying_entry() if options.replays else graph.entry()
     entry = graph.reach.around(entry) if graph.reach else entry
+    entry = borrowing.around(entry, graph.borrowed) if graph.borrowed else entry
     return autograd.boxed(Folder(graph.folding).before(entry) if graph.folding else entry)

@@ -30,6 +30,7 @@ class CompiledGraph:
     probe: codegen.Probe | None = None  # `explain` sets one, before the first `entry`
     folding: Folding | None = None  # which gives a frozen graph its arguments
     reach: Reach | None = None  # which gives a backward graph its last arguments
+    borrowed: tuple[int, ...] = ()  # the results that a forward graph saves in its caller's memory
     _entries: dict[torch.device | None, Entry] = field(default_factory=dict)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -68,12 +68,14 @@ def versioned_inputs() -> list[int]:
     return list(_metadata().mutated_graph_handled_indices_seen_by_autograd)
 
 
+def is_weight(placeholder: Any) -> bool:
+    """Whether an input of Dynamo's graph is a parameter, a buffer or marked static."""
+    return bool(placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
+
+
 def weights_of(graph: Any, captured: Any) -> list[Any]:
-    """The placeholders that are parameters, buffers or marked static in Dynamo's graph."""
-    inputs = enumerate(captured.find_nodes(op="placeholder"))
-    static = {
-        n for n, x in inputs if x.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
-    }
+    """The placeholders that are weights in Dynamo's graph."""
+    static = {n for n, x in enumerate(captured.find_nodes(op="placeholder")) if is_weight(x)}
     return [node for node in graph.find_nodes(op="placeholder") if input_position(node) in static]
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from functools import cached_property
+from graphlib import TopologicalSorter
 from typing import Any
 
 import torch
@@ -38,15 +39,29 @@ def edges_from(roots: Iterable[Edge]) -> set[Edge]:
     return {*starts, *behind(starts)}
 
 
+def leading_to(roots: Sequence[Edge]) -> dict[Any, int]:
+    """For each edge behind the roots and each node, a bit for each root that leads to it."""
+    bits: dict[Any, int] = {}
+    for bit, (node, _) in enumerate(roots):
+        bits[node] = bits.get(node, 0) | 1 << bit
+    edges = {node: node.next_functions for node, _ in edges_from(roots)}
+    order = TopologicalSorter({node: [x for x, _ in own if x] for node, own in edges.items()})
+    for node in reversed(list(order.static_order())):
+        for edge in edges[node]:
+            for key in (edge, edge[0]):
+                bits[key] = bits.get(key, 0) | bits.get(node, 0)
+    return bits
+
+
 class Pass:
     """It is asked for the gradients of `inputs`. Without any, the whole graph runs."""
 
     def __init__(self, roots: Sequence[Any], inputs: Sequence[Any]) -> None:
-        self._roots, self.inputs = roots, inputs
+        self.roots, self.inputs = list(map(edge_of, roots)), inputs
 
     @cached_property
     def taken(self) -> set[Edge]:
-        return edges_from(map(edge_of, self._roots))
+        return edges_from(self.roots)
 
     def asks_for_any(self, edges: Iterable[Edge]) -> bool:
         asked, leaves = set(map(edge_of, self.inputs)), set(map(id, self.inputs))

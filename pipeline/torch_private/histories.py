@@ -21,7 +21,7 @@ from torch import Tensor
 
 from pipeline.errors import UnsupportedError
 from pipeline.torch_private import engine
-from pipeline.torch_private.engine import Edge, behind, edge_of, edges_from
+from pipeline.torch_private.engine import Edge, behind, edge_of
 
 _views: Any = torch._C._autograd
 _PIECE = _views.CreationMeta.MULTI_OUTPUT_NODE
@@ -69,14 +69,7 @@ def _is_piece(y: Tensor) -> bool:
 
 
 def _inner_among(edges: dict[int, Edge]) -> dict[int, list[int]]:
-    nodes = {node for node, _ in edges_from(edges.values())}
-    starts: dict[Any, int] = {}  # for each edge and node, a bit for each output that leads to it
-    for bit, (node, _) in enumerate(edges.values()):
-        starts[node] = starts.get(node, 0) | 1 << bit
-    for node in sorted(nodes, key=lambda node: -node._sequence_nr()):  # the latest first
-        for edge in node.next_functions:
-            for key in (edge, edge[0]):
-                starts[key] = starts.get(key, 0) | starts.get(node, 0)
+    starts = engine.leading_to(list(edges.values()))
     return {
         at: [later for bit, later in enumerate(edges) if starts[edge] >> bit & 1]
         for at, edge in edges.items()

@@ -16,7 +16,7 @@ from torch._functorch._aot_autograd import runtime_wrappers
 from torch._functorch._aot_autograd.schemas import OutputType
 from torch.fx import Graph, Node
 
-from pipeline.torch_private import second_derivatives
+from pipeline.torch_private import engine, second_derivatives, unreached
 
 _OWN_OUTPUTS = (OutputType.non_alias, OutputType.unsafe_view_alias, OutputType.custom_function_view)
 _current_node = torch._C._current_autograd_node
@@ -51,6 +51,8 @@ def watched() -> Iterator[None]:
     def create(apply: Any, **settings: Any) -> Any:
         if settings["trace_joint"]:
             _watch(apply.__self__)
+            name = "indices_of_inps_to_detach"
+            settings[name] = unreached.inputs_to_detach(apply.__self__.metadata, settings[name])
         return original(apply, **settings)
 
     with patch.object(runtime_wrappers, "_create_runtime_wrapper", create):
@@ -71,8 +73,8 @@ def _watch(function: Any) -> None:
     positions = [at for at, has in enumerate(has_tangent) if has]
     if subclasses := function.maybe_subclass_metadata:
         positions = [positions[at] for at in _owners(meta.subclass_tangent_meta)]
-    hook, owners = partial(_note, positions), subclasses and _owners(subclasses.grad_input_metas)
-
+    hook = partial(_note, positions, meta.routes)
+    owners = subclasses and _owners(subclasses.grad_input_metas)
     refusing = partial(second_derivatives.refusing, backward)
 
     def watching(node: Any, *inputs: Any) -> Any:
@@ -88,13 +90,17 @@ def _watch(function: Any) -> None:
         withheld = {owners[at] for at in withheld if at < len(owners)} if owners else withheld
         return tuple(None if at in withheld else x for at, x in enumerate(gradients))
 
+    if len(positions) > 1:
+        engine.add(unreached.following)
     function.forward, function.backward = staticmethod(watching), staticmethod(conforming)
 
 
-def _note(positions: list[int], given: Sequence[Any]) -> None:
+def _note(positions: list[int], routes: list[int], given: Sequence[Any]) -> None:
     if not torch.compiler.is_compiling():  # compiled autograd runs PyTorch's own backward graph
         node: Any = _current_node()
         node.missing_tangents = frozenset(n for n, at in enumerate(positions) if given[at] is None)
+        if node.missing_tangents:
+            unreached.skip_behind(node, routes, [positions[n] for n in node.missing_tangents])
 
 
 skip_code(_note.__code__)  # `disable` would break the graph of compiled autograd

@@ -122,6 +122,7 @@ class Draft(basic.Draft):
         self.symbols = self.pick(["n"], ["n"], ["n"], ["n", "m"]) if varies else []
         self.favoured = []  # by writes
         self.calls, self.setup, self.ending = [], "compile(model)", ""
+        self.scribbled = []  # between the passes, through `.data`; "yN" is the call's outputs
         self.waits = kind in ("checkpoints", "buffers", "sizes") and self.chance(50)
 
     def dtype(self):
@@ -165,7 +166,7 @@ class Draft(basic.Draft):
             roles = ["input", "input", *["Buffer"] * (4 if self.kind == "buffers" else 1)]
             role = self.pick(*roles, *["Parameter"] * (dtype.is_floating_point and not is_private))
         if role == "input" and learns and (is_first or self.chance(50)):
-            layout["grad"] = self.pick("leaf", "computed")
+            layout["grad"] = self.pick("leaf", "leaf", "computed", "made up")
         if self.kind == "overlaps":
             layout["room"] = True
         if self.kind == "checkpoints":  # a recomputation would write again
@@ -225,6 +226,8 @@ class Draft(basic.Draft):
                 f"s.call_in_error({words})" if call.is_bad else f"y{number} = s.call({words})"
             )
             if settings.get("grad"):
+                targets = (x.replace("yN", f"y{number}") for x in self.scribbled)
+                script += [f"{x}.data.add_(1)" for x in targets]
                 waiting.append(f"*y{number}{self.ending}")
                 if not self.waits:
                     script.append(f"s.backward({waiting.pop()})")
@@ -420,6 +423,11 @@ def scenarios(draw, kind):
             ending = d.pick("[-1:]", "[:1]", *[", x0"] * (not d.waits))
             d.attempt(lambda: setattr(d, "ending", ending))
         _later_calls(d)
+        # Only a backward pass from all the outputs shows the rehearsal all that eager saves.
+        if d.trains and kind != "checkpoints" and not d.ending and d.chance(50):
+            state = [f"model.{name}" for name in d.named("Parameter", "Buffer")]
+            for target in (*d.named("input"), *state, "yN[0]", "yN[-1]"):
+                d.attempt(lambda target=target: d.scribbled.append(target))
         # PyTorch runs `as_strided_scatter`, `set_`, and the remainder by a size of 0.
         is_empty = any(0 in call.sizes.values() for call in d.calls)
         if kind != "export" and (kind == "overlaps" or ".data =" in str(d.lines) or is_empty):

@@ -22,6 +22,21 @@ def add_into(target: torch.Tensor, source: torch.Tensor) -> None:
     target.add_(source)
 
 
+class _MakesUp(torch.autograd.Function):
+    """Its gradient shows whether it ran, even if it was given zeros."""
+
+    @staticmethod
+    def forward(_, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(_, gradient):
+        return gradient + 1
+
+
+_HISTORIES = {"computed": torch.clone, "made up": _MakesUp.apply}
+
+
 class Mismatch(AssertionError):
     """The first line of the message names what differs."""
 
@@ -42,7 +57,7 @@ class Run:
     def tensor(self, shape, seed, dtype=torch.float32, order=None, gap=0, offset=0, **settings):
         """Small integers. They lie `within` another tensor's storage, or leave `room` for others.
 
-        With `grad="leaf"` it needs a gradient; with "computed" it also can be written to.
+        With `grad="leaf"` it needs a gradient; with one of `_HISTORIES` it also can be written to.
         """
         strides, extent = [0] * len(shape), 1
         for dim in reversed(order or range(len(shape))):
@@ -53,9 +68,13 @@ class Run:
             data = torch.randint(-3, 4, (size,), generator=torch.Generator().manual_seed(seed))
             memory = (data > 0 if dtype == torch.bool else data).to(self.device, dtype)
         if grad := settings.get("grad"):
-            leaf = memory if grad == "computed" else memory.as_strided(shape, strides, offset)
+            leaf = memory if grad in _HISTORIES else memory.as_strided(shape, strides, offset)
             leaf = self.leaves[f"tensor {seed}"] = leaf.detach().requires_grad_()
-            return leaf.as_strided(shape, strides, offset).clone() if grad == "computed" else leaf
+            return (
+                leaf
+                if grad == "leaf"
+                else _HISTORIES[grad](leaf.as_strided(shape, strides, offset))
+            )
         if "within" in settings:
             return memory.as_strided(shape, strides, offset)
         return memory.as_strided(shape, strides, offset).detach()

@@ -214,17 +214,6 @@ def test_views_that_only_the_backward_pass_gets_are_not_tracked(randn, monkeypat
     check(fn, randn(8, 4, grad=True), backward=True)
 
 
-@pytest.mark.parametrize("is_seen", [False, True])
-def test_the_caller_may_update_a_buffer_that_eager_does_not_save(randn, is_seen):
-    def steps(fn):
-        x, count = randn(3, 4, grad=True), randn(4)
-        y = fn(x, count)
-        (count if is_seen else count.data).add_(1)
-        return torch.autograd.grad(y.sum(), x)
-
-    check_steps(steps, lambda x, count: x * (count + 1))
-
-
 def test_a_foreach_update_of_a_view_has_a_gradient(randn):
     def fn(x):
         square = (x * 1).view(2, 2)

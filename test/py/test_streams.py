@@ -49,6 +49,22 @@ def test_the_backward_runs_on_the_stream_of_its_forward(mode):
 
 @needs_gpu
 @in_both_modes
+def test_a_write_through_data_on_another_stream_waits_for_the_copy(mode):
+    fast, side = compiled(lambda x: (x + 1).sin(), mode), torch.cuda.Stream()
+    for _ in range(5):
+        x = torch.randn(1 << 19, device="cuda", requires_grad=True)
+        slope, y = (x.detach() + 1).cos(), fast(x)
+        torch.cuda.synchronize()
+        torch.cuda._sleep(CYCLES)
+        with torch.cuda.stream(side):
+            x.data.zero_()
+        y.sum().backward()
+        torch.cuda.synchronize()
+        assert_close(x.grad, slope, atol=1e-4, rtol=1e-4)
+
+
+@needs_gpu
+@in_both_modes
 def test_a_thread_with_no_current_context(mode):
     x = torch.randn(1000, device="cuda")
     program = pipeline.export(lambda x: x * 2 + 1, (x,), options={"mode": mode})

@@ -21,7 +21,7 @@ from pipeline.options import Options
 from pipeline.pass_manager.inserted import INSERTED
 from pipeline.runtime.tensors import PLAIN_TYPES
 from pipeline.targets import cache, triton_private
-from pipeline.torch_private import caching
+from pipeline.torch_private import autograd, caching
 
 _HIGHER_ORDER = ("cond", "while_loop", "tag_activation_checkpoint")
 _ATTENTION = re.compile("attention|transformer|sdp")  # in the names of the functions that run it
@@ -52,7 +52,7 @@ def key_of(gm: GraphModule, inputs: Sequence[Any], options: Options, compiler: C
     if (state := caching.tracing_state()) is None:
         raise NoKeyError("it is traced within another transformation")
     placeholders = gm.graph.find_nodes(op="placeholder")
-    traced = [_input(node.meta["example_value"]) for node in placeholders]
+    traced = [(_input(x.meta["example_value"]), autograd.is_weight(x)) for x in placeholders]
     if any(type(x) not in (*PLAIN_TYPES, int, torch.SymInt) for x in inputs):
         raise NoKeyError("an input is no plain tensor or integer")
     given = list(map(_input, inputs))

@@ -26,6 +26,7 @@ _ASSIGNMENTS = {
 # These families update running statistics, of which their schemas say nothing.
 _UNDECLARED = ("batch_norm", "instance_norm")
 _DETACHING = ("detach", "_get_data_attr")
+_PRODUCTS = ("matmul", "linear")  # whose result may be a view, but only of a new tensor
 # The Python functions of these modules write only where an argument such as `inplace` says so.
 _WRAPPERS = ("torch.nn.functional", "torch.functional")
 
@@ -152,6 +153,7 @@ def _possible_sources(node: Node) -> list[Node]:
         return _tensors_in((node.args, node.kwargs))
     # A later `set_` gives the fake of a view's base another storage.
     is_view = any(isinstance(x, torch.Tensor) and torch_private.is_view(x) for x in fakes)
+    is_view = is_view and name not in _PRODUCTS
     return _tensors_in(node.args[:1]) if is_view or name in _DETACHING else []
 
 

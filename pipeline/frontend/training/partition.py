@@ -8,14 +8,14 @@ import operator
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 from torch.utils.checkpoint import CheckpointPolicy
 
 from pipeline import cost
 from pipeline.frontend import fx_compile, rewrites
 from pipeline.frontend.building.calls import is_library
-from pipeline.frontend.fx.nodes import is_random, packet_of
+from pipeline.frontend.fx.nodes import calls_of, is_random, packet_of, storages
 from pipeline.frontend.fx.registry import aten, prims, rule_for
 from pipeline.frontend.importer.conjugates import compute_conjugates
 from pipeline.frontend.rewrites.duplicates import merge_duplicates
@@ -23,7 +23,7 @@ from pipeline.frontend.rewrites.training import batch_normalized
 from pipeline.frontend.rules.searches import assured
 from pipeline.frontend.training import random, statistics
 from pipeline.frontend.training.gates import drop_needless_ties
-from pipeline.frontend.training.saved import save_old_values, separate_gradients, unsaved_state
+from pipeline.frontend.training.saved import Unsaved, save_old_values, separate_gradients
 from pipeline.options import Options
 from pipeline.targets.target import describe
 from pipeline.torch_private import autograd
@@ -50,10 +50,11 @@ _CHEAP = {
 
 
 def partition(
-    options: Options, joint: GraphModule, inputs: Any, **settings: Any
+    options: Options, captured: Graph, joint: GraphModule, inputs: Any, **settings: Any
 ) -> tuple[GraphModule, GraphModule]:
     drop_needless_ties(joint.graph)
-    state = unsaved_state(joint.graph)
+    output_count = settings["num_fwd_outputs"]
+    unsaved = Unsaved.of(joint.graph, output_count, autograd.weights_of(joint.graph, captured))
     compute_conjugates(joint.graph)  # so that no such view is saved
     merge_duplicates(joint.graph)
     device = fx_compile.main_device(joint)
@@ -66,17 +67,23 @@ def partition(
     nodes = [node for node in joint.graph.nodes if node.op == "call_function"]
     cheap = {packet_of(node) for node in nodes if _is_cheap(node)}
     fused = cheap | {packet_of(node) for node in nodes if rule_for(node.target)}
+    unsaved.spare_copies(joint.graph)
+    views = _VIEWS
+    if storages(calls_of(joint.graph, aten.as_strided.default)) & unsaved.memory:
+        # What is saved may be a copy, which lies elsewhere in its storage.
+        cheap, views = cheap - {aten.as_strided}, views - {aten.as_strided}
     config, changes = autograd.functorch_config, dict[str, Any](cse=False)
     if drawn := [node for node in nodes if _draws(node)]:
         # Under a memory budget the partitioner would draw them again, and get other numbers.
         for node in drawn:
             node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
         changes["activation_memory_budget"] = max(config.activation_memory_budget, 1e-9)
-    with config.patch(changes), autograd.partitioner_ops(fused, cheap, _VIEWS):
+    with config.patch(changes), autograd.partitioner_ops(fused, cheap, views):
         graphs = autograd.min_cut_partition(joint, inputs, **settings)
-    save_old_values(*graphs, settings["num_fwd_outputs"], state)
+    save_old_values(*graphs, output_count, unsaved.copied)
     separate_gradients(graphs[1])
-    graphs[0].meta["shown"] = settings["num_fwd_outputs"]
+    graphs[0].meta["shown"] = output_count
+    graphs[0].meta["borrowed"] = unsaved.borrowed(graphs[0].graph, output_count)
     for graph in graphs:
         rewrites.after_partition(graph, options)
     return graphs

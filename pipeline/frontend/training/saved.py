@@ -1,43 +1,82 @@
 """Copies what a partitioned graph hands to autograd, where sharing its memory would be wrong."""
 
 import operator
+from dataclasses import dataclass
+from itertools import filterfalse
 from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
+from torch.utils.checkpoint import CheckpointPolicy
 
 from pipeline.frontend.fx.editing import insert, new_fake
-from pipeline.frontend.fx.nodes import example_of, fake_of, is_backward, is_plain, storages
+from pipeline.frontend.fx.nodes import example_of, fake_of, is_backward, is_plain, readers, storages
 from pipeline.frontend.fx.registry import aten
 from pipeline.frontend.fx.strides import is_distinct
 from pipeline.frontend.fx.writes import Writes
-from pipeline.torch_private import autograd
+from pipeline.torch_private import autograd, pytree
 from pipeline.torch_private.ties import tied
 
-_MOST_STATE_BYTES = 1 << 16  # up to which a copy costs no more than its launch
+_MOST_COPIED_BYTES = 1 << 16  # up to which a copy costs no more than its launch
 
 
-def unsaved_state(joint: Graph) -> set[torch.UntypedStorage]:
-    """The small inputs, such as counters and averages, that eager's backward pass does not read.
+@dataclass
+class Unsaved:
+    """The memory of the inputs and outputs that eager's backward pass does not read.
 
-    The caller is free to update these before that pass.
+    The caller is free to overwrite it before that pass. Where ours reads it, the forward graph
+    makes a copy of the `copied` part, and the rest is borrowed.
     """
-    state: set[torch.UntypedStorage] = set()
-    for node in autograd.inputs_without_gradients(joint):
-        if is_plain(fake := fake_of(node)) and (size := example_of(fake.numel())):
-            is_number = fake.is_cpu and fake.dtype == torch.float64 and not fake.ndim
-            if size * fake.itemsize <= _MOST_STATE_BYTES and not is_number:
-                state |= storages(node)
-    for node in joint.nodes if state else ():
-        if (is_backward(node) or "ac_graph_id" in node.meta) and storages(node):
-            state -= storages(node.all_input_nodes)
-    return state
+
+    memory: set[torch.UntypedStorage]
+    copied: set[torch.UntypedStorage]
+
+    @classmethod
+    def of(cls, joint: Graph, output_count: int, weights: list[Node]) -> "Unsaved":
+        results = pytree.tree_leaves(joint.output_node().args[0])[:output_count]
+        outputs = [x for x in results if isinstance(x, Node)]
+        inputs = [x for x in joint.find_nodes(op="placeholder") if not _is_number(x)]
+        memory = storages(inputs + outputs)
+        steps: set[Node] = set()  # of that pass, with those that a checkpoint runs again for it
+        for node in reversed(joint.nodes):
+            is_repeated = "ac_graph_id" in node.meta and not steps.isdisjoint(node.users)
+            if (is_backward(node) or is_repeated) and storages(node):
+                steps.add(node)
+                memory -= storages(node.all_input_nodes)
+        # Optimizers, collectives and batch norms write to these with no word to autograd.
+        small = storages(list(filter(_is_small, autograd.inputs_without_gradients(joint))))
+        small |= storages(list(filter(_is_small, outputs))) - storages(inputs)
+        return cls(memory, memory & (storages(weights) | small))
+
+    def spare_copies(self, joint: Graph) -> None:
+        """Keeps the partitioner from computing anything again from a large weight."""
+        for weight in joint.find_nodes(op="placeholder"):
+            if storages(weight) & self.copied and not _is_small(weight):
+                for reader in filterfalse(is_backward, readers(weight)):
+                    reader.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
+
+    def borrowed(self, forward: Graph, output_count: int) -> tuple[int, ...]:
+        """The positions of the saved tensors that still lie in this memory."""
+        results: Any = forward.output_node().args[0]
+        saved = enumerate(results[output_count:], output_count)
+        return tuple(at for at, x in saved if is_plain(fake_of(x)) and storages(x) & self.memory)
+
+
+def _is_number(node: Node) -> bool:
+    """Dynamo makes such a tensor of a dynamic float."""
+    fake = fake_of(node)
+    return is_plain(fake) and fake.is_cpu and fake.dtype == torch.float64 and not fake.ndim
+
+
+def _is_small(node: Node) -> bool:
+    size = example_of(fake.numel()) if is_plain(fake := fake_of(node)) else None
+    return size is not None and size * fake.itemsize <= _MOST_COPIED_BYTES
 
 
 def save_old_values(
     forward: GraphModule, backward: GraphModule, output_count: int, state: set[torch.UntypedStorage]
 ) -> None:
-    """The partitioner may save an input that is then overwritten, or a view of one."""
+    """The partitioner may save what the graph overwrites, or `state` that its caller may."""
     writes = Writes(forward.graph)
     output: Any = forward.graph.output_node()
     candidates = [node for node in output.args[0][output_count:] if is_plain(fake_of(node))]

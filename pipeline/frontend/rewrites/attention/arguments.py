@@ -84,14 +84,22 @@ def _grouped(call: Node, given: dict[str, Any], writes: Writes) -> dict[str, Any
         return {}
     is_causal = given.get("is_causal", False)
     if mask is None and _takes_groups(q, k, v, fake_of(call).dtype, is_causal):
-        return {"key": key, "value": value, "enable_gqa": True}
+        return {**_private(call, writes, key=key, value=value), "enable_gqa": True}
     # With one query for each head, a group's heads can pass for the queries of one head.
     ones = [q.size(2), *(mask.shape[-3:-1] if mask is not None else ())]
     if is_causal is False and isinstance(k.size(1), int) and all(proved(n == 1) for n in ones):
         queries = _method(call, given["query"], "squeeze", 2)
         queries = _method(call, queries, "unflatten", 1, (k.size(1), -1))
-        return {"query": queries, "key": key, "value": value}
+        return {"query": queries, **_private(call, writes, key=key, value=value)}
     return {}
+
+
+def _private(call: Node, writes: Writes, **heads: Node) -> dict[str, Node]:
+    """The backward pass reads these too, by when the caller may have written to its own."""
+    for name, x in heads.items():
+        if fake_of(call).requires_grad and (writes.is_from_outside(x) or writes.has_identity(x)):
+            heads[name] = _method(call, x, "clone")
+    return heads
 
 
 def _takes_groups(q: Any, k: Any, v: Any, dtype: torch.dtype, is_causal: Any) -> bool:
@@ -133,11 +141,7 @@ def _before_repeating(node: Any, call: Node, writes: Writes) -> Node | None:
     if has_other_uses or heads.requires_grad != fake_of(node).requires_grad:
         return None
     # A cache may be written before it is repeated, but not until attention has last read it.
-    if not fake_of(call).requires_grad:
-        return None if writes.may_change([source], after=first, before=call) else source
-    # The backward pass reads it too, by when the caller may have written to a cache of its own.
-    is_cache = writes.is_from_outside(source) and not heads.requires_grad
-    return None if is_cache or writes.may_change([source], after=first) else source
+    return None if writes.may_change([source], after=first, before=call) else source
 
 
 def _without_new_axis(node: Any) -> Any:

@@ -32,6 +32,8 @@ def name_softmaxes(graph: Graph) -> bool:
         if name_of(node) in _SOFTMAXES:
             node.update_arg(0, x)
             new[node] = node
+        elif fake_of(node).requires_grad and writes.has_identity(node):
+            continue  # autograd would save it, and a write to it would spoil the gradient
         else:
             node.replace_all_uses_with(new.setdefault(node, _softmax(x, node)))
         for step in sorted([node, *steps], reverse=True):
