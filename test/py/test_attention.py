@@ -317,6 +317,21 @@ def test_other_ways_to_a_softmax_take_one_pass(device, fn, dynamic):
     assert sorted(products(record)) == [2, 3, 4]
 
 
+@pytest.mark.parametrize("shape", [(), (3, 1, 1)])
+def test_a_bias_that_all_keys_share_has_no_gradient(device, shape):
+    def fn(q, k, v, bias):
+        kept = torch.ones(q.size(2), k.size(2), dtype=torch.bool, device=q.device).tril()
+        return ((q @ k.mT + bias) / 5).masked_fill(~kept, -torch.inf).softmax(-1) @ v
+
+    args = with_gradients([*heads(device), torch.randn(shape).to(device, torch.bfloat16)])
+    options = {"fallback": "error", "products": "generate"}
+    with recording() as record:
+        y = pipeline.compile(fn, fullgraph=True, options=options)(*args)
+        (gradient,) = torch.autograd.grad(y, args[3], torch.randn_like(y))
+    assert any("scores = true" in kernel.lower.untiled for kernel in record.kernels)
+    assert gradient.abs().max() < 1e-3
+
+
 def test_a_sink_that_outweighs_every_score(device):
     args = [*heads(device, dtype=torch.float32), torch.tensor([200.0, -200, 0], device=device)]
     fused_in_float32(with_sinks, *with_gradients(args))

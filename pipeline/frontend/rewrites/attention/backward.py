@@ -21,6 +21,8 @@ from pipeline.frontend.rewrites.attention.chains import (
     RESHAPES,
     TRANSPOSES,
     as_scores,
+    factor_of,
+    is_idle,
     leading_to,
     passes,
     rows_after,
@@ -59,7 +61,8 @@ def fuse_backward(
     scored = set(copies.values())
     if divided and not _is_exact(fake_of(divided.out)):
         for mean in [u for u in copies[divided.weights].users if u.target is rules.row_sums]:
-            _use_result(mean, divided)
+            if not any(map(_is_summed_by_rows, mean.users)):
+                _use_result(mean, divided)
     _generate_readers(scored, fake_of(forward[0]).shape)
     for node in sorted(scored):
         for operand in (x for x in node.all_input_nodes if x not in scored and not is_backward(x)):
@@ -71,6 +74,19 @@ def fuse_backward(
 def _is_exact(out: Any) -> bool:
     """Then its rounding would show in the gradient, whose terms must cancel in each row."""
     return out.dtype == torch.float32 and not takes_tf32(out.device, False)
+
+
+def _is_summed_by_rows(slopes: Any) -> bool:
+    """For a bias that all keys share. Nothing but the result's rounding would be left of that."""
+    for user in slopes.users:
+        if packet_of(user) is aten.sum:
+            dims, rank = (*user.args, None)[1], fake_of(slopes).ndim
+            if not dims or {-1, rank - 1} & set(dims):
+                return True
+        is_mask = packet_of(user) in (aten.where, aten.masked_fill)
+        if (is_mask or is_idle(user) or factor_of(user)) and _is_summed_by_rows(user):
+            return True
+    return False
 
 
 def _use_result(mean: Any, divided: Divided) -> None:
