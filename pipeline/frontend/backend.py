@@ -37,6 +37,7 @@ from pipeline.torch_private import (
     autograd,
     caching,
     frames,
+    functions,
     guards,
     outputs,
     tangents,
@@ -104,6 +105,7 @@ def backend(
 
 
 frames.around_each(backend, collector.paused)
+frames.around_each(backend, functions.with_own_arguments)
 
 
 @contextmanager

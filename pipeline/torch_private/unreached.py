@@ -50,18 +50,12 @@ def _key(x: Any) -> engine.Edge | int:
 
 
 def inputs_to_detach(meta: Any, without_gradients: Sequence[int]) -> list[int]:
-    """AOTAutograd detaches those whose gradient is always None, unless a subclass is about.
-
-    Eager goes on where a `Function` gives None. That shows only behind an input that is no weight.
-    """
+    """Those with no route. Eager goes on to an input for which a `Function` gives None."""
     return [
         at
-        for at, info in enumerate(meta.input_info)
-        if (at in without_gradients and (not meta.routes[at] or at in meta.static_input_indices))
-        or (
-            info.requires_grad
-            and not (meta.routes[at] or info.mutates_data or info.mutates_metadata)
-        )
+        for at, x in enumerate(meta.input_info)
+        if x.requires_grad and not meta.routes[at]
+        if at in without_gradients or not (x.mutates_data or x.mutates_metadata)
     ]
 
 

@@ -38,6 +38,18 @@ class Blocks(torch.autograd.Function):
         return None
 
 
+class Scales(torch.autograd.Function):
+    """Autograd does not look into a list."""
+
+    @staticmethod
+    def forward(ctx, x, factors):
+        return x * factors[0]
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, None
+
+
 def two_heads(h, x):
     return x * 2, h.exp()
 
@@ -90,6 +102,10 @@ def written_through_a_view(h, x):
 GRAPHS = {
     "detached": lambda h, x: (x * h.detach(), x + 1),
     "blocked": lambda h, x: (x * Blocks.apply(h), x + 1),
+    "read by a function in a checkpoint": lambda h, x: (
+        checkpoint(lambda: Scales.apply(x, [h]) * Scales.apply(x.sin(), [x]), use_reentrant=False),
+    ),
+    "read by a function": lambda h, x: (Scales.apply(x, [h]), x + 1),
     "blocked and unused": lambda h, x: (x + 1, x * Blocks.apply(h)),
     "views of one result": lambda h, x: (x * 2, *(h * x).chunk(2)),
     "a used view": lambda h, x: ((h * x)[1:], x * 2),
@@ -106,6 +122,30 @@ def test_the_graph_knows_which_inputs_an_output_leads_to(randn, graph):
         return w.grad, x.grad, len(calls)
 
     check_steps(steps, GRAPHS[graph])
+
+
+class ReadsModule(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, module):
+        return x * module.bias, x + module.bias
+
+    @staticmethod
+    def backward(ctx, first, second):
+        return first + second, None
+
+
+@pytest.mark.parametrize("needs_gradient", [False, True])
+def test_a_function_gives_no_gradient_to_what_it_is_not_given(randn, device, needs_gradient):
+    layer = torch.nn.Linear(4, 4, device=device)
+
+    def steps(fn):
+        x = randn(4).requires_grad_(needs_gradient)
+        loss = fn(x).sum()
+        return torch.autograd.grad(
+            loss, [*layer.parameters(), *[x] * needs_gradient], allow_unused=True
+        )
+
+    check_steps(steps, lambda x: layer.weight @ sum(ReadsModule.apply(x, layer)))
 
 
 def test_a_detached_input_has_no_edge_beside_a_subclass(randn):
