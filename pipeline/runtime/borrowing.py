@@ -1,8 +1,8 @@
 """Keeps the values of the inputs and outputs that a backward graph reads and eager's does not.
 
 The caller may overwrite such a *borrowed* tensor, but seldom does, so it is not copied beforehand.
-Autograd refuses the backward pass after a write that it sees. It cannot see one through `.data`,
-so a use of `.data` has the borrowed tensors on that memory copied.
+Autograd refuses the backward pass after a write that it sees. Before one that it would miss, the
+borrowed tensors on that memory are copied.
 """
 
 import weakref
@@ -14,11 +14,12 @@ import torch
 from torch import Tensor
 
 from pipeline.runtime import tensors
-from pipeline.torch_private import handles
+from pipeline.torch_private import hidden_writes
 
 _Entry = Callable[[list[Any]], list[Any]]
 # Attributes of a storage. The second has the borrowed tensors on it, and their graphs' streams.
 _IS_EXPOSED, _LOANS = "_pipeline_is_exposed", "_pipeline_loans"
+_live: set[weakref.ref[Tensor]] = set()  # the borrowed tensors on all storages
 
 
 def around(entry: _Entry, borrowed: Sequence[int]) -> _Entry:
@@ -35,18 +36,22 @@ def around(entry: _Entry, borrowed: Sequence[int]) -> _Entry:
 
 def _borrow(x: Tensor) -> Tensor:
     notes = vars(x.untyped_storage())
-    if _IS_EXPOSED in notes or handles.hooks_keep_saved_tensors():
+    if _IS_EXPOSED in notes or hidden_writes.hooks_keep_saved_tensors():
         return _copy(x)
     own = x.detach()  # which can move, and still shares the version of `x`
-    live = (loan for loan in notes.get(_LOANS, ()) if loan[0]() is not None)
-    notes[_LOANS] = [*live, (weakref.ref(own), handles.stream_now(x))]
+    _live.add(reference := weakref.ref(own, _live.discard))
+    others = (loan for loan in notes.get(_LOANS, ()) if loan[0]() is not None)
+    notes[_LOANS] = [*others, (reference, hidden_writes.stream_now(x))]
     return own
 
 
 def _expose(storage: torch.UntypedStorage) -> None:
-    notes = vars(storage)
-    notes[_IS_EXPOSED] = True
-    for reference, stream in notes.pop(_LOANS, ()):
+    vars(storage)[_IS_EXPOSED] = True
+    _recall(storage)
+
+
+def _recall(storage: torch.UntypedStorage) -> None:
+    for reference, stream in vars(storage).pop(_LOANS, ()):
         if (own := reference()) is not None and storage.nbytes():
             _move_to_copy(own, stream)
 
@@ -56,7 +61,7 @@ def _move_to_copy(own: Tensor, stream_ids: tuple[int, int, int] | None) -> None:
     """On the stream of its backward pass, for which the coming write then waits."""
     stream = torch.Stream(*stream_ids) if stream_ids else None
     with stream or nullcontext():
-        handles.move(own, _copy)
+        hidden_writes.move(own, _copy)
     if stream:
         torch.accelerator.current_stream(own.device).wait_stream(stream)
 
@@ -67,4 +72,4 @@ def _copy(x: Tensor) -> Tensor:
     return span.clone().as_strided(x.shape, x.stride())
 
 
-handles.watch(_expose)
+hidden_writes.watch(_expose, _recall, _live)

@@ -149,13 +149,25 @@ def test_a_small_output_may_be_written_in_any_way(randn):
     check_steps(steps, lambda x: (total := x.sum(), (x * (total + 1)).sum()))
 
 
-def test_a_fused_optimizer_may_step_a_large_weight(randn):
+@pytest.mark.parametrize("kind", [torch.nn.Parameter, lambda x: x], ids=["parameter", "leaf"])
+def test_a_fused_optimizer_may_step_a_large_weight(randn, kind):
     def steps(fn):
-        x, weight = randn(LARGE[1]), torch.nn.Parameter(randn(*LARGE))
+        x, weight = randn(LARGE[1]), kind(randn(*LARGE))
         y = fn(x, weight)
         weight.grad = torch.ones_like(weight)
         torch.optim.SGD([weight], lr=1, fused=True).step()
         return torch.autograd.grad(y.sum(), (x, weight))
+
+    check_steps(steps, shifted_sine)
+
+
+def test_a_fused_optimizer_may_step_the_base_of_an_input(randn):
+    def steps(fn):
+        x, weight = randn(4), torch.nn.Parameter(randn(4, 3))
+        y = fn(x, weight.t())
+        weight.grad = torch.ones_like(weight)
+        torch.optim.SGD([weight], lr=1, fused=True).step()
+        return torch.autograd.grad(y.sum(), x)
 
     check_steps(steps, shifted_sine)
 

@@ -93,6 +93,21 @@ def training(parallel, device):
         assert_equal(got, want)
 
 
+def collectives_between_the_passes(device):
+    """They write to an input that eager does not save, and leave its version as it is."""
+    size, fast = dist.get_world_size(), pipeline.compile(lambda x: (x + 1).sin(), options=OPTIONS)
+    for write in (
+        dist.all_reduce,
+        lambda x: dist.broadcast(x, 0),
+        lambda x: dist.all_to_all_single(x, torch.ones_like(x)),
+    ):
+        x = (torch.randn(4 * size, device=device) + dist.get_rank()).requires_grad_()
+        slope, y = (x.detach() + 1).cos(), fast(x)
+        write(x.detach())
+        y.sum().backward()
+        assert_equal(x.grad, slope)
+
+
 def run_rank(device, store, rank, size):
     dist.init_process_group(
         "nccl" if device == "cuda" else "gloo",
@@ -102,6 +117,7 @@ def run_rank(device, store, rank, size):
         rank=int(rank),
     )
     traced_collectives(device)
+    collectives_between_the_passes(device)
     for parallel in (with_ddp, with_fsdp):
         torch._dynamo.reset()
         training(parallel, device)
