@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pipeline.runtime import tensors
+from pipeline.runtime import recording, tensors
+from pipeline.targets import triton_private
 from pipeline.torch_private import hidden_writes
 
 _Entry = Callable[[list[Any]], list[Any]]
@@ -35,8 +36,9 @@ def around(entry: _Entry, borrowed: Sequence[int]) -> _Entry:
 
 
 def _borrow(x: Tensor) -> Tensor:
-    notes = vars(x.untyped_storage())
-    if _IS_EXPOSED in notes or hidden_writes.hooks_keep_saved_tensors():
+    notes = vars(storage := x.untyped_storage())
+    is_exposed = _IS_EXPOSED in notes or recording.is_foreign(storage)
+    if is_exposed or hidden_writes.hooks_keep_saved_tensors():
         return _copy(x)
     own = x.detach()  # which can move, and still shares the version of `x`
     _live.add(reference := weakref.ref(own, _live.discard))
@@ -72,4 +74,4 @@ def _copy(x: Tensor) -> Tensor:
     return span.clone().as_strided(x.shape, x.stride())
 
 
-hidden_writes.watch(_expose, _recall, _live)
+hidden_writes.watch(_expose, _recall, _live, triton_private.KERNEL_CLASSES)

@@ -291,6 +291,11 @@ def is_lent(x: Tensor) -> bool:
     return not x.untyped_storage().resizable()
 
 
+def is_foreign(storage: torch.UntypedStorage) -> bool:
+    """Whether the memory is neither PyTorch's alone nor a recording's, as that of a CuPy array."""
+    return not storage.resizable() and storage not in _streams_of
+
+
 def _apart(x: Tensor) -> Tensor:
     """The same memory, on a storage object of its own."""
     return x.new_empty(0).set_(x.untyped_storage()[:], x.storage_offset(), x.shape, x.stride())

@@ -28,6 +28,7 @@ from triton.compiler.compiler import ASTSource, make_backend
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.driver import driver
+from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction, create_function_from_signature
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -185,6 +186,8 @@ def _compile_ttir(request: Request) -> Binary:
 
 
 # Users' kernels. A JITFunction is a kernel, and an Autotuner wraps one.
+
+KERNEL_CLASSES = JITFunction, InterpretedFunction  # every launch goes through their `run`
 
 
 def split_autotuner(kernel: Any) -> tuple[Any, list[dict[str, Any]]]:

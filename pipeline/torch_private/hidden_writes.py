@@ -1,10 +1,11 @@
 """Gives notice of the writes that PyTorch makes possible with no change of a tensor's version.
 
-Those are writes through `.data`, by collectives, and by fused optimizers.
+Those are writes by collectives, fused optimizers and Triton kernels, and writes through a *handle*
+on a tensor's memory: `.data`, or an array of another library.
 """
 
-from collections.abc import Callable, Sized
-from functools import partial
+from collections.abc import Callable, Iterable, Sized
+from functools import wraps
 from typing import Any
 
 import torch
@@ -14,70 +15,88 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 Notice = Callable[[torch.UntypedStorage], None]
 
-_original = vars(torch._C.TensorBase)["data"]
+_data = vars(torch._C.TensorBase)["data"]
 _PLAIN = torch.Tensor, torch.nn.Parameter
 
 
-def watch(exposing: Notice, writing: Notice, at_risk: Sized) -> None:
-    """From now on, in the whole process, `exposing` is told of the memory that `.data` gives out.
+def watch(exposing: Notice, writing: Notice, at_risk: Sized, kernels: Iterable[Any]) -> None:
+    """From now on, in the whole process, `exposing` is told of the memory that a handle gives out.
 
-    `writing` is told of the memory that a collective or an optimizer is about to use. An
-    optimizer's many tensors are gone through only while anything is `at_risk`.
+    `writing` is told of the memory that a collective, an optimizer or a launch by one of Triton's
+    classes of `kernels` is about to use, while anything is `at_risk`.
     """
-    for function in (_Data.__get__, _Data.__set__, _tell, _checking, _stepping, exposing, writing):
+
+    def using(given: Any) -> None:
+        if not torch.compiler.is_dynamo_compiling() and len(at_risk):
+            _tell(writing, given)
+
+    def stepping(optimizer: Any, *_: Any) -> None:
+        if not torch.compiler.is_dynamo_compiling():
+            for group in optimizer.param_groups:
+                using(group["params"])
+
+    for function in (_Handle.__get__, _Data.__set__, _tell, using, stepping, exposing, writing):
         skip_code(function.__code__)
-    torch.Tensor.data = _Data(exposing)  # type: ignore[assignment]
-    register_optimizer_step_pre_hook(partial(_stepping, writing, at_risk))
+    torch.Tensor.data = _Data(_data, exposing)  # type: ignore[assignment]
+    for name in ("numpy", "__dlpack__", "__cuda_array_interface__"):
+        setattr(torch.Tensor, name, _Handle(getattr(torch.Tensor, name), exposing))
+    register_optimizer_step_pre_hook(stepping)
+    for kind in kernels:
+        kind.run = _after(using, kind.run)
     if torch.distributed.is_available():
         collectives = torch.distributed.distributed_c10d
         for name in ("_check_single_tensor", "_check_tensor_list"):  # which each of them calls
-            setattr(collectives, name, partial(_checking, writing, getattr(collectives, name)))
+            setattr(collectives, name, _after(using, getattr(collectives, name)))
+
+
+def _after(using: Callable[[Any], None], function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        using((*args, *kwargs.values()))
+        return function(*args, **kwargs)
+
+    skip_code(call.__code__)
+    return wraps(function)(call)
 
 
 def _tell(notice: Notice, x: Any) -> None:
-    with torch._C.DisableTorchFunction():
-        if type(x) not in _PLAIN and is_traceable_wrapper_subclass(x):
-            for name in x.__tensor_flatten__()[0]:
-                _tell(notice, getattr(x, name))
-        elif isinstance(x, torch.Tensor) and torch._C._has_storage(x):
-            notice(x.untyped_storage())
+    if isinstance(x, torch.Tensor):
+        with torch._C.DisableTorchFunction():
+            if type(x) not in _PLAIN and is_traceable_wrapper_subclass(x):
+                for name in x.__tensor_flatten__()[0]:
+                    _tell(notice, getattr(x, name))
+            elif torch._C._has_storage(x):
+                notice(x.untyped_storage())
+    elif isinstance(x, (list, tuple)):
+        for item in x:
+            _tell(notice, item)
+    elif isinstance(base := getattr(x, "base", None), torch.Tensor):  # of a tensor descriptor
+        _tell(notice, base)
 
 
-def _checking(notice: Notice, check: Callable[..., None], given: Any, name: str) -> None:
-    check(given, name)
-    if not torch.compiler.is_dynamo_compiling():
-        for x in given if isinstance(given, list) else [given]:
-            _tell(notice, x)
+class _Handle:
+    """Stands in for a tensor's attribute. The class still shows the original, for overrides."""
 
-
-def _stepping(notice: Notice, at_risk: Sized, optimizer: Any, *_: Any) -> None:
-    if not torch.compiler.is_dynamo_compiling() and len(at_risk):
-        for group in optimizer.param_groups:
-            for x in group["params"]:
-                _tell(notice, x)
-
-
-class _Data:
-    """Stands in for `Tensor.data`. The class still shows the original, which overrides look for."""
-
-    def __init__(self, notice: Notice) -> None:
-        self._notice = notice
+    def __init__(self, original: Any, notice: Notice) -> None:
+        self._original, self._notice = original, notice
 
     def __get__(self, x: Any, _: Any = None) -> Any:
         if x is None:
-            return _original
+            return self._original
         _tell(self._notice, x)
-        return _original.__get__(x)
-
-    def __set__(self, x: Any, source: Any) -> None:
-        _tell(self._notice, source)
-        _original.__set__(x, source)
+        return self._original.__get__(x)
 
     def __eq__(self, other: object) -> bool:
-        """Or Dynamo would take `data` for overridden in every subclass."""
-        return other is self or other is _original
+        """Or Dynamo would take the attribute for overridden in every subclass."""
+        return other is self or other is self._original
 
-    __hash__ = _original.__hash__
+    def __hash__(self) -> int:
+        return hash(self._original)
+
+
+class _Data(_Handle):
+    def __set__(self, x: Any, source: Any) -> None:
+        _tell(self._notice, source)
+        self._original.__set__(x, source)
 
 
 def move(x: torch.Tensor, copy: Callable[[torch.Tensor], torch.Tensor]) -> None:
@@ -87,7 +106,7 @@ def move(x: torch.Tensor, copy: Callable[[torch.Tensor], torch.Tensor]) -> None:
         torch._C._DisableFuncTorch(),
         torch.inference_mode(False),
     ):
-        _original.__set__(x, copy(x))
+        _data.__set__(x, copy(x))
 
 
 def stream_now(x: torch.Tensor) -> tuple[int, int, int] | None:

@@ -1,15 +1,20 @@
 """Writes by the caller, before the backward pass, to tensors that eager's does not read."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
+import triton
+import triton.language as tl
 from helpers import check_steps
 from torch._subclasses import FakeTensorMode
 from torch.autograd.graph import saved_tensors_hooks
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
+from triton.runtime.interpreter import InterpretedFunction
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 import pipeline
 
@@ -35,11 +40,24 @@ def through_another_tensor(x):
     other.add_(1)
 
 
+def array_of(x):
+    """What NumPy makes of a tensor, or CuPy on a GPU."""
+    if x.is_cpu:
+        return x.detach().numpy()
+    return SimpleNamespace(__cuda_array_interface__=x.detach().__cuda_array_interface__)
+
+
+def through_an_array(x):
+    torch.as_tensor(array_of(x), device=x.device).add_(1)
+
+
 HIDDEN_WRITES = {
     "data": lambda x: x.data.add_(1),
     "data of a view": lambda x: x[1:].data.neg_(),
     "data of a detached tensor": lambda x: x.detach().data.zero_(),
     "a list of data": lambda x: torch._foreach_add_([x.data], 1),
+    "DLPack": lambda x: torch.from_dlpack(x.detach()).add_(1),
+    "an array": through_an_array,
     "assigned": assign,
     "assigned to another": through_another_tensor,
 }
@@ -184,6 +202,51 @@ def test_data_may_have_been_taken_before_the_call(randn):
         data = x.data
         y = fn(x, bias)
         data.add_(1)
+        return torch.autograd.grad(y.sum(), (x, bias))
+
+    check_steps(steps, shifted_sine)
+
+
+def test_an_input_may_lie_in_another_librarys_memory(randn, device):
+    def steps(fn):
+        owner, bias = randn(*LARGE), randn(LARGE[1])
+        y = fn(torch.as_tensor(array_of(owner), device=device), bias)
+        owner.detach().add_(1)
+        return torch.autograd.grad(y.sum(), bias)
+
+    check_steps(steps, shifted_sine)
+
+
+def fill(x):
+    tl.store(x + tl.arange(0, 128), 1.0)
+
+
+def fill_first(pair):
+    tl.store(pair[0] + tl.arange(0, 128), 1.0)
+
+
+def fill_block(descriptor):
+    descriptor.store([0, 0], tl.full((8, 128), 1.0, tl.float32))
+
+
+LAUNCHES = {
+    "by position": lambda jit, x: jit(fill)[(1,)](x),
+    "by name": lambda jit, x: jit(fill)[(1,)](x=x[2:]),
+    "with heuristics": lambda jit, x: triton.heuristics({})(jit(fill))[(1,)](x),
+    "in a tuple": lambda jit, x: jit(fill_first)[(1,)]((x, 3)),
+    "in a descriptor": lambda jit, x: jit(fill_block)[(1,)](
+        TensorDescriptor.from_tensor(x, [8, 128])
+    ),
+}
+
+
+@pytest.mark.parametrize("launch", LAUNCHES)
+def test_a_triton_kernel_may_write_to_an_input(randn, launch):
+    def steps(fn):
+        x, bias = randn(*LARGE), randn(LARGE[1])
+        y = fn(x, bias)
+        LAUNCHES[launch](triton.jit if x.is_cuda else InterpretedFunction, x)
+        assert (x == 1).sum() >= 128
         return torch.autograd.grad(y.sum(), (x, bias))
 
     check_steps(steps, shifted_sine)

@@ -205,6 +205,16 @@ def test_training_replays_both_graphs_and_copies_no_activation(device, seen):
     assert all(x.nbytes <= 1024 for made in seen.replays for _, x in made._inputs)
 
 
+def test_a_replayed_output_is_borrowed_without_a_copy(device, seen):
+    first, second = compiled(lambda x: x * 2), compiled(lambda x: (x + 1).sin())
+    x = torch.randn(130, 128, device=device, requires_grad=True)
+    for _ in range(3):
+        between = y = None
+        y = second(between := first(x))
+    assert recording.is_lent(between)
+    assert [saved.data_ptr() for saved in y.grad_fn.saved_tensors] == [between.data_ptr()]
+
+
 def test_recordings_are_bounded_and_idle_ones_give_way(device, seen, monkeypatch):
     monkeypatch.setattr(replay, "_MOST_SIGNATURES", 2)
     monkeypatch.setattr(replay, "_IDLE_CALLS", 12)
