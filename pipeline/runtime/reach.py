@@ -33,8 +33,7 @@ class Reach:
             missing = tangents.missing()
             arguments += [flags[device][not own <= missing] for own, device in self.gates]
             if missing:
-                unreached = (at for at, own in enumerate(self.results) if own and own <= missing)
-                tangents.withhold(frozenset(unreached))
+                tangents.withhold(self.results)
             return entry(arguments)
 
         return run

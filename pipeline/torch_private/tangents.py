@@ -4,7 +4,8 @@ A *tangent* is the gradient of one of a forward graph's outputs. They are number
 backward graph's inputs.
 """
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -15,6 +16,7 @@ from torch._dynamo.eval_frame import skip_code
 from torch._functorch._aot_autograd import runtime_wrappers
 from torch._functorch._aot_autograd.schemas import OutputType
 from torch.fx import Graph, Node
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from pipeline.torch_private import engine, second_derivatives, unreached
 
@@ -37,10 +39,13 @@ def missing() -> frozenset[int]:
     return getattr(_current_node(), "missing_tangents", frozenset())
 
 
-def withhold(results: frozenset[int]) -> None:
-    """Makes None of the gradients that these results of the backward graph now running go into."""
+def withhold(reach: Sequence[frozenset[int]]) -> None:
+    """Makes None of the gradients of the backward graph now running that only `missing` reaches.
+
+    `reach` has the tangents that each of its results depends on.
+    """
     node: Any = _current_node()
-    node.withheld_results = results
+    node.reach = reach
 
 
 @contextmanager
@@ -71,6 +76,7 @@ def _watch(function: Any) -> None:
     has_tangent += [y.output_type in _OWN_OUTPUTS and y.requires_grad for y in meta.output_info]
     has_tangent += [True] * meta.num_intermediate_bases
     positions = [at for at, has in enumerate(has_tangent) if has]
+    wrapping = [at for at, x in zip(positions, meta.subclass_tangent_meta) if hasattr(x, "attrs")]
     if subclasses := function.maybe_subclass_metadata:
         positions = [positions[at] for at in _owners(meta.subclass_tangent_meta)]
     hook = partial(_note, positions, meta.routes)
@@ -79,15 +85,24 @@ def _watch(function: Any) -> None:
 
     def watching(node: Any, *inputs: Any) -> Any:
         node.register_prehook(hook)
-        return forward(node, *inputs)
+        results = forward(node, *inputs)
+        if wrapping:  # autograd's zeros are a plain tensor, unless the output is jagged
+            node.makers = {at: _maker(results[at]) for at in wrapping if not results[at].is_nested}
+        return results
 
     @torch.compiler.disable  # for a compiled function that calls `backward`
     def conforming(node: Any, *given: Any) -> Any:
         run = refusing if torch.is_grad_enabled() else backward
-        gradients = run(node, *(x if x is None else _for_kernels(x) for x in given))
-        if not (withheld := vars(node).pop("withheld_results", None)):
+        tangents = [x if x is None else _for_kernels(x) for x in given]
+        if wrapping:
+            for at in node.makers.keys() & {positions[n] for n in missing()}:
+                tangents[at] = torch.zeros_like(node.makers[at]())
+        gradients = run(node, *tangents)
+        if not (reach := vars(node).pop("reach", None)):
             return gradients
-        withheld = {owners[at] for at in withheld if at < len(owners)} if owners else withheld
+        parts = [(at, own) for at, own in zip(owners or itertools.count(), reach) if own]
+        reached = {at for at, own in parts if not own <= node.missing_tangents}
+        withheld = {at for at, _ in parts} - reached
         return tuple(None if at in withheld else x for at, x in enumerate(gradients))
 
     if len(positions) > 1:
@@ -104,6 +119,16 @@ def _note(positions: list[int], routes: list[int], given: Sequence[Any]) -> None
 
 
 skip_code(_note.__code__)  # `disable` would break the graph of compiled autograd
+
+
+def _maker(x: Any) -> Callable[[], torch.Tensor]:
+    """What makes an empty tensor of the class and layout of `x`, and holds none of its memory."""
+    layout = x.shape, x.stride()
+    if not is_traceable_wrapper_subclass(x):
+        return partial(torch.empty_strided, *layout, dtype=x.dtype, device=x.device)
+    (names, context), wrap = x.__tensor_flatten__(), type(x).__tensor_unflatten__
+    parts = {name: _maker(getattr(x, name)) for name in names}
+    return lambda: wrap({name: make() for name, make in parts.items()}, context, *layout)
 
 
 def _for_kernels(tangent: torch.Tensor) -> torch.Tensor:

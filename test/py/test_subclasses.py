@@ -48,6 +48,35 @@ def test_a_jagged_input(device, grad):
     check(fn, lambda lengths: (jagged(lengths, device), torch.randn(6, 4, device=device)), grad)
 
 
+def test_only_the_values_of_a_jagged_input_reach_the_output(device):
+    check(lambda x: (x * 2).values().sum(0), lambda lengths: [jagged(lengths, device)], True)
+
+
+def pairs(lengths, device):
+    return TwoTensor(*(torch.randn(sum(lengths), 4, device=device) for _ in "ab"))
+
+
+@pytest.mark.parametrize("make", [jagged, pairs])
+@pytest.mark.parametrize("used", range(3))
+def test_an_unused_output_may_be_a_subclass(device, make, used):
+    def fn(x, w):
+        shifted = x * w + 1
+        return (shifted.values() if x.is_nested else shifted).sum(0), x.sin(), (x * 0).sqrt() * 0
+
+    def outcome(function, lengths):
+        torch.manual_seed(0)
+        leaves = [
+            x.requires_grad_() for x in (make(lengths, device), torch.randn(4, device=device))
+        ]
+        y = function(*leaves)[used]
+        (y.values() if y.is_nested else y).sum().backward()
+        return [x.grad if x.grad is None else plain(x.grad) for x in leaves]
+
+    compiled = pipeline.compile(fn, fullgraph=True, options={"fallback": "error"})
+    for lengths in ((2, 3), (4, 1, 2)):
+        assert_close(outcome(compiled, lengths), outcome(fn, lengths), equal_nan=True)
+
+
 def test_a_jagged_input_is_changed_in_place(device):
     check(lambda x: x.mul_(2) + 1, lambda lengths: [jagged(lengths, device)], False)
 
@@ -61,10 +90,7 @@ def test_a_jagged_tensor_is_made_in_the_graph(device):
 
 @with_and_without_gradients
 def test_a_subclass_that_wraps_tensors(device, grad):
-    def make(lengths):
-        return [TwoTensor(*(torch.randn(sum(lengths), 4, device=device) for _ in "ab"))]
-
-    check(lambda x: (x * 2).softmax(-1), make, grad)
+    check(lambda x: (x * 2).softmax(-1), lambda lengths: [pairs(lengths, device)], grad)
 
 
 class DoublingProducts(torch.Tensor):

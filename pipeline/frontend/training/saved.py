@@ -33,10 +33,11 @@ class Unsaved:
 
     @classmethod
     def of(cls, joint: Graph, output_count: int, weights: list[Node]) -> "Unsaved":
-        results = pytree.tree_leaves(joint.output_node().args[0])[:output_count]
-        outputs = [x for x in results if isinstance(x, Node)]
+        results = pytree.tree_leaves(joint.output_node().args[0])
+        outputs = [x for x in results[:output_count] if isinstance(x, Node)]
         inputs = [x for x in joint.find_nodes(op="placeholder") if not _is_number(x)]
-        memory = storages(inputs + outputs)
+        # A gradient may hold an input itself, as a jagged one does its offsets.
+        memory = storages(inputs + outputs) - storages(results[output_count:])
         steps: set[Node] = set()  # of that pass, with those that a checkpoint runs again for it
         for node in reversed(joint.nodes):
             is_repeated = "ac_graph_id" in node.meta and not steps.isdisjoint(node.users)
