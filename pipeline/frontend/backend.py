@@ -37,6 +37,7 @@ from pipeline.torch_private import (
     autograd,
     caching,
     frames,
+    function_wiring,
     functions,
     guards,
     outputs,
@@ -76,10 +77,10 @@ def backend(
             return precompiled.precompile(gm, example_inputs, settings, _trace, _entry)
     slot, is_strict = graph_cache.Slot(), settings.fallback == "error"
     guards.guard_held(gm)
-    if guards.guard_forward_mode():
+    if reason := _hidden_derivatives(example_inputs):
         if is_strict:
-            raise UnsupportedError('fallback="error", but kernels have no forward-mode derivatives')
-        log.info("PyTorch runs a graph, because it is called in a dual level")
+            raise UnsupportedError(f'fallback="error", but {reason}')
+        log.info("PyTorch runs a graph, because %s", reason)
         return gm
     if not overlaps.share_memory(example_inputs):  # for which tracing adds guards of another kind
         slot.find(gm, example_inputs, settings)
@@ -106,6 +107,7 @@ def backend(
 
 frames.around_each(backend, collector.paused)
 frames.around_each(backend, functions.with_own_arguments)
+frames.around_each(backend, function_wiring.as_in_eager)
 
 
 @contextmanager
@@ -194,6 +196,15 @@ def _trace(
     # AOTAutograd's wrappers have next to nothing to do here, and would take as long as a launch.
     (entry,) = unwrapped
     return graph_cache.unboxed(entry, compiled.versioned)
+
+
+def _hidden_derivatives(inputs: Sequence[Any]) -> str | None:
+    """Why the graph would have to carry derivatives of which AOTAutograd knows nothing."""
+    if guards.guard_forward_mode():
+        return "kernels have no forward-mode derivatives"
+    if any(isinstance(x, torch.Tensor) and torch.func.debug_unwrap(x) is not x for x in inputs):
+        return "a transform of torch.func has wrapped one of its inputs"
+    return None
 
 
 def _needs_gradients(inputs: Sequence[Any]) -> bool:

@@ -6,18 +6,27 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import wraps
 from typing import Any
 
-from torch._dynamo import convert_frame, eval_frame
+from torch._dynamo import aot_compile, convert_frame, eval_frame
+
+# The functions that trace a frame, and the names by which they take the backend.
+_TRACERS = (
+    (convert_frame, "_compile", "compiler_fn"),
+    (aot_compile, "aot_compile_fullgraph", "backend"),
+)
 
 
 def around_each(backend: Callable[..., Any], context: Callable[[], AbstractContextManager]) -> None:
     """From now on, Dynamo compiles a frame in that context if the frame is for that backend."""
-    original = convert_frame._compile
 
-    @wraps(original)
-    def compile_frame(*args: Any, **kwargs: Any) -> Any:
-        given = inspect.signature(original).bind(*args, **kwargs).arguments["compiler_fn"]
-        is_ours = getattr(eval_frame.innermost_backend(given), "compiler_fn", None) is backend
-        with context() if is_ours else nullcontext():
-            return original(*args, **kwargs)
+    def around(original: Callable[..., Any], parameter: str) -> Callable[..., Any]:
+        @wraps(original)
+        def compile_frame(*args: Any, **kwargs: Any) -> Any:
+            given = inspect.signature(original).bind(*args, **kwargs).arguments[parameter]
+            is_ours = getattr(eval_frame.innermost_backend(given), "compiler_fn", None) is backend
+            with context() if is_ours else nullcontext():
+                return original(*args, **kwargs)
 
-    convert_frame._compile = compile_frame
+        return compile_frame
+
+    for module, name, parameter in _TRACERS:
+        setattr(module, name, around(getattr(module, name), parameter))

@@ -1,15 +1,24 @@
-"""Keeps gradients from what a user's `Function` reads without being given it, as from a module.
+"""Has Dynamo differentiate a user's `Function` for exactly the tensors that eager does.
 
-Eager's graph has no edge to such a tensor. Dynamo makes an argument of it, or else, if no argument
-needs a gradient, traces the forward pass as plain code.
+Eager's graph has no edge to what a `Function` reads without being given it, as from a module.
+Dynamo makes an argument of such a tensor. If it sees no argument that needs a gradient, as under a
+transform, it traces the forward pass as plain code.
 """
 
 from itertools import takewhile
 from typing import Any
 from unittest.mock import patch
 
+import torch
+from torch._C import _functorch
+from torch._dynamo.utils import proxy_args_kwargs
 from torch._dynamo.variables import AutogradFunctionVariable, TensorVariable, TupleVariable
+from torch._dynamo.variables.builder import wrap_fx_proxy
+from torch._dynamo.variables.misc import produce_trampoline_autograd_apply
 from torch._functorch.autograd_function import autograd_function_apply
+from torch.autograd import forward_ad
+
+from pipeline.torch_private.function_wiring import break_if_allowed
 
 _original = AutogradFunctionVariable.call_apply
 
@@ -20,6 +29,11 @@ def with_own_arguments() -> Any:
 
 
 def _apply(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    if forward_ad._current_level >= 0 or any(map(_is_transformed, (*args, *kwargs.values()))):
+        break_if_allowed(tx, "It is differentiated under a transform of torch.func.")
+        whole = produce_trampoline_autograd_apply(self.fn_cls)  # which AOTAutograd traces
+        call = tx.output.create_proxy("call_function", whole, *proxy_args_kwargs(args, kwargs))
+        return wrap_fx_proxy(tx, call)
     graph = tx.output.graph
     before = next(iter(reversed(graph.nodes)), None)
     result = _original(self, tx, args, kwargs)
@@ -38,6 +52,16 @@ def _fake(x: Any) -> Any:
 
 def _needs_gradient(x: Any) -> bool:
     return isinstance(x, TensorVariable) and _fake(x).requires_grad
+
+
+def _is_transformed(x: Any) -> bool:
+    """Whether a transform hides from Dynamo that `x` has a derivative."""
+    fake = _fake(x) if isinstance(x, TensorVariable) else None
+    while fake is not None and _functorch.is_functorch_wrapped_tensor(fake):
+        has_own, fake = _functorch.is_gradtrackingtensor(fake), _functorch.get_unwrapped(fake)
+        if has_own or (fake.requires_grad and torch.is_grad_enabled()):
+            return True
+    return False
 
 
 def _detached(tx: Any, x: Any) -> Any:

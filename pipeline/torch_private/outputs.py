@@ -18,6 +18,7 @@ from torch._functorch._aot_autograd.functional_utils import ViewMetaSequence
 from torch._functorch._aot_autograd.schemas import OutputAliasInfo, OutputType
 
 from pipeline.torch_private import strided_as, ties
+from pipeline.torch_private.engine import edge_of
 
 
 @contextmanager
@@ -131,13 +132,14 @@ def _keeping_histories(graph: Callable[..., Any], *inputs: Any) -> list[Any]:
 def _with_history(has_gradients: bool, y: Any) -> Any:
     if not isinstance(y, Tensor) or not y.requires_grad or y._base is None:
         return y
-    if (node := y.grad_fn) is None:
+    if y.grad_fn is None:
         return y.detach() if has_gradients else y
-    while node and node is not y._base.grad_fn and node.next_functions:
+    edge = edge_of(y)
+    while (node := edge[0]) and edge != edge_of(y._base) and node.next_functions:
         if ties.is_users(node) or not has_gradients:
             with torch.enable_grad():
                 return _Apart.apply(y)
-        node = node.next_functions[0][0]
+        edge = node.next_functions[0]
     return y
 
 

@@ -126,7 +126,8 @@ def _maker(x: Any) -> Callable[[], torch.Tensor]:
     layout = x.shape, x.stride()
     if not is_traceable_wrapper_subclass(x):
         return partial(torch.empty_strided, *layout, dtype=x.dtype, device=x.device)
-    (names, context), wrap = x.__tensor_flatten__(), type(x).__tensor_unflatten__
+    names, context = x.__tensor_flatten__()
+    wrap: Any = type(x).__tensor_unflatten__
     parts = {name: _maker(getattr(x, name)) for name in names}
     return lambda: wrap({name: make() for name, make in parts.items()}, context, *layout)
 

@@ -17,6 +17,7 @@ from torch import nn
 from torch.distributed import _functional_collectives as collectives
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Shard, distribute_tensor
 
 import pipeline
 
@@ -108,6 +109,24 @@ def collectives_between_the_passes(device):
         assert_equal(x.grad, slope)
 
 
+def an_unused_sharded_output(device):
+    def fn(x, w):
+        scores = x @ w  # a partial sum on each rank
+        return (scores + 1).sin().sum().full_tensor(), scores, x.exp()
+
+    def gradients(function):
+        torch.manual_seed(0)
+        leaves = [
+            distribute_tensor(torch.randn(4, 4, device=device), mesh, [Shard(dim)]).requires_grad_()
+            for dim in (1, 0)
+        ]
+        return [x.full_tensor() for x in torch.autograd.grad(function(*leaves)[0], leaves)]
+
+    mesh = init_device_mesh(device, (dist.get_world_size(),))
+    fast = pipeline.compile(fn, fullgraph=True, options=OPTIONS)
+    torch.testing.assert_close(gradients(fast), gradients(fn))
+
+
 def run_rank(device, store, rank, size):
     dist.init_process_group(
         "nccl" if device == "cuda" else "gloo",
@@ -118,6 +137,7 @@ def run_rank(device, store, rank, size):
     )
     traced_collectives(device)
     collectives_between_the_passes(device)
+    an_unused_sharded_output(device)
     for parallel in (with_ddp, with_fsdp):
         torch._dynamo.reset()
         training(parallel, device)

@@ -9,6 +9,7 @@ from torch.fx import GraphModule, Node
 from pipeline import torch_private
 from pipeline.frontend.fx.writes import Writes
 from pipeline.torch_private import autograd
+from pipeline.torch_private.function_wiring import identity
 
 
 def keep_dirty_marks(gm: GraphModule) -> None:
@@ -24,13 +25,13 @@ def keep_dirty_marks(gm: GraphModule) -> None:
 
 
 def _write_back(call: Node, forward: GraphModule) -> None:
-    """Dynamo returns an input as a view of itself. One that is also written must be dirty."""
+    """An input that is both written and returned must be dirty."""
     graph, written = call.graph, Writes(forward.graph).written_inputs()
-    given = dict(zip(forward.graph.find_nodes(op="placeholder"), call.args[2:]))
+    given = zip(forward.graph.find_nodes(op="placeholder"), call.args[2:])
+    dirty = {identity(x): operand for x, operand in given if x in written}
     returned: Any = forward.graph.output_node().args[0]
     for at, result in enumerate(returned[0]):
-        if result.target == "view_as" and result.args[0] is result.args[1] in written:
-            tensor = given[result.args[0]]
+        if tensor := dirty.get(identity(result)):
             for taken in [user for user in call.users if user.args[1:] == (at,)]:
                 taken.replace_all_uses_with(tensor)  # type: ignore[arg-type]
             with graph.inserting_before(call.next):

@@ -51,6 +51,11 @@ def _dropout(x: torch.Tensor, p: float, train: bool) -> torch.Tensor:
     return aten.native_dropout(x, p, train)[0] if train and p != 0 else x
 
 
+def _cast_number(x: Any, dtype: Any = None, **_: Any) -> Any:
+    """`vmap` casts a number, where that meets a tensor whose only dimension is the batch."""
+    return NotImplemented if isinstance(x, torch.Tensor) else aten.scalar_tensor(x, dtype=dtype)
+
+
 def _one_hot(labels: torch.Tensor, classes: int = -1) -> torch.Tensor:
     """As eager does it. Tracing's comparison with `arange` would take any label."""
     if guard_or_false(classes == -1):
@@ -190,6 +195,7 @@ AMENDED: dict[Any, Callable[..., Any]] = {
     aten.roll.default: _roll,
     aten.dropout.default: _dropout,
     aten.one_hot.default: _one_hot,
+    aten._to_copy.default: _cast_number,
     aten.nll_loss2d_forward.default: _guard_nll_loss2d,
     **dict.fromkeys(_EXTREMES, _guard_extreme),
     **{op.default: _guard_index_put for op in _INDEX_PUTS},

@@ -80,7 +80,7 @@ def hint_of(size: Any) -> int:
 def storage_of(fake: Any) -> torch.UntypedStorage | None:
     """Fake tensors share a storage where the real ones will."""
     is_strided = isinstance(fake, torch.Tensor) and fake.layout == torch.strided
-    return fake.untyped_storage() if is_strided else None
+    return torch.func.debug_unwrap(fake).untyped_storage() if is_strided else None
 
 
 def storage_list(nested: Any) -> list[torch.UntypedStorage]:

@@ -1,0 +1,178 @@
+"""How a user's `autograd.Function` is joined to the graph around it."""
+
+import pytest
+import torch
+from helpers import recording
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import pipeline
+
+STRICT = {"fullgraph": True, "options": {"fallback": "error"}}
+
+
+def function(forward, backward):
+    passes = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    return type("Custom", (torch.autograd.Function,), passes)
+
+
+def outcomes(fn, device):
+    """The results and gradients when the loss uses every output, the first, and the last."""
+    found = []
+    for used in (slice(None), slice(1), slice(-1, None)):
+        torch.manual_seed(0)
+        leaves = [torch.randn(4, device=device, requires_grad=True) for _ in range(2)]
+        outputs = fn(*leaves)
+        terms = [(y * n).sin().sum() for n, y in enumerate(outputs[used], 2) if y.requires_grad]
+        torch.autograd.backward(terms)
+        found += [outputs, [y.requires_grad for y in outputs], [x.grad for x in leaves]]
+    return found
+
+
+def check(fn, device, settings=STRICT, reference=None):
+    with recording() as record:
+        got = outcomes(pipeline.compile(fn, **settings), device)
+    assert record.launches
+    assert_close(got, outcomes(reference or fn, device), rtol=1e-4, atol=1e-4)
+
+
+def made_up(_, gradient, *others):
+    """Unlike the derivative of any forward pass here."""
+    return gradient * 2, gradient * 3 + sum(x.sum() for x in others if x is not None)
+
+
+def added_in_place(_, a, b):
+    product = a * b
+    product += 1
+    return product
+
+
+def written_by_out(_, a, b):
+    torch.mul(a, b, out=(product := torch.empty_like(a)))
+    return product
+
+
+ENDINGS = {
+    "contiguous": lambda _, a, b: (a * b).contiguous(),
+    "a needless cast": lambda _, a, b: (a.float() * b).to(a.dtype),
+    "a method in place": lambda _, a, b: (a * b).add_(1),
+    "an operator in place": added_in_place,
+    "out": written_by_out,
+}
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_the_last_op_may_return_its_input(device, ending):
+    custom = function(ENDINGS[ending], made_up)
+    check(lambda x, y: [custom.apply(x, y)], device)
+
+
+def test_a_repeated_argument_gets_every_gradient(device):
+    custom = function(
+        lambda _, a, b, c, d: a * b * (2 if a is c else 3) + d,
+        lambda _, g: (g.double(), g * 2, g.expand(4, -1), None),
+    )
+    check(lambda x, y: [custom.apply(h := x * 2, y, h, h)], device)
+
+
+REGIONS = {
+    "checkpoint": lambda fn, x: checkpoint(fn, x, use_reentrant=False),
+    "cond": lambda fn, x: torch.cond(x.sum() < 99, fn, torch.sin, (x,)),
+}
+
+
+@pytest.mark.parametrize("region", REGIONS)
+def test_a_function_may_lie_in_a_region(device, region):
+    def twice(x):
+        return custom.apply(x, x).sin()
+
+    custom = function(ENDINGS["contiguous"], made_up)
+    check(lambda x, _: [REGIONS[region](twice, x)], device, reference=lambda x, _: [twice(x)])
+
+
+def test_a_precompiled_function_has_the_same_gradients(device):
+    def fn(x, y):
+        return [custom.apply(x, x) * y]
+
+    custom = function(ENDINGS["contiguous"], made_up)
+    examples = [torch.randn(4, device=device, requires_grad=True) for _ in range(2)]
+    with torch._dynamo.config.patch(enable_aot_compile=True):
+        precompiled = pipeline.compile(fn, **STRICT).aot_compile((examples, {}))
+    assert_close(outcomes(precompiled, device), outcomes(fn, device))
+
+
+def test_the_mark_of_no_gradient_counts_outputs_that_are_no_tensors(device):
+    def forward(ctx, a, b):
+        ctx.mark_non_differentiable(marked := a * 2)
+        return 3, marked, a * b
+
+    custom = function(forward, lambda _, __, unused, g: (g * 5 + unused, g * 7))
+    check(lambda x, y: custom.apply(x, y)[1:], device)
+
+
+def test_a_returned_input_may_be_marked_to_have_no_gradient(device):
+    def forward(ctx, a, b):
+        ctx.mark_non_differentiable(a)
+        return a * b, a
+
+    custom = function(forward, made_up)
+    check(lambda x, y: [z * y for z in custom.apply(x, y)], device)
+
+
+def test_a_tensor_in_a_container_keeps_the_history_that_it_has(device):
+    def fn(x, y):
+        product, inner = custom.apply(x, y)
+        return product, inner["new"], x * 5, inner["given"] * 3
+
+    custom = function(lambda _, a, b: (a * b, {"new": a * 2, "given": a}), made_up)
+    check(fn, device)
+
+
+def test_a_tensor_that_escapes_the_forward_pass_has_no_gradient(device):
+    def forward(_, a, b, kept):
+        kept.append(a * 5)
+        return a * b
+
+    custom = function(forward, lambda _, g: (g, g * 2, None))
+    check(lambda x, y: (custom.apply(x, y, kept := []), kept[0] * x), device)
+
+
+def test_an_output_may_be_a_view_of_another(device):
+    custom = function(lambda _, a, b: (product := a * b, product[1:]), made_up)
+    check(lambda x, y: custom.apply(x, y), device)
+
+
+def test_a_dirty_input_may_be_returned_by_the_op_that_writes_it(device):
+    def forward(ctx, a, b):
+        ctx.mark_dirty(a)
+        return a.mul_(b)
+
+    custom = function(forward, made_up)
+    check(lambda x, y: (custom.apply(h := x * 1, y), h * 3), device)
+
+
+def test_one_tensor_may_be_returned_twice(device):
+    custom = function(lambda _, a, b: (product := a * b, product), made_up)
+    check(lambda x, y: custom.apply(x.sin(), y), device, {})
+    torch._dynamo.reset()
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="returns one tensor twice"):
+        check(lambda x, y: custom.apply(x, y), device)
+
+
+def without_zeros(ctx, a, b):
+    ctx.set_materialize_grads(False)
+    return a * 2, b * 3
+
+
+def doubled_if_given(_, *gradients):
+    return tuple(x if x is None else x * 2 for x in gradients)
+
+
+def test_a_backward_pass_that_asks_for_none_is_given_it(device):
+    custom = function(without_zeros, doubled_if_given)
+    check(lambda x, y: [z.cos() for z in custom.apply(x.sin(), y.sin())], device, {})
+
+
+def test_a_full_graph_takes_a_backward_pass_that_asks_for_none(device):
+    custom = function(without_zeros, doubled_if_given)
+    check(lambda x, y: [torch.mul(*custom.apply(x, y))], device)
