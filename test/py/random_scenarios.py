@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import reject
 from hypothesis import strategies as st
-from scenario_runs import Compiled, Run, compare
+from scenario_runs import Compiled, Custom, Run, compare
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
@@ -26,7 +26,7 @@ LARGEST, MOST_ELEMENTS = 2**17, 4096
 
 # The steps that each kind draws as often as all the general ones together.
 KINDS = {
-    "gradients": (steps.product, steps.product, steps.recomputed, steps.rounded, steps.write),
+    "gradients": (*[steps.product] * 2, steps.recomputed, steps.rounded, steps.write, steps.custom),
     "checkpoints": (steps.noise, steps.noise, steps.product, steps.recomputed),
     "buffers": (*[steps.write] * 4, *[steps.product] * 3, steps.batch_norm),
     "sizes": (steps.by_size, steps.product, *steps.GENERAL),
@@ -64,9 +64,19 @@ class Undefined(Exception):
     """Eager's result depends on the order in which it reads, writes or rounds."""
 
 
+def _has_negative_zero(x):
+    return isinstance(x, torch.Tensor) and x.is_floating_point() and x[x == 0].signbit().any()
+
+
 class Referee(TorchDispatchMode):
+    may_have_tied = False  # both zeros, of which eager picks one by its device and vector width
+
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
+        if re.search(r"\.(a?max|a?min|relu|clamp)", str(op)):
+            self.may_have_tied |= any(map(_has_negative_zero, args))
+        if self.may_have_tied and op is torch.ops.aten.view.dtype and not args[1].is_floating_point:
+            raise Undefined(op)
         if op._schema.is_mutable:
             operands = pytree.tree_leaves((args, kwargs))
             for target in pytree.tree_leaves(kwargs.get("out", args[0])):
@@ -132,7 +142,7 @@ class Draft(basic.Draft):
         return eval(text, self.scope(), self.values)
 
     def scope(self):
-        return {"torch": torch, "F": F, "checkpoint": checkpoint, "drawn": None}
+        return {"torch": torch, "F": F, "checkpoint": checkpoint, "Custom": Custom, "drawn": None}
 
     def state(self, line):
         self.lines.append(line)
@@ -238,7 +248,7 @@ class Draft(basic.Draft):
                 "import torch, torch.nn.functional as F",
                 *["from torch.export import Dim"] * (self.kind == "export"),
                 *["from torch.utils.checkpoint import checkpoint"] * ("checkpoint" in str(body)),
-                "from scenario_runs import compare",
+                "from scenario_runs import Custom, compare",
                 "class Model(torch.nn.Module):",
                 *[f"    draws = {len(self.draws)}"] * bool(self.draws),
                 f"    def forward({head}):",

@@ -34,6 +34,25 @@ class _MakesUp(torch.autograd.Function):
         return gradient + 1
 
 
+class Custom(torch.autograd.Function):
+    """Its gradients are not those of its forward pass, whose last op may return its input."""
+
+    @staticmethod
+    def forward(ctx, a, b, ending):
+        ctx.save_for_backward(b)
+        total = a + b
+        if ending == "add_":
+            total = total.add_(1)
+        elif ending == "to":
+            total = total.to(a.dtype)
+        return total, a * 2
+
+    @staticmethod
+    def backward(ctx, first, second):
+        (b,) = ctx.saved_tensors
+        return first * b + 1, first + second * 3, None
+
+
 _HISTORIES = {"computed": torch.clone, "made up": _MakesUp.apply}
 
 

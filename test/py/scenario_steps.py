@@ -165,6 +165,13 @@ def recomputed(d, a, x):
         return _checkpointed(d, d.pick("({}).abs()", "({}).square()", "({}).relu()").format(text))
 
 
+def custom(d, a, x):
+    alike = [name for name, y in d.values.items() if (y.shape, y.dtype) == (x.shape, x.dtype)]
+    if x.is_floating_point():
+        ending = d.pick(None, "add_", "to")
+        return f"Custom.apply({a}, {d.pick(*alike)}, {ending!r})[{d.pick(0, 0, 1)}]"
+
+
 def noise(d, a, x):
     """The eager run takes it from `drawn`. Dropout of odd numbers shows its whole mask."""
     a, given = _real(a, x), f"drawn[{len(d.draws)}]"
