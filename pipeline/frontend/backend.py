@@ -42,6 +42,7 @@ from pipeline.torch_private import (
     guards,
     outputs,
     tangents,
+    tensor_hooks,
     ties,
     unreached,
 )
@@ -108,6 +109,7 @@ def backend(
 frames.around_each(backend, collector.paused)
 frames.around_each(backend, functions.with_own_arguments)
 frames.around_each(backend, function_wiring.as_in_eager)
+frames.around_each(backend, tensor_hooks.as_in_eager)
 
 
 @contextmanager

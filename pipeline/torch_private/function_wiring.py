@@ -89,18 +89,18 @@ def _check_traceable(tx: Any, ctx: Any, results: list[Any]) -> None:
     settings = tx.output.side_effects.store_attr_mutations.get(ctx, {})
     takes_none = "materialize_grads" in settings and not settings["materialize_grads"].value
     if len(set(map(id, results))) < len(results):
-        _break_graph("It returns one tensor twice.")
+        break_graph("A Function returns one tensor twice.")
     if takes_none and len(results) > 1:
-        break_if_allowed(tx, "Its backward pass may be given None for an output.")
+        break_if_allowed(tx, "A Function's backward pass may be given None for an output.")
 
 
 def break_if_allowed(tx: Any, reason: str) -> None:
     if not (tx.output.root_tx.one_graph or tx.output.root_tx.error_on_graph_break):
-        _break_graph(reason)
+        break_graph(reason)
 
 
-def _break_graph(reason: str) -> None:
-    unimplemented(gb_type="autograd.Function", context="", explanation=reason, hints=[])
+def break_graph(reason: str) -> None:
+    unimplemented(gb_type="Gradients unlike eager's", context="", explanation=reason, hints=[])
 
 
 def _detach_outputs(graph: Graph, positions: Any) -> None:

@@ -5,6 +5,8 @@ Dynamo makes an argument of such a tensor. If it sees no argument that needs a g
 transform, it traces the forward pass as plain code.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import takewhile
 from typing import Any
 from unittest.mock import patch
@@ -14,6 +16,7 @@ from torch._C import _functorch
 from torch._dynamo.utils import proxy_args_kwargs
 from torch._dynamo.variables import AutogradFunctionVariable, TensorVariable, TupleVariable
 from torch._dynamo.variables.builder import wrap_fx_proxy
+from torch._dynamo.variables.higher_order_ops import CheckpointHigherOrderVariable
 from torch._dynamo.variables.misc import produce_trampoline_autograd_apply
 from torch._functorch.autograd_function import autograd_function_apply
 from torch.autograd import forward_ad
@@ -21,16 +24,37 @@ from torch.autograd import forward_ad
 from pipeline.torch_private.function_wiring import break_if_allowed
 
 _original = AutogradFunctionVariable.call_apply
+_original_checkpoint = CheckpointHigherOrderVariable._call_function
 
 
-def with_own_arguments() -> Any:
+@contextmanager
+def with_own_arguments() -> Iterator[None]:
     """The context for Dynamo's tracing."""
-    return patch.object(AutogradFunctionVariable, "call_apply", _apply)
+    with (
+        patch.object(AutogradFunctionVariable, "call_apply", _apply),
+        patch.object(CheckpointHigherOrderVariable, "_call_function", _checkpoint),
+    ):
+        yield
+
+
+def _checkpoint(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    """A reentrant one is a `Function` in eager, but Dynamo traces both kinds alike."""
+    kind = kwargs.get("use_reentrant")
+    result: Any = _original_checkpoint(self, tx, args, kwargs)
+    if kind is None or kind.as_python_constant() is not False:
+        items = result.items if isinstance(result, TupleVariable) else [result]
+        joined = set(map(id, items)) if any(map(_needs_gradient, args[1:])) else set()
+        parts: list[Any] = []
+        TensorVariable.visit(parts.append, result)
+        computed = (x for x in parts if not x.source and id(x) not in joined)
+        if any(map(_needs_gradient, computed)):
+            break_if_allowed(tx, "A reentrant checkpoint gives one of its results no gradient.")
+    return result
 
 
 def _apply(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
     if forward_ad._current_level >= 0 or any(map(_is_transformed, (*args, *kwargs.values()))):
-        break_if_allowed(tx, "It is differentiated under a transform of torch.func.")
+        break_if_allowed(tx, "A Function is differentiated under a transform of torch.func.")
         whole = produce_trampoline_autograd_apply(self.fn_cls)  # which AOTAutograd traces
         call = tx.output.create_proxy("call_function", whole, *proxy_args_kwargs(args, kwargs))
         return wrap_fx_proxy(tx, call)

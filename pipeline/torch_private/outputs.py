@@ -17,7 +17,7 @@ from torch._functorch._aot_autograd import graph_capture, runtime_wrappers
 from torch._functorch._aot_autograd.functional_utils import ViewMetaSequence
 from torch._functorch._aot_autograd.schemas import OutputAliasInfo, OutputType
 
-from pipeline.torch_private import strided_as, ties
+from pipeline.torch_private import strided_as, tensor_hooks, ties
 from pipeline.torch_private.engine import edge_of
 
 
@@ -123,7 +123,7 @@ def around_graph(wrapper: Callable[..., Any]) -> Any:
 def _keeping_histories(graph: Callable[..., Any], *inputs: Any) -> list[Any]:
     """A view that is taken from its base again has no gradient but that of a plain view.
 
-    So AOTAutograd must not see one that was made in another grad mode, or by a user's `Function`.
+    So AOTAutograd must not see one with a hook, or made in another grad mode or by a `Function`.
     """
     given, keep = set(map(id, inputs)), partial(_with_history, torch.is_grad_enabled())
     return [y if id(y) in given else keep(y) for y in graph(*inputs)]
@@ -136,7 +136,7 @@ def _with_history(has_gradients: bool, y: Any) -> Any:
         return y.detach() if has_gradients else y
     edge = edge_of(y)
     while (node := edge[0]) and edge != edge_of(y._base) and node.next_functions:
-        if ties.is_users(node) or not has_gradients:
+        if ties.is_users(node) or tensor_hooks.is_hooked(node) or not has_gradients:
             with torch.enable_grad():
                 return _Apart.apply(y)
         edge = node.next_functions[0]

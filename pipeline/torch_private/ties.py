@@ -36,13 +36,15 @@ def tying(graph: Callable[..., Any], *inputs: Any) -> Any:
     outputs = graph(*inputs)
     roots = map(edge_of, (*outputs, *inputs))  # it may have written to an input
     for node in filter(is_users, {node for node, _ in edges_from(roots)}):
-        node.register_prehook((step := _Step(node._sequence_nr())).begin)
+        node.register_prehook((step := Step(node._sequence_nr())).begin)
         node.register_hook(step.end)
     return outputs
 
 
 @dataclass
-class _Step:
+class Step:
+    """Goes around the traced backward pass of a `Function`, or a hook."""
+
     number: int
     before: Any = None  # the last op that was traced before the backward pass of the `Function`
 

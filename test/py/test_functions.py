@@ -1,4 +1,4 @@
-"""How a user's `autograd.Function` is joined to the graph around it."""
+"""How a user's `autograd.Function` or hook is joined to the graph around it."""
 
 import pytest
 import torch
@@ -176,3 +176,69 @@ def test_a_backward_pass_that_asks_for_none_is_given_it(device):
 def test_a_full_graph_takes_a_backward_pass_that_asks_for_none(device):
     custom = function(without_zeros, doubled_if_given)
     check(lambda x, y: [torch.mul(*custom.apply(x, y))], device)
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+@pytest.mark.parametrize("is_given", [False, True])
+def test_a_reentrant_checkpoint_is_a_function(device, is_given):
+    def fn(x, y):
+        given = x if is_given else x.detach()
+        direct, inner = checkpoint(lambda z: (z * y, [z.sin()]), given, use_reentrant=True)
+        return direct * x, inner[0] * y
+
+    check(fn, device, {})
+
+
+def two_hooks(h, _):
+    h.register_hook(lambda g: g * 3)
+    h.register_hook(lambda g: g + 1)
+
+
+def by_another_name(h, _):
+    h.to(h.dtype).register_hook(lambda g: g * 3)
+
+
+def between_writes(h, y):
+    h.mul_(2).register_hook(lambda g: g * 3 + 1)
+    h.add_(y)
+
+
+def with_a_later_tensor(h, y):
+    scale = y.cos()
+    h.register_hook(lambda g: g * scale)
+
+
+def removed(h, _):
+    h.register_hook(lambda g: g * 3).remove()
+
+
+@pytest.mark.parametrize(
+    "register", [two_hooks, by_another_name, between_writes, with_a_later_tensor, removed]
+)
+def test_a_hook_on_a_computed_tensor(device, register):
+    def fn(x, y):
+        register(h := x * y, y)
+        return h.sin(), x * 2
+
+    check(fn, device)
+
+
+def test_a_hook_on_another_name_of_an_input_sees_its_whole_gradient(device):
+    def fn(x, y):
+        x.contiguous().register_hook(lambda g: g * 3)
+        return x * y
+
+    def with_another_use(inner):
+        return lambda x, y: [inner(h := x * 2, y) + h]
+
+    got = outcomes(with_another_use(pipeline.compile(fn)), device)
+    assert_close(got, outcomes(with_another_use(fn), device))
+
+
+def test_a_hook_on_a_tensor_without_gradients_is_an_error(device):
+    def fn(x):
+        (y := x * 2).register_hook(torch.neg)
+        return y
+
+    with pytest.raises(RuntimeError, match="doesn't require gradient"):
+        pipeline.compile(fn)(torch.ones(4, device=device))
