@@ -8,6 +8,7 @@ from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
+from torch._C._functorch import is_functorch_wrapped_tensor
 from torch._dynamo.exc import unimplemented
 from torch._dynamo.variables import BaseListVariable, TupleVariable, higher_order_ops
 from torch.fx import Graph, Proxy
@@ -74,7 +75,10 @@ def identity(node: Any) -> int:
 
 
 def _holds_floats(x: Any) -> bool:
-    return x.is_tensor() and (x.dtype.is_floating_point or x.dtype.is_complex)
+    """A tensor of a transform within the forward pass is of no more use after it."""
+    if not x.is_tensor() or is_functorch_wrapped_tensor(x.proxy.node.meta["example_value"]):
+        return False
+    return x.dtype.is_floating_point or x.dtype.is_complex
 
 
 def _differentiable(result: Any, marked: Any, inputs: dict[Proxy, Proxy]) -> list[Any]:

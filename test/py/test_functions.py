@@ -58,6 +58,7 @@ ENDINGS = {
     "a method in place": lambda _, a, b: (a * b).add_(1),
     "an operator in place": added_in_place,
     "out": written_by_out,
+    "after a transform": lambda _, a, b: torch.vmap(lambda x, y: x * y.sin())(a, b).contiguous(),
 }
 
 
