@@ -106,10 +106,13 @@ def backend(
     return overlaps.Guarded(gm, example_inputs, written, run, again, not is_strict)
 
 
-frames.around_each(backend, collector.paused)
-frames.around_each(backend, functions.with_own_arguments)
-frames.around_each(backend, function_wiring.as_in_eager)
-frames.around_each(backend, tensor_hooks.as_in_eager)
+frames.around_each(
+    backend,
+    collector.paused,
+    functions.with_own_arguments,
+    function_wiring.as_in_eager,
+    tensor_hooks.as_in_eager,
+)
 
 
 @contextmanager

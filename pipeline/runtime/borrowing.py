@@ -6,7 +6,7 @@ borrowed tensors on that memory are copied.
 """
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -14,16 +14,16 @@ import torch
 from torch import Tensor
 
 from pipeline.runtime import recording, tensors
+from pipeline.runtime.graph import Entry
 from pipeline.targets import triton_private
 from pipeline.torch_private import hidden_writes
 
-_Entry = Callable[[list[Any]], list[Any]]
 # Attributes of a storage. The second has the borrowed tensors on it, and their graphs' streams.
 _IS_EXPOSED, _LOANS = "_pipeline_is_exposed", "_pipeline_loans"
 _live: set[weakref.ref[Tensor]] = set()  # the borrowed tensors on all storages
 
 
-def around(entry: _Entry, borrowed: Sequence[int]) -> _Entry:
+def around(entry: Entry, borrowed: Sequence[int]) -> Entry:
     """For a forward graph, whose results at these positions are saved."""
 
     def run(arguments: list[Any]) -> list[Any]:

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack
 from functools import wraps
 from typing import Any
 
@@ -15,15 +15,19 @@ _TRACERS = (
 )
 
 
-def around_each(backend: Callable[..., Any], context: Callable[[], AbstractContextManager]) -> None:
-    """From now on, Dynamo compiles a frame in that context if the frame is for that backend."""
+def around_each(
+    backend: Callable[..., Any], *contexts: Callable[[], AbstractContextManager]
+) -> None:
+    """From now on, Dynamo compiles a frame in those contexts if the frame is for that backend."""
 
     def around(original: Callable[..., Any], parameter: str) -> Callable[..., Any]:
         @wraps(original)
         def compile_frame(*args: Any, **kwargs: Any) -> Any:
             given = inspect.signature(original).bind(*args, **kwargs).arguments[parameter]
             is_ours = getattr(eval_frame.innermost_backend(given), "compiler_fn", None) is backend
-            with context() if is_ours else nullcontext():
+            with ExitStack() as stack:
+                for context in contexts if is_ours else ():
+                    stack.enter_context(context())
                 return original(*args, **kwargs)
 
         return compile_frame

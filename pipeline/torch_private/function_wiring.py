@@ -68,6 +68,11 @@ class _Apply(higher_order_ops.AutogradFunctionApplyVariable):
         super().rewire_bwd_graph_outputs(inputs, gradients, graph, saved, args)
 
 
+def example_value(x: Any) -> Any:
+    """The fake tensor of one of Dynamo's variables."""
+    return x.as_proxy().node.meta["example_value"]
+
+
 def identity(node: Any) -> int:
     """Tells the tensors of a forward pass apart. Dynamo returns an input as a view of itself."""
     is_input = node.target == "view_as" and node.args[0] is node.args[1]
@@ -76,7 +81,7 @@ def identity(node: Any) -> int:
 
 def _holds_floats(x: Any) -> bool:
     """A tensor of a transform within the forward pass is of no more use after it."""
-    if not x.is_tensor() or is_functorch_wrapped_tensor(x.proxy.node.meta["example_value"]):
+    if not x.is_tensor() or is_functorch_wrapped_tensor(example_value(x)):
         return False
     return x.dtype.is_floating_point or x.dtype.is_complex
 

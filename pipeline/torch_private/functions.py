@@ -21,7 +21,7 @@ from torch._dynamo.variables.misc import produce_trampoline_autograd_apply
 from torch._functorch.autograd_function import autograd_function_apply
 from torch.autograd import forward_ad
 
-from pipeline.torch_private.function_wiring import break_if_allowed
+from pipeline.torch_private.function_wiring import break_if_allowed, example_value
 
 _original = AutogradFunctionVariable.call_apply
 _original_checkpoint = CheckpointHigherOrderVariable._call_function
@@ -65,22 +65,18 @@ def _apply(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
         return _detached(tx, result)
     for node in takewhile(lambda node: node is not before, reversed(graph.nodes)):
         if node.target is autograd_function_apply:
-            _detach_others(tx, node, {id(_fake(x)) for x in given})
+            _detach_others(tx, node, {id(example_value(x)) for x in given})
             break
     return result
 
 
-def _fake(x: Any) -> Any:
-    return x.as_proxy().node.meta["example_value"]
-
-
 def _needs_gradient(x: Any) -> bool:
-    return isinstance(x, TensorVariable) and _fake(x).requires_grad
+    return isinstance(x, TensorVariable) and example_value(x).requires_grad
 
 
 def _is_transformed(x: Any) -> bool:
     """Whether a transform hides from Dynamo that `x` has a derivative."""
-    fake = _fake(x) if isinstance(x, TensorVariable) else None
+    fake = example_value(x) if isinstance(x, TensorVariable) else None
     while fake is not None and _functorch.is_functorch_wrapped_tensor(fake):
         has_own, fake = _functorch.is_gradtrackingtensor(fake), _functorch.get_unwrapped(fake)
         if has_own or (fake.requires_grad and torch.is_grad_enabled()):

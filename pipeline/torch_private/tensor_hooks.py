@@ -20,7 +20,7 @@ from torch._dynamo.variables import (
 from torch._dynamo.variables.base import ValueMutationNew
 
 from pipeline.torch_private import ties
-from pipeline.torch_private.function_wiring import break_graph, break_if_allowed
+from pipeline.torch_private.function_wiring import break_graph, break_if_allowed, example_value
 
 _IS_HOOKED = "pipeline_is_hooked"
 _original = TensorVariable._method_register_hook
@@ -34,7 +34,7 @@ def as_in_eager() -> Any:
 def _register(x: Any, tx: Any, name: str, hook: Any) -> Any:
     if x.source or compiled_autograd.compiled_autograd_enabled:
         return _original(x, tx, name, hook)
-    fake = x.as_proxy().node.meta["example_value"]
+    fake = example_value(x)
     if not (fake.requires_grad and torch.is_grad_enabled()):
         break_graph("A hook is registered without gradients.")
     inputs = tx.output.root_tracer.graph.find_nodes(op="placeholder")
