@@ -54,6 +54,7 @@ def _expose(storage: torch.UntypedStorage) -> None:
 
 def _recall(storage: torch.UntypedStorage) -> None:
     for reference, stream in vars(storage).pop(_LOANS, ()):
+        _live.discard(reference)
         if (own := reference()) is not None and storage.nbytes():
             _move_to_copy(own, stream)
 

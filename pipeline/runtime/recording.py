@@ -92,7 +92,7 @@ class CudaGraph:
 
 
 def _capture(function: Callable[[], None], device: int) -> Any:
-    graph, pool = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()
+    graph, pool = torch_private.cuda_graph(), torch.cuda.graph_pool_handle()
     with torch.inference_mode(False):  # it may make the generator's tensors, which all graphs use
         graph.capture_begin(pool, capture_error_mode="thread_local")
     try:
@@ -104,8 +104,8 @@ def _capture(function: Callable[[], None], device: int) -> Any:
             # PyTorch leaves its allocator and its generator capturing. A sound capture ends that.
             with suppress(RuntimeError):
                 torch_private.end_allocation_to_pool(device, pool)
-            empty = torch.cuda.CUDAGraph()
-            empty.capture_begin(capture_error_mode="thread_local")
+            empty = torch_private.cuda_graph()
+            empty.capture_begin(None, capture_error_mode="thread_local")
             empty.capture_end()
             raise
     return graph

@@ -244,5 +244,10 @@ def clear_cublas_workspaces() -> None:
     torch._C._cuda_clearCublasWorkspaces()
 
 
+def cuda_graph() -> Any:
+    """Of the base class, whose methods `hidden_writes` does not watch."""
+    return torch._C._CUDAGraph(False)
+
+
 def end_allocation_to_pool(device: int, pool: Any) -> None:
     torch._C._cuda_endAllocateToPool(device, pool)

@@ -1,12 +1,13 @@
 """Gives notice of the writes that PyTorch makes possible with no change of a tensor's version.
 
-Those are writes by collectives, fused optimizers and Triton kernels, and writes through a *handle*
-on a tensor's memory: `.data`, or an array of another library.
+Those are writes by collectives, fused optimizers, Triton kernels and CUDA graphs, and writes
+through a *handle* on a tensor's memory: `.data`, or an array of another library.
 """
 
-from collections.abc import Callable, Iterable, Sized
+from collections.abc import Callable, Iterable
 from functools import wraps
 from typing import Any
+from weakref import ref
 
 import torch
 from torch._dynamo.eval_frame import skip_code
@@ -19,11 +20,15 @@ _data = vars(torch._C.TensorBase)["data"]
 _PLAIN = torch.Tensor, torch.nn.Parameter
 
 
-def watch(exposing: Notice, writing: Notice, at_risk: Sized, kernels: Iterable[Any]) -> None:
+def watch(
+    exposing: Notice, writing: Notice, at_risk: set[ref[torch.Tensor]], kernels: Iterable[Any]
+) -> None:
     """From now on, in the whole process, `exposing` is told of the memory that a handle gives out.
 
     `writing` is told of the memory that a collective, an optimizer or a launch by one of Triton's
-    classes of `kernels` is about to use, while anything is `at_risk`.
+    classes of `kernels` is about to use, while anything is `at_risk`. A CUDA graph may write
+    anywhere, and no Python runs between its steps. So `writing` is told of all that is `at_risk`
+    before a replay, and before a capture begins or ends.
     """
 
     def using(given: Any) -> None:
@@ -35,7 +40,17 @@ def watch(exposing: Notice, writing: Notice, at_risk: Sized, kernels: Iterable[A
             for group in optimizer.param_groups:
                 using(group["params"])
 
-    for function in (_Handle.__get__, _Data.__set__, _tell, using, stepping, exposing, writing):
+    def using_all(_: Any) -> None:
+        using([reference() for reference in at_risk.copy()])
+
+    def capture_end(graph: Any, end: Any = torch.cuda.CUDAGraph.capture_end) -> None:
+        try:
+            using_all(graph)
+        finally:  # or a capture that has failed would never end
+            end(graph)
+
+    own = using, stepping, using_all, capture_end
+    for function in (_Handle.__get__, _Data.__set__, _tell, *own, exposing, writing):
         skip_code(function.__code__)
     torch.Tensor.data = _Data(_data, exposing)  # type: ignore[assignment]
     for name in ("numpy", "__dlpack__", "__cuda_array_interface__"):
@@ -43,6 +58,9 @@ def watch(exposing: Notice, writing: Notice, at_risk: Sized, kernels: Iterable[A
     register_optimizer_step_pre_hook(stepping)
     for kind in kernels:
         kind.run = _after(using, kind.run)
+    graphs: Any = torch.cuda.CUDAGraph
+    graphs.capture_begin = _after(using_all, graphs.capture_begin)
+    graphs.capture_end, graphs.replay = capture_end, _after(using_all, graphs.replay)
     if torch.distributed.is_available():
         collectives = torch.distributed.distributed_c10d
         for name in ("_check_single_tensor", "_check_tensor_list"):  # which each of them calls

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 import triton
 import triton.language as tl
-from helpers import check_steps
+from helpers import check_steps, needs_gpu
 from torch._subclasses import FakeTensorMode
 from torch.autograd.graph import saved_tensors_hooks
 from torch.testing._internal.two_tensor import TwoTensor
@@ -250,6 +250,81 @@ def test_a_triton_kernel_may_write_to_an_input(randn, launch):
         return torch.autograd.grad(y.sum(), (x, bias))
 
     check_steps(steps, shifted_sine)
+
+
+@needs_gpu
+def test_a_cuda_graph_may_write_to_an_input(randn):
+    def steps(fn):
+        source, bias = randn(*LARGE, grad=False), randn(LARGE[1])
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            x = source.mul_(2) + 1
+        total = 0
+        for _ in range(2):
+            graph.replay()
+            total = total + fn(x, bias).sum()
+        return torch.autograd.grad(total, bias)
+
+    check_steps(steps, shifted_sine)
+
+
+@needs_gpu
+def test_a_hidden_write_may_be_captured_between_the_passes(randn):
+    def steps(fn):
+        x, bias = randn(*LARGE), randn(LARGE[1])
+        y = fn(x, bias)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            x.data.add_(1)
+        graph.replay()
+        return x, *torch.autograd.grad(y.sum(), (x, bias))
+
+    check_steps(steps, shifted_sine)
+
+
+@needs_gpu
+def test_an_output_may_be_written_between_two_captured_passes(randn):
+    def fn(x, w):
+        scores = x @ w
+        return scores, (scores + 1).sin().sum()
+
+    def steps(fn):
+        graphed = torch.cuda.make_graphed_callables(
+            lambda x, w: fn(x, w), (randn(LARGE[0], 2), randn(2, LARGE[1]))
+        )
+        found = []
+        for _ in range(2):
+            scores, loss = graphed(*(inputs := (randn(LARGE[0], 2), randn(2, LARGE[1]))))
+            scores.detach().sign_()
+            found += [grad.clone() for grad in torch.autograd.grad(loss, inputs)]
+        return found
+
+    check_steps(steps, fn)
+
+
+@needs_gpu
+def test_a_capture_of_both_passes_copies_nothing(randn, monkeypatch):
+    x, bias = randn(*LARGE), randn(LARGE[1])
+    fn = pipeline.compile(shifted_sine, fullgraph=True, options={"fallback": "error"})
+    torch.autograd.grad(fn(x, bias).sum(), x)
+    monkeypatch.setattr("pipeline.runtime.borrowing._copy", lambda _: pytest.fail("it is copied"))
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        (gradient,) = torch.autograd.grad(fn(x, bias).sum(), x)
+    x.detach().add_(1)
+    graph.replay()
+    torch.testing.assert_close(gradient, (x + bias).cos())
+
+
+@needs_gpu
+def test_a_failed_capture_still_ends(randn, monkeypatch):
+    x, bias = randn(*LARGE), randn(LARGE[1])
+    fn = pipeline.compile(shifted_sine, fullgraph=True, options={"fallback": "error"})
+    fn(x, bias)
+    monkeypatch.setattr("pipeline.runtime.borrowing._copy", lambda _: 1 / 0)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        (graph := torch.cuda.CUDAGraph()).capture_begin()
+        y = fn(x, bias)
+        with pytest.raises(ZeroDivisionError):
+            graph.capture_end()
+        assert y.requires_grad and not torch.cuda.is_current_stream_capturing()
 
 
 @pytest.mark.parametrize("shape", [SMALL, LARGE])
