@@ -15,7 +15,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from pipeline import cost
 from pipeline.frontend import fx_compile, rewrites
 from pipeline.frontend.building.calls import is_library
-from pipeline.frontend.fx.nodes import calls_of, is_random, packet_of, storages
+from pipeline.frontend.fx.nodes import calls_of, is_random, packet_of, results, storages
 from pipeline.frontend.fx.registry import aten, prims, rule_for
 from pipeline.frontend.importer.conjugates import compute_conjugates
 from pipeline.frontend.rewrites.duplicates import merge_duplicates
@@ -72,6 +72,7 @@ def partition(
     if storages(calls_of(joint.graph, aten.as_strided.default)) & unsaved.memory:
         # What is saved may be a copy, which lies elsewhere in its storage.
         cheap, views = cheap - {aten.as_strided}, views - {aten.as_strided}
+    _save_between_checkpoints(joint.graph)
     config, changes = autograd.functorch_config, dict[str, Any](cse=False)
     if drawn := [node for node in nodes if _draws(node)]:
         # Under a memory budget the partitioner would draw them again, and get other numbers.
@@ -87,6 +88,30 @@ def partition(
     for graph in graphs:
         rewrites.after_partition(graph, options)
     return graphs
+
+
+def _save_between_checkpoints(joint: Graph) -> None:
+    """Has a checkpoint start from saved tensors, even from views of an earlier one's results.
+
+    The partitioner marks only the tensor that a checkpoint takes, and never saves a view. It would
+    run the whole row of checkpoints again at once.
+    """
+    ends = set()
+    for node in filter(_is_repeated, joint.nodes):
+        pending = node.all_input_nodes
+        while pending:
+            source = pending.pop()
+            if _is_repeated(source) and source.meta["ac_graph_id"] < node.meta["ac_graph_id"]:
+                ends.add(source)
+            if packet_of(source) in _VIEWS or source.target is operator.getitem:
+                pending += source.all_input_nodes[:1]
+    for node in {*ends, *(pick for end in ends for _, pick in results(end))}:
+        node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+
+def _is_repeated(node: Node) -> bool:
+    policies = CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE
+    return "ac_graph_id" in node.meta and node.meta.get("recompute") in policies
 
 
 def _bound_weights(joint: GraphModule, longest: int) -> None:
