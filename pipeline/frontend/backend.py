@@ -36,6 +36,7 @@ from pipeline.targets import cubin
 from pipeline.torch_private import (
     autograd,
     caching,
+    checkpoints,
     frames,
     function_wiring,
     functions,
@@ -82,7 +83,7 @@ def backend(
         if is_strict:
             raise UnsupportedError(f'fallback="error", but {reason}')
         log.info("PyTorch runs a graph, because %s", reason)
-        return gm
+        return checkpoints.without_policies(gm)
     if not overlaps.share_memory(example_inputs):  # for which tracing adds guards of another kind
         slot.find(gm, example_inputs, settings)
     if _needs_gradients(example_inputs):
@@ -99,7 +100,9 @@ def backend(
         if is_strict:
             raise StorageError(f'fallback="error", but tracing refuses: {failure}') from failure
         log.info("PyTorch runs a graph, because of this: %s", failure)
+        checkpoints.skip_frame_with_one(gm)
         run, written = gm, overlaps.Written(frozenset(range(len(example_inputs))), is_merged=True)
+    checkpoints.without_policies(gm)
     if not written.positions and not overlaps.anchored_positions(gm):
         return run
     again = partial(compile, fullgraph=is_strict, options=asdict(settings))
@@ -110,6 +113,7 @@ frames.around_each(
     backend,
     collector.paused,
     functions.with_own_arguments,
+    checkpoints.as_functions,
     function_wiring.as_in_eager,
     tensor_hooks.as_in_eager,
 )

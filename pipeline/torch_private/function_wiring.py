@@ -10,7 +10,12 @@ from unittest.mock import patch
 
 from torch._C._functorch import is_functorch_wrapped_tensor
 from torch._dynamo.exc import unimplemented
-from torch._dynamo.variables import BaseListVariable, TupleVariable, higher_order_ops
+from torch._dynamo.variables import (
+    BaseListVariable,
+    TensorVariable,
+    TupleVariable,
+    higher_order_ops,
+)
 from torch.fx import Graph, Proxy
 
 
@@ -36,7 +41,7 @@ class _Apply(higher_order_ops.AutogradFunctionApplyVariable):
         others = {
             at: x
             for at, x in enumerate(outputs)
-            if _holds_floats(x) and not any(x is y for y in results)
+            if holds_floats(x) and not any(x is y for y in results)
         }
         with tx.output.fake_mode:
             _detach_outputs(graph, others)
@@ -79,7 +84,11 @@ def identity(node: Any) -> int:
     return id((node.args[0] if is_input else node).meta["example_value"])
 
 
-def _holds_floats(x: Any) -> bool:
+def needs_gradient(x: Any) -> bool:
+    return isinstance(x, TensorVariable) and example_value(x).requires_grad
+
+
+def holds_floats(x: Any) -> bool:
     """A tensor of a transform within the forward pass is of no more use after it."""
     if not x.is_tensor() or is_functorch_wrapped_tensor(example_value(x)):
         return False
@@ -90,7 +99,7 @@ def _differentiable(result: Any, marked: Any, inputs: dict[Proxy, Proxy]) -> lis
     """Autograd looks into no container."""
     left_out = {identity(inputs.get(x, x).node) for x in marked}
     items: Any = result.items if isinstance(result, BaseListVariable) else [result]
-    return [x for x in items if _holds_floats(x) and identity(x.proxy.node) not in left_out]
+    return [x for x in items if holds_floats(x) and identity(x.proxy.node) not in left_out]
 
 
 def _check_traceable(tx: Any, ctx: Any, results: list[Any]) -> None:
@@ -103,8 +112,12 @@ def _check_traceable(tx: Any, ctx: Any, results: list[Any]) -> None:
         break_if_allowed(tx, "A Function's backward pass may be given None for an output.")
 
 
+def may_break(tx: Any) -> bool:
+    return not (tx.output.root_tx.one_graph or tx.output.root_tx.error_on_graph_break)
+
+
 def break_if_allowed(tx: Any, reason: str) -> None:
-    if not (tx.output.root_tx.one_graph or tx.output.root_tx.error_on_graph_break):
+    if may_break(tx):
         break_graph(reason)
 
 

@@ -5,8 +5,6 @@ Dynamo makes an argument of such a tensor. If it sees no argument that needs a g
 transform, it traces the forward pass as plain code.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from itertools import takewhile
 from typing import Any
 from unittest.mock import patch
@@ -16,40 +14,18 @@ from torch._C import _functorch
 from torch._dynamo.utils import proxy_args_kwargs
 from torch._dynamo.variables import AutogradFunctionVariable, TensorVariable, TupleVariable
 from torch._dynamo.variables.builder import wrap_fx_proxy
-from torch._dynamo.variables.higher_order_ops import CheckpointHigherOrderVariable
 from torch._dynamo.variables.misc import produce_trampoline_autograd_apply
 from torch._functorch.autograd_function import autograd_function_apply
 from torch.autograd import forward_ad
 
-from pipeline.torch_private.function_wiring import break_if_allowed, example_value
+from pipeline.torch_private.function_wiring import break_if_allowed, example_value, needs_gradient
 
 _original = AutogradFunctionVariable.call_apply
-_original_checkpoint = CheckpointHigherOrderVariable._call_function
 
 
-@contextmanager
-def with_own_arguments() -> Iterator[None]:
+def with_own_arguments() -> Any:
     """The context for Dynamo's tracing."""
-    with (
-        patch.object(AutogradFunctionVariable, "call_apply", _apply),
-        patch.object(CheckpointHigherOrderVariable, "_call_function", _checkpoint),
-    ):
-        yield
-
-
-def _checkpoint(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-    """A reentrant one is a `Function` in eager, but Dynamo traces both kinds alike."""
-    kind = kwargs.get("use_reentrant")
-    result: Any = _original_checkpoint(self, tx, args, kwargs)
-    if kind is None or kind.as_python_constant() is not False:
-        items = result.items if isinstance(result, TupleVariable) else [result]
-        joined = set(map(id, items)) if any(map(_needs_gradient, args[1:])) else set()
-        parts: list[Any] = []
-        TensorVariable.visit(parts.append, result)
-        computed = (x for x in parts if not x.source and id(x) not in joined)
-        if any(map(_needs_gradient, computed)):
-            break_if_allowed(tx, "A reentrant checkpoint gives one of its results no gradient.")
-    return result
+    return patch.object(AutogradFunctionVariable, "call_apply", _apply)
 
 
 def _apply(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
@@ -61,17 +37,13 @@ def _apply(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
     graph = tx.output.graph
     before = next(iter(reversed(graph.nodes)), None)
     result = _original(self, tx, args, kwargs)
-    if not (given := [x for x in (*args, *kwargs.values()) if _needs_gradient(x)]):
+    if not (given := [x for x in (*args, *kwargs.values()) if needs_gradient(x)]):
         return _detached(tx, result)
     for node in takewhile(lambda node: node is not before, reversed(graph.nodes)):
         if node.target is autograd_function_apply:
             _detach_others(tx, node, {id(example_value(x)) for x in given})
             break
     return result
-
-
-def _needs_gradient(x: Any) -> bool:
-    return isinstance(x, TensorVariable) and example_value(x).requires_grad
 
 
 def _is_transformed(x: Any) -> bool:
@@ -85,9 +57,9 @@ def _is_transformed(x: Any) -> bool:
 
 
 def _detached(tx: Any, x: Any) -> Any:
-    if isinstance(x, TupleVariable) and any(map(_needs_gradient, x.items)):
+    if isinstance(x, TupleVariable) and any(map(needs_gradient, x.items)):
         return TupleVariable([_detached(tx, item) for item in x.items])
-    return x.call_method(tx, "detach", [], {}) if _needs_gradient(x) else x
+    return x.call_method(tx, "detach", [], {}) if needs_gradient(x) else x
 
 
 def _detach_others(tx: Any, call: Any, given: set[int]) -> None:

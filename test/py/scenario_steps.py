@@ -154,8 +154,10 @@ def attention(d, a, x):
 def _checkpointed(d, text):
     names = sorted(set(re.findall(r"\b[xv]\d+\b", text)))
     d.read_only.update(names)  # or eager would recompute from other values
-    names = ", ".join(names)
-    return f"checkpoint(lambda {names}: {text}, {names}, use_reentrant={d.chance(40)})"
+    names, pick = ", ".join(names), ""
+    if d.chance(30):  # with a second result, which nothing uses
+        text, pick = f"({text}, {d.pick(*names.split(', '))} * 2)", "[0]"
+    return f"checkpoint(lambda {names}: {text}, {names}, use_reentrant={d.chance(40)}){pick}"
 
 
 def recomputed(d, a, x):

@@ -190,6 +190,63 @@ def test_a_reentrant_checkpoint_is_a_function(device, is_given):
     check(fn, device, {})
 
 
+class AddsOne(torch.autograd.Function):
+    """Its gradient shows whether it ran."""
+
+    @staticmethod
+    def forward(_, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(_, gradient):
+        return gradient + 1
+
+
+def reentrant(body, *args):
+    return checkpoint(body, *args, use_reentrant=True)
+
+
+def written_afterwards(x, y):
+    first, second = reentrant(lambda a, b: (a + 1, b * 2), x, y)
+    return first.mul_(3), second[1:]
+
+
+ONE_NODE = {
+    "an index": lambda x, y: (reentrant(lambda a, b: a[b.long() % 4], x, y),),
+    "an unread argument": lambda x, y: (reentrant(lambda a, _: a.sin(), x, y),),
+    "two results": lambda x, y: reentrant(lambda a, b: (a.sin(), b.cos()), x, y),
+    "a dropped result": lambda x, y: reentrant(lambda a, b: (a.sin(), b.cos()), x, y)[:1],
+    "a weight of one result": lambda x, y: reentrant(lambda a: (a.sin(), a * y), x),
+    "a constant result": lambda x, y: reentrant(lambda a: (a * y, a.detach() + 1, a > 0), x),
+    "an argument as a result": lambda x, y: reentrant(lambda a, b: (a * 2, b), x, y),
+    "a view as a result": lambda x, y: reentrant(lambda a, b: (a * 2, b[1:]), x, y),
+    "a result twice": lambda x, y: reentrant(lambda a, b: (c := a * 2, b * 3, c), x, y),
+    "written afterwards": written_afterwards,
+    "in a row": lambda x, y: reentrant(
+        lambda a, b: (a * 2, b.sin()), *reentrant(lambda a, b: (a.cos(), b * 3), x, y)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ONE_NODE)
+@pytest.mark.parametrize("front", ["none", "in the graph", "before the graph"])
+def test_a_reentrant_checkpoint_joins_each_result_to_each_argument(device, name, front):
+    def behind(fn):
+        return lambda x, y: fn(x, AddsOne.apply(y))
+
+    def run(compile):
+        if front == "before the graph":
+            return outcomes(behind(compile(ONE_NODE[name])), device)
+        return outcomes(
+            compile(ONE_NODE[name] if front == "none" else behind(ONE_NODE[name])), device
+        )
+
+    with recording() as record:
+        got = run(lambda fn: pipeline.compile(fn, **STRICT))
+    assert record.launches
+    assert_close(got, run(lambda fn: fn), rtol=1e-4, atol=1e-4)
+
+
 def two_hooks(h, _):
     h.register_hook(lambda g: g * 3)
     h.register_hook(lambda g: g + 1)

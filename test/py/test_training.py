@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from helpers import assert_equal, check, recording
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import pipeline
 
@@ -145,6 +145,57 @@ def test_checkpointed_attention_stays_a_library_call(device):
     assert sum("attention" in target for target in record.calls) == 3
     made = [forward.values[v] for v in forward.outputs[1:] if v >= forward.argument_count]
     assert all(getattr(value, "dtype", "ui8") == "ui8" for value in made)  # a generator's state
+
+
+LINKS = {
+    "directly": (lambda y: y, lambda y: y),
+    "ending in a view": (lambda y: y.flatten().view(ROWS, WIDTH), lambda y: y),
+    "ending in a part": (lambda y: y.chunk(1)[0], lambda y: y),
+    "ending in one of an op's results": (lambda y: y.sort().values, lambda y: y),
+    "with a view between": (lambda y: y, lambda y: y.flatten().view(ROWS, WIDTH)),
+}
+
+
+@pytest.mark.parametrize("link", LINKS)
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_each_checkpoint_in_a_row_starts_from_a_saved_tensor(device, link, is_reentrant):
+    ending, between = LINKS[link]
+
+    def fn(x, w):
+        def block(x):
+            return ending((x @ w).sin()), x.mean()
+
+        for _ in range(4):
+            x = between(checkpoint(block, x, use_reentrant=is_reentrant)[0])
+        return x.sum()
+
+    x, w = (leaf(device, rows, WIDTH, dtype=torch.float32) for rows in (ROWS, WIDTH))
+    y = pipeline.compile(fn, **STRICT)(x, w)
+    floats = [saved for saved in y.grad_fn.saved_tensors if saved.is_floating_point()]
+    assert [saved.numel() for saved in floats].count(x.numel()) == 4
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_the_result_of_a_checkpoint_may_be_overwritten(device, is_reentrant):
+    def fn(x):
+        return checkpoint(torch.sigmoid, x, use_reentrant=is_reentrant).mul_(2)
+
+    x = leaf(device, 8, dtype=torch.float32)
+    pipeline.compile(fn)(x).sum().backward()
+    assert_equal(x.grad, 2 * x.sigmoid() * (1 - x.sigmoid()))
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_a_selective_checkpoint_that_pytorch_runs_keeps_its_mask(device, fullgraph):
+    policy = partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+
+    def fn(x, other):
+        other.data = other + 1  # which tracing refuses
+        return checkpoint(F.dropout, x, use_reentrant=False, context_fn=policy)
+
+    x = leaf(device, 64, dtype=torch.float32)
+    y = pipeline.compile(fn, fullgraph=fullgraph)(x, torch.ones(2, device=device))
+    assert_equal(torch.autograd.grad(y.sum(), x)[0] * x, y)
 
 
 def test_checkpointed_fallback_draws_the_same_numbers_again(device):
