@@ -26,8 +26,12 @@ def _wide_mm(a: Tensor, b: Tensor) -> Tensor:
         b.as_strided((sets, depth, width), (shift * b_column, b_step, b_column)),
         out=result.as_strided((sets, each, width), (columns + shift, sets * columns, 1)),
     )
-    result[:, :edge] = torch.mm(a, b[:, :edge])
-    result[:, -edge:] = torch.mm(a, b[:, -edge:])
+    # The first and the last `edge` columns are a batch of two.
+    edges = torch.bmm(
+        a.as_strided((2, rows, depth), (0, a_row, a_step)),
+        b.as_strided((2, depth, edge), ((columns - edge) * b_column, b_step, b_column)),
+    )
+    result.as_strided((2, rows, edge), (columns - edge, columns, 1)).copy_(edges)
     if rows % sets:
         torch.mm(a[each * sets :], b, out=result[each * sets :])
     return result

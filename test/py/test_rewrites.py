@@ -417,7 +417,7 @@ def test_the_model_of_alignment():
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_wide_product(dtype, device):
-    for rows, columns in [(16, 201), (19, 203), (8, 204), (9, 207), (3, 201), (16, 9)]:
+    for rows, columns in [(16, 201), (19, 203), (8, 204), (9, 207), (3, 201), (16, 9), (16, 113)]:
         a, b = (torch.randint(-3, 4, (n + 1, 16), device=device)[1:] for n in (rows, columns))
         a, b = a.to(dtype), b.to(dtype).T
         assert_equal(wide_mm(a, b) + 0.0, a @ b + 0.0, exact=True)

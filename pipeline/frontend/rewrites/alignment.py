@@ -19,6 +19,7 @@ from pipeline.runtime.products import ALIGNMENT, wide_mm
 _FLOPS_PER_BYTE = 240  # of an aligned product in a 16-bit type
 _SLOWDOWN = 2.5  # of a misaligned one
 _LAUNCH_BYTES = 20_000_000
+_WIDE_LAUNCHES = 5  # what `wide_mm` is charged for its edges and its Python
 _LEAST_WIDE = 4096  # columns, below which the edges of `wide_mm` cost more than a copy
 
 
@@ -29,7 +30,7 @@ def align_products(graph: Graph) -> None:
             continue
         rows, depth, columns = _paddings(node)
         if columns and not rows and not depth and _is_wide(node):
-            if _pays(node, copied=0, launches=5):
+            if _pays(node, copied=0, launches=_WIDE_LAUNCHES):
                 replace(node, insert(node, wide_mm, node.args, fake_of(node)))
         elif (rows or depth or columns) and _padding_pays(node, rows, depth, columns):
             _pad(node, rows, depth, columns, padded)
