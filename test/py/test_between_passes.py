@@ -96,6 +96,19 @@ def test_a_hidden_write_to_an_output_leaves_the_gradients(randn, shape):
     check_steps(steps, fn)
 
 
+@pytest.mark.parametrize("shape", [SMALL, LARGE])
+@pytest.mark.parametrize("used", [0, 1])
+@pytest.mark.parametrize("kind", [torch.nn.Parameter, lambda x: x], ids=["parameter", "leaf"])
+def test_a_tensor_that_eager_saves_for_one_output_is_read_for_no_other(randn, shape, used, kind):
+    def steps(fn):
+        inputs = kind(randn(*shape)), randn(shape[1])
+        y = fn(*inputs)[used]
+        inputs[0].data.add_(1)
+        return torch.autograd.grad(y.sum(), inputs)
+
+    check_steps(steps, lambda x, bias: (x * bias, shifted_sine(x[1:], bias)))
+
+
 def test_a_checkpoint_without_gradients_saves_nothing(randn):
     def steps(fn):
         x, bias = randn(*SMALL), randn(4, grad=False)

@@ -24,7 +24,7 @@ _IS_USERS = "is_users_gradient"  # which need not be zero where its tangents are
 def drop_needless_ties(joint: Graph) -> None:
     """Most gradients depend on their tangents anyway, and a tie would be in the way of rewrites."""
     if ties := calls_of(joint, tied):
-        reach = _reach(joint, by_steps=False)
+        reach = reach_of(joint, by_steps=False)
         for tie in ties:
             tie.meta[_IS_USERS] = True
             if reach.get(gradient := tie.args[0]) == reach.get(tie):
@@ -34,7 +34,7 @@ def drop_needless_ties(joint: Graph) -> None:
 
 def add_gates(backward: Graph) -> Reach:
     """Gives the graph a further input for each flag."""
-    reach = _reach(backward)
+    reach = reach_of(backward)
     stays_zero = set(tangents.placeholders(backward))  # since no saved tensor has a part in it
     count = len(stays_zero)
     flags: dict[tuple[frozenset[int], torch.device], Node] = {}
@@ -58,7 +58,7 @@ def add_gates(backward: Graph) -> Reach:
     return found
 
 
-def _reach(backward: Graph, by_steps: bool = True) -> dict[Node, frozenset[int]]:
+def reach_of(backward: Graph, by_steps: bool = True) -> dict[Node, frozenset[int]]:
     """The tangents that each tensor depends on. Eager runs all of a step, or none of it."""
     reach = {x: frozenset([n]) for n, x in enumerate(tangents.placeholders(backward))}
     calls = [x for x in backward.nodes if x.op == "call_function" and _holds_tensors(x)]

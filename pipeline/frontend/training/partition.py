@@ -68,6 +68,7 @@ def partition(
     cheap = {packet_of(node) for node in nodes if _is_cheap(node)}
     fused = cheap | {packet_of(node) for node in nodes if rule_for(node.target)}
     unsaved.spare_copies(joint.graph)
+    unsaved.spare_partly_read(joint.graph)
     views = _VIEWS
     if storages(calls_of(joint.graph, aten.as_strided.default)) & unsaved.memory:
         # What is saved may be a copy, which lies elsewhere in its storage.

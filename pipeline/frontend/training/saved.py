@@ -1,6 +1,7 @@
 """Copies what a partitioned graph hands to autograd, where sharing its memory would be wrong."""
 
 import operator
+from collections import defaultdict
 from dataclasses import dataclass
 from itertools import filterfalse
 from typing import Any
@@ -14,7 +15,8 @@ from pipeline.frontend.fx.nodes import example_of, fake_of, is_backward, is_plai
 from pipeline.frontend.fx.registry import aten
 from pipeline.frontend.fx.strides import is_distinct
 from pipeline.frontend.fx.writes import Writes
-from pipeline.torch_private import autograd, pytree
+from pipeline.frontend.training.gates import reach_of
+from pipeline.torch_private import autograd, pytree, tangents
 from pipeline.torch_private.ties import tied
 
 _MOST_COPIED_BYTES = 1 << 16  # up to which a copy costs no more than its launch
@@ -25,11 +27,13 @@ class Unsaved:
     """The memory of the inputs and outputs that eager's backward pass does not read.
 
     The caller is free to overwrite it before that pass. Where ours reads it, the forward graph
-    makes a copy of the `copied` part, and the rest is borrowed.
+    makes a copy of the `copied` part, and the rest is borrowed. `partly` has the memory that eager
+    reads only for some tangents, with their numbers.
     """
 
     memory: set[torch.UntypedStorage]
     copied: set[torch.UntypedStorage]
+    partly: dict[torch.UntypedStorage, set[int]]
 
     @classmethod
     def of(cls, joint: Graph, output_count: int, weights: list[Node]) -> "Unsaved":
@@ -39,15 +43,20 @@ class Unsaved:
         # A gradient may hold an input itself, as a jagged one does its offsets.
         memory = storages(inputs + outputs) - storages(results[output_count:])
         steps: set[Node] = set()  # of that pass, with those that a checkpoint runs again for it
+        served, read = _served(joint), defaultdict[torch.UntypedStorage, set[int]](set)
         for node in reversed(joint.nodes):
             is_repeated = "ac_graph_id" in node.meta and not steps.isdisjoint(node.users)
             if (is_backward(node) or is_repeated) and storages(node):
                 steps.add(node)
-                memory -= storages(node.all_input_nodes)
+                for storage in storages(node.all_input_nodes) & memory:
+                    read[storage] |= served[node]
+        memory -= read.keys()
+        count = len(tangents.placeholders(joint))
+        partly = {storage: own for storage, own in read.items() if len(own) < count}
         # Optimizers, collectives and batch norms write to these with no word to autograd.
         small = storages(list(filter(_is_small, autograd.inputs_without_gradients(joint))))
         small |= storages(list(filter(_is_small, outputs))) - storages(inputs)
-        return cls(memory, memory & (storages(weights) | small))
+        return cls(memory, memory & (storages(weights) | small), partly)
 
     def spare_copies(self, joint: Graph) -> None:
         """Keeps the partitioner from computing anything again from a large weight."""
@@ -56,11 +65,28 @@ class Unsaved:
                 for reader in filterfalse(is_backward, readers(weight)):
                     reader.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
 
+    def spare_partly_read(self, joint: Graph) -> None:
+        """Keeps it from computing again from such memory for a tangent that eager would not."""
+        served = _served(joint) if self.partly else {}
+        for node in filterfalse(is_backward, served):
+            for storage in (storages(node.all_input_nodes) - storages(node)) & self.partly.keys():
+                if storages(node) and not served[node] <= self.partly[storage]:
+                    node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
+
     def borrowed(self, forward: Graph, output_count: int) -> tuple[int, ...]:
         """The positions of the saved tensors that still lie in this memory."""
         results: Any = forward.output_node().args[0]
         saved = enumerate(results[output_count:], output_count)
         return tuple(at for at, x in saved if is_plain(fake_of(x)) and storages(x) & self.memory)
+
+
+def _served(joint: Graph) -> dict[Node, frozenset[int]]:
+    """For each node, the tangents whose backward passes it is part of, or has a part in."""
+    served = reach_of(joint, by_steps=False)
+    for node in reversed(joint.nodes):
+        if node not in served:
+            served[node] = frozenset[int]().union(*(served[user] for user in node.users))
+    return served
 
 
 def _is_number(node: Node) -> bool:
