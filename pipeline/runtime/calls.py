@@ -8,34 +8,20 @@ from typing import Any
 import torch
 
 from pipeline import symbolic
-from pipeline.runtime import products, tensors  # noqa: F401 (plans call an op of `products`)
+from pipeline.runtime import products  # noqa: F401 (defines an op that plans call)
 from pipeline.runtime.source import Source
 
 # These bindings parse their arguments faster than `torch.ops` does.
-_ONE_RESULT: dict[str, Callable[..., Any]] = {
+_DIRECT: dict[str, Callable[..., Any]] = {
     f"aten.{name}.default": getattr(torch, name)
     for name in ("mm", "bmm", "addmm", "baddbmm", "_addmm_activation", "convolution")
-}
-_FLAT_RESULTS: dict[str, Callable[..., Any]] = {
-    f"aten.{name}.default": getattr(torch, name)
-    for name in map("_scaled_dot_product_{}_attention".format, ("cudnn", "flash", "efficient"))
 }
 
 
 def resolve(target: str, constants: Mapping[str, Any]) -> Any:
     if target in constants:
         return constants[target]
-    return reduce(getattr, target.split("."), torch.ops)
-
-
-def leaves(source: Source, target: str, arguments: str, constants: Mapping[str, Any]) -> str:
-    """The text of a call, as a flat sequence of its results."""
-    if direct := _ONE_RESULT.get(target):
-        return f"{source.refer(direct, target)}({arguments}),"
-    if direct := _FLAT_RESULTS.get(target):
-        return f"{source.refer(direct, target)}({arguments})"
-    function = source.refer(resolve(target, constants), target)
-    return f"{source.refer(tensors.leaves)}({function}({arguments}))"
+    return _DIRECT.get(target) or reduce(getattr, target.split("."), torch.ops)
 
 
 def arguments(
@@ -72,3 +58,8 @@ def arguments(
     if kwargs:  # as a dict, since a name such as "from" is a keyword
         texts.append("**{" + ", ".join(f"{k!r}: {decode(v)}" for k, v in kwargs.items()) + "}")
     return ", ".join(texts)
+
+
+def returns_one_leaf(target: str) -> bool:
+    """Whether the result is known to need no flattening."""
+    return target in _DIRECT
