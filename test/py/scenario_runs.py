@@ -22,7 +22,7 @@ def add_into(target: torch.Tensor, source: torch.Tensor) -> None:
     target.add_(source)
 
 
-class _MakesUp(torch.autograd.Function):
+class MakesUp(torch.autograd.Function):
     """Its gradient shows whether it ran, even if it was given zeros."""
 
     @staticmethod
@@ -53,7 +53,7 @@ class Custom(torch.autograd.Function):
         return first * b + 1, first + second * 3, None
 
 
-_HISTORIES = {"computed": torch.clone, "made up": _MakesUp.apply}
+_HISTORIES = {"computed": torch.clone, "made up": MakesUp.apply}
 
 
 class Mismatch(AssertionError):

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from helpers import recording
+from scenario_runs import MakesUp
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -190,18 +191,6 @@ def test_a_reentrant_checkpoint_is_a_function(device, is_given):
     check(fn, device, {})
 
 
-class AddsOne(torch.autograd.Function):
-    """Its gradient shows whether it ran."""
-
-    @staticmethod
-    def forward(_, x):
-        return x.clone()
-
-    @staticmethod
-    def backward(_, gradient):
-        return gradient + 1
-
-
 def reentrant(body, *args):
     return checkpoint(body, *args, use_reentrant=True)
 
@@ -232,7 +221,7 @@ ONE_NODE = {
 @pytest.mark.parametrize("front", ["none", "in the graph", "before the graph"])
 def test_a_reentrant_checkpoint_joins_each_result_to_each_argument(device, name, front):
     def behind(fn):
-        return lambda x, y: fn(x, AddsOne.apply(y))
+        return lambda x, y: fn(x, MakesUp.apply(y))
 
     def run(compile):
         if front == "before the graph":
