@@ -41,6 +41,7 @@ from pipeline.torch_private import (
     function_wiring,
     functions,
     guards,
+    late_reads,
     outputs,
     tangents,
     tensor_hooks,
@@ -77,13 +78,21 @@ def backend(
     if caching.is_precompiling():
         with _compiling("tracing"), user_kernels.traceable(fx_compile.DEFAULT_TARGET):
             return precompiled.precompile(gm, example_inputs, settings, _trace, _entry)
+    run = _runner(gm, example_inputs, settings)
+    checkpoints.drop_policies(gm)
+    return late_reads.checked(gm, run)
+
+
+def _runner(
+    gm: GraphModule, example_inputs: Sequence[Any], settings: Options
+) -> Callable[..., Any]:
     slot, is_strict = graph_cache.Slot(), settings.fallback == "error"
     guards.guard_held(gm)
     if reason := _hidden_derivatives(example_inputs):
         if is_strict:
             raise UnsupportedError(f'fallback="error", but {reason}')
         log.info("PyTorch runs a graph, because %s", reason)
-        return checkpoints.without_policies(gm)
+        return gm
     if not overlaps.share_memory(example_inputs):  # for which tracing adds guards of another kind
         slot.find(gm, example_inputs, settings)
     if _needs_gradients(example_inputs):
@@ -102,7 +111,6 @@ def backend(
         log.info("PyTorch runs a graph, because of this: %s", failure)
         checkpoints.skip_frame_with_one(gm)
         run, written = gm, overlaps.Written(frozenset(range(len(example_inputs))), is_merged=True)
-    checkpoints.without_policies(gm)
     if not written.positions and not overlaps.anchored_positions(gm):
         return run
     again = partial(compile, fullgraph=is_strict, options=asdict(settings))

@@ -43,11 +43,10 @@ def skip_frame_with_one(gm: GraphModule) -> None:
         raise SkipFrame("PyTorch runs its checkpoints")
 
 
-def without_policies(gm: GraphModule) -> GraphModule:
+def drop_policies(gm: GraphModule) -> None:
     """For a graph that PyTorch may run. A selective checkpoint would draw other random numbers."""
     for module in gm.modules():
         getattr(module, "meta", {}).pop("_checkpoint_context_fn", None)
-    return gm
 
 
 def _checkpoint(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:

@@ -18,6 +18,8 @@ from torch._dynamo.variables import (
 )
 from torch.fx import Graph, Proxy
 
+from pipeline.torch_private import late_reads
+
 
 def as_in_eager() -> Any:
     """The context for Dynamo's tracing."""
@@ -52,10 +54,17 @@ class _Apply(higher_order_ops.AutogradFunctionApplyVariable):
         return function, TupleVariable(list(outputs)), graph, inputs, outputs
 
     def trace_backward_graph(self, tx: Any, ctx: Any, tracer: Any, _: Any, function: Any) -> Any:
-        return super().trace_backward_graph(tx, ctx, tracer, self._result, function)
+        self._reads = late_reads.Reads(tx)
+        with self._reads.noting():
+            traced = super().trace_backward_graph(tx, ctx, tracer, self._result, function)
+        if self._reads.have_state():
+            break_if_allowed(tx, "A backward pass reads Python state, which may change before it.")
+        return traced
 
     def handle_saved_tensors_wiring(self, _: Any, *rest: Any) -> Any:  # type: ignore[override]
-        return super().handle_saved_tensors_wiring(self._result, *rest)
+        forward, backward = super().handle_saved_tensors_wiring(self._result, *rest)
+        self._reads.leave_in(backward)
+        return forward, backward
 
     def rewire_bwd_graph_outputs(self, inputs: Any, *rest: Any) -> None:  # type: ignore[override]
         """Gives a repeated argument an operand of its own, which only takes its gradient."""

@@ -1,0 +1,320 @@
+"""Python values that a `backward` or a hook reads, and that change before the backward pass."""
+
+import dataclasses
+import enum
+import math
+import os
+import sys
+from functools import partial, wraps
+from types import ModuleType, SimpleNamespace
+
+import pytest
+import torch
+from helpers import recording
+from torch.autograd.function import once_differentiable
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import pipeline
+
+STRICT = {"fullgraph": True, "options": {"fallback": "error"}}
+HERE = sys.modules[__name__]
+
+FLAG, SCALE, TENSOR, RULE = False, 2.0, torch.tensor(2.0), torch.neg
+TABLE, HOLDER = {"scale": 2.0}, SimpleNamespace(scale=2.0)
+settings = ModuleType("settings")
+settings.scale = TENSOR.scale = 2.0
+
+
+class Defaults:
+    scale = 2.0
+
+
+class Derived(Defaults):
+    pass
+
+
+class Custom(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, rule, *kept):
+        ctx.rule, ctx.kept = rule, kept
+        return x * 1
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return ctx.rule(gradient, *ctx.kept), None, *[None] * len(ctx.kept)
+
+
+def in_function(x, rule, *kept):
+    return Custom.apply(x.sin(), rule, *kept).cos()
+
+
+def in_hook(x, rule, *kept):
+    (y := x.sin()).register_hook(lambda g, rule=rule, kept=kept: rule(g, *kept))
+    return y.cos()
+
+
+either_way = pytest.mark.parametrize("apply", [in_function, in_hook])
+
+
+def leaf(device):
+    return torch.linspace(-1, 1, 4, device=device).requires_grad_()
+
+
+def gradient(fn, device, change=lambda _: None):
+    with pytest.MonkeyPatch.context() as patches:
+        y = fn(x := leaf(device))
+        change(patches)
+        y.sum().backward()
+    return x.grad
+
+
+def times(g, scale):
+    return g * scale
+
+
+times.scale = 2.0
+
+# The rule of the backward pass, what it is given at the call, and the change between the passes.
+STATE = {
+    "a flag": (lambda g: g * 3 if FLAG else g, (), lambda p: p.setattr(HERE, "FLAG", True)),
+    "a global's item": (lambda g: g * TABLE["scale"], (), lambda p: p.setitem(TABLE, "scale", 3.0)),
+    "a global's attribute": (
+        lambda g: g * HOLDER.scale,
+        (),
+        lambda p: p.setattr(HOLDER, "scale", 3.0),
+    ),
+    "a given dictionary": (
+        lambda g, table: g * table.get("scale"),
+        (TABLE,),
+        lambda p: p.setitem(TABLE, "scale", 3.0),
+    ),
+    "a tensor's attribute": (
+        lambda g, tensor: g * tensor.scale,
+        (TENSOR,),
+        lambda p: p.setattr(TENSOR, "scale", 3.0),
+    ),
+    "the environment": (
+        lambda g: g * int(os.getenv("TEST_SCALE", "2")),
+        (),
+        lambda p: p.setenv("TEST_SCALE", "3"),
+    ),
+    "a given object": (
+        lambda g, holder: g * holder.scale,
+        (HOLDER,),
+        lambda p: p.setattr(HOLDER, "scale", 3.0),
+    ),
+}
+
+
+@either_way
+@pytest.mark.parametrize("name", STATE)
+def test_state_is_read_in_the_backward_pass(device, apply, name):
+    rule, kept, change = STATE[name]
+
+    def fn(x):
+        return apply(x, rule, *kept)
+
+    expected = gradient(fn, device, change)
+    assert not torch.allclose(expected, gradient(fn, device))
+    assert_close(gradient(pipeline.compile(fn), device, change), expected)
+
+
+class Scaled(torch.nn.Module):
+    def __init__(self, hook_of):
+        super().__init__()
+        self.scale, self.hook_of = 2.0, hook_of
+
+    def scaled(self, g):
+        return g * self.scale
+
+    def forward(self, x):
+        (y := x.sin()).register_hook(self.hook_of(self))
+        return y.cos()
+
+
+@pytest.mark.parametrize(
+    "hook_of",
+    [lambda m: m.scaled, lambda m: lambda g: g * m.scale, lambda m: partial(Scaled.scaled, m)],
+    ids=["a method", "a closure", "a partial"],
+)
+def test_a_hook_reads_its_module_in_the_backward_pass(device, hook_of):
+    model = Scaled(hook_of)
+
+    def change(patches):
+        patches.setattr(model, "scale", 3.0)
+
+    assert_close(gradient(pipeline.compile(model), device, change), gradient(model, device, change))
+
+
+def rebinds_in_a_loop(x):
+    for scale in (2.0, 3.0):
+        (x := x.sin()).register_hook(lambda g: g * scale)  # noqa: B023
+    return x
+
+
+def appends_afterwards(x):
+    y = in_function(x, lambda g, scales: g * scales[-1], scales := [2.0])
+    scales.append(3.0)
+    return y
+
+
+@pytest.mark.parametrize("fn", [rebinds_in_a_loop, appends_afterwards])
+def test_the_function_itself_may_change_what_is_read(device, fn):
+    assert_close(gradient(pipeline.compile(fn), device), gradient(fn, device))
+
+
+# The rule, then the owner, name and new value of the variable that it reads.
+VARIABLES = {
+    "a number": (lambda g: g * SCALE, HERE, "SCALE", 3.0),
+    "a tensor": (lambda g: g * TENSOR, HERE, "TENSOR", torch.tensor(3.0)),
+    "a function": (lambda g: RULE(g), HERE, "RULE", torch.abs),
+    "of a module": (lambda g: g * settings.scale, settings, "scale", 3.0),
+    "of a function": (lambda g: g * times.scale, times, "scale", 3.0),
+    "of a base class": (lambda g: g * Derived.scale, Defaults, "scale", 3.0),
+    "by getattr": (lambda g: g * getattr(Derived, "scale", 1), Derived, "scale", 3.0),
+}
+
+
+@either_way
+@pytest.mark.parametrize("name", VARIABLES)
+def test_a_changed_constant_is_an_error(device, apply, name):
+    rule, owner, variable, value = VARIABLES[name]
+
+    def fn(x):
+        return apply(x, rule)
+
+    compiled = pipeline.compile(fn, fullgraph=True)
+    with pytest.raises(pipeline.UnsupportedError, match=rf"\.{variable} has changed"):
+        gradient(compiled, device, lambda patches: patches.setattr(owner, variable, value))
+    assert_close(gradient(compiled, device), gradient(fn, device))
+
+
+def scaled(x):
+    return in_function(x, lambda g: g * SCALE)
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_the_function_may_assign_a_global_before_the_call(device, monkeypatch, fullgraph):
+    def fn(x):
+        global SCALE
+        SCALE = 3.0
+        return scaled(x)
+
+    monkeypatch.setattr(HERE, "SCALE", 2.0)
+    assert_close(gradient(pipeline.compile(fn, fullgraph=fullgraph), device), gradient(fn, device))
+
+
+def test_an_assignment_later_in_the_graph_is_a_change(device, monkeypatch):
+    def fn(x):
+        global SCALE
+        y, SCALE = scaled(x), 3.0
+        return y
+
+    monkeypatch.setattr(HERE, "SCALE", 2.0)
+    with pytest.raises(pipeline.UnsupportedError, match="SCALE has changed"):
+        gradient(pipeline.compile(fn), device)
+
+
+def written_to_an_input(x):
+    pipeline.compile(lambda x, y: y.copy_(scaled(x)).detach())(x, y := x * 1)
+    return y
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        pipeline.compile(scaled),
+        pipeline.compile(lambda x: checkpoint(scaled, x, use_reentrant=False)),
+        pipeline.compile(lambda x: scaled(x).view(2, 2).t()),
+        written_to_an_input,
+    ],
+    ids=["by default", "in a checkpoint", "behind a view", "written to an input"],
+)
+def test_the_check_finds_every_way_out_of_the_graph(device, fn):
+    with pytest.raises(pipeline.UnsupportedError, match="SCALE has changed"):
+        gradient(fn, device, lambda patches: patches.setattr(HERE, "SCALE", 3.0))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_each_call_is_checked_against_its_own_value(device, monkeypatch, dynamic):
+    compiled = pipeline.compile(scaled, dynamic=dynamic, **STRICT)
+    early = compiled(leaf(device))
+    monkeypatch.setattr(HERE, "SCALE", 3.0)
+    equal = gradient(compiled, device, lambda patches: patches.setattr(HERE, "SCALE", float("3")))
+    assert_close(equal, gradient(scaled, device))
+    with pytest.raises(pipeline.UnsupportedError, match="SCALE has changed"):
+        early.sum().backward()
+
+
+def test_a_backward_pass_within_compiled_code_is_checked(device, monkeypatch):
+    def step(x, scale):
+        global SCALE
+        y, SCALE = scaled(x), scale
+        y.sum().backward()
+        return x.grad
+
+    monkeypatch.setattr(HERE, "SCALE", 2.0)
+    compiled = pipeline.compile(step)
+    assert_close(compiled(leaf(device), 2.0), step(leaf(device), 2.0))
+    with pytest.raises(pipeline.UnsupportedError, match="SCALE has changed"):
+        compiled(leaf(device), 3.0)
+
+
+def disabled(x):
+    return torch.compiler.disable(Custom.apply)(x.sin(), lambda g: g * SCALE).cos()
+
+
+@pytest.mark.parametrize("fn", [lambda x: in_function(x, times, SCALE), disabled])
+def test_the_advice_of_the_error_works(device, fn):
+    def change(patches):
+        patches.setattr(HERE, "SCALE", 3.0)
+
+    assert_close(gradient(pipeline.compile(fn), device, change), gradient(fn, device, change))
+
+
+class Mode(enum.Enum):
+    FAST = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Frozen:
+    scale: float
+
+
+def contiguous(backward):
+    @wraps(backward)
+    def wrapped(ctx, *gradients, **others):
+        return backward(ctx, *[g.contiguous() for g in gradients], **others)
+
+    return wrapped
+
+
+class Usual(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, frozen, mode):
+        ctx.save_for_backward(x)
+        ctx.sizes, ctx.frozen, ctx.mode = list(x.shape), frozen, mode
+        return x.sin()
+
+    @staticmethod
+    @once_differentiable
+    @contiguous
+    def backward(ctx, g):
+        (x,) = ctx.saved_tensors
+        terms = [g * n for n in (math.pi, SCALE, Derived.scale, ctx.frozen.scale)]
+        slope = torch.nn.functional.silu(x).to(torch.float32) * torch.finfo(x.dtype).bits
+        g = sum(terms) if ctx.mode is Mode.FAST and ctx.needs_input_grad[0] else g
+        return (g * slope).view(ctx.sizes), None, None
+
+
+def test_constants_do_not_break_the_graph(device):
+    frozen = Frozen(5.0)
+
+    def fn(x):
+        return Usual.apply(x * 2, frozen, Mode.FAST) + 1
+
+    with recording() as record:
+        got = gradient(pipeline.compile(fn, options={"fallback": "error"}), device)
+    assert record.launches == 2
+    assert_close(got, gradient(fn, device))
