@@ -4,6 +4,7 @@ Dynamo makes an output of every tensor in the forward pass, and one operand of e
 Autograd knows a tensor by its identity, so either would lose gradients.
 """
 
+from contextlib import nullcontext
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
@@ -16,9 +17,10 @@ from torch._dynamo.variables import (
     TupleVariable,
     higher_order_ops,
 )
+from torch._functorch import config as functorch_config
 from torch.fx import Graph, Proxy
 
-from pipeline.torch_private import late_reads
+from pipeline.torch_private import disable_autocast, late_reads
 
 
 def as_in_eager() -> Any:
@@ -55,10 +57,10 @@ class _Apply(higher_order_ops.AutogradFunctionApplyVariable):
 
     def trace_backward_graph(self, tx: Any, ctx: Any, tracer: Any, _: Any, function: Any) -> Any:
         self._reads = late_reads.Reads(tx)
-        with self._reads.noting():
+        with self._reads.noting(), _backward_autocast():
             traced = super().trace_backward_graph(tx, ctx, tracer, self._result, function)
-        if self._reads.have_state():
-            break_if_allowed(tx, "A backward pass reads Python state, which may change before it.")
+        if self._reads.have_state(traced[3], ctx.saved_tensors.tensors):
+            break_if_allowed(tx, "A backward pass reads state, which may change before it runs.")
         return traced
 
     def handle_saved_tensors_wiring(self, _: Any, *rest: Any) -> Any:  # type: ignore[override]
@@ -80,6 +82,12 @@ class _Apply(higher_order_ops.AutogradFunctionApplyVariable):
                     args[at] = SimpleNamespace(proxy=again, is_tensor=x.is_tensor)
                 seen.add(x.proxy)
         super().rewire_bwd_graph_outputs(inputs, gradients, graph, saved, args)
+
+
+def _backward_autocast() -> Any:
+    """Dynamo would trace that pass under the forward's autocast, and fix the dtypes that it saw."""
+    is_chosen = not isinstance(functorch_config.backward_pass_autocast, str)
+    return nullcontext() if is_chosen else disable_autocast()
 
 
 def example_value(x: Any) -> Any:

@@ -1,13 +1,14 @@
-"""Keeps a traced `backward` or hook from using Python values that have changed since the call.
+"""Keeps a traced `backward` or hook from using values that have changed since the call.
 
 Eager reads them in the backward pass, and Dynamo at the call. The graph breaks at a pass that reads
-*state*: a flag, an enclosing variable, a mutable object, or what the graph itself assigns. Any
-other global or attribute of a class is likely a constant, so the pass only checks that it was.
+*state*: a flag, an enclosing variable, a mutable object, what the graph itself assigns, or an input
+of the graph that the `Function` has not saved. Any other global or attribute of a class is likely a
+constant, so the pass only checks that it was.
 """
 
 import enum
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -23,7 +24,7 @@ from torch._dynamo.variables.lists import DequeVariable
 from torch._dynamo.variables.misc import AutogradFunctionContextVariable
 from torch._dynamo.variables.user_defined import FrozenDataClassVariable
 from torch.autograd.function import BackwardCFunction
-from torch.fx import Graph, GraphModule
+from torch.fx import Graph, GraphModule, Node, Proxy
 
 from pipeline.errors import UnsupportedError
 from pipeline.torch_private import engine
@@ -83,10 +84,16 @@ class Reads:
         ):
             yield
 
-    def have_state(self) -> bool:
+    def have_state(self, operands: Iterable[Proxy], saved: Iterable[Any]) -> bool:
+        """Autograd refuses a write to the `saved` tensors, but not to the pass's other operands."""
+        unsaved = _memory(x.node for x in operands)
+        unsaved -= _memory(x.as_proxy().node for x in saved if x.is_tensor())
+        inputs = self._output.root_tracer.graph.find_nodes(op="placeholder")
         return (
             self._has_state
-            or any(isinstance(x.read(), bool) or self._is_assigned(x) for x in self._variables)
+            or bool(unsaved and unsaved & _memory(inputs))
+            or any(isinstance(x.read(), bool | torch.Tensor) for x in self._variables)
+            or any(map(self._is_assigned, self._variables))
             or any(x.is_realized() and _is_mutable(x) and self._is_older(x) for x in self._values)
         )
 
@@ -103,7 +110,8 @@ class Reads:
 
     def _note_attribute(self, owner: Any, name: str) -> None:
         if isinstance(owner, variables.TensorVariable):
-            self._has_state |= bool(owner.source) and not hasattr(owner.python_type(), name)
+            is_settable = name == "grad" or not hasattr(owner.python_type(), name)
+            self._has_state |= is_settable and bool(owner.source)
         elif isinstance(owner, _NAMESPACES):
             real = owner.fn if isinstance(owner, variables.UserFunctionVariable) else owner.value
             if _is_users(getattr(real, "__module__", real.__name__)):
@@ -120,6 +128,12 @@ class Reads:
     def _is_older(self, x: Any) -> bool:
         """Whether it was there before the `Function`'s call, so that other code may change it."""
         return bool(x.source or (x.mutation_type and x.mutation_type.scope <= self._scope))
+
+
+def _memory(nodes: Iterable[Node]) -> set[torch.UntypedStorage]:
+    fakes = (node.meta.get("example_value") for node in nodes)
+    tensors = (x for x in fakes if isinstance(x, torch.Tensor))
+    return {x.untyped_storage() for x in tensors if torch._C._has_storage(x)}
 
 
 def _is_users(module: str | None) -> bool:

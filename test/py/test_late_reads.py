@@ -1,4 +1,4 @@
-"""Python values that a `backward` or a hook reads, and that change before the backward pass."""
+"""Values that a `backward` or a hook reads, and that change before the backward pass."""
 
 import dataclasses
 import enum
@@ -89,6 +89,11 @@ STATE = {
         (TABLE,),
         lambda p: p.setitem(TABLE, "scale", 3.0),
     ),
+    "a global tensor": (
+        lambda g: g * TENSOR,
+        (),
+        lambda p: p.setattr(HERE, "TENSOR", torch.tensor(3.0)),
+    ),
     "a tensor's attribute": (
         lambda g, tensor: g * tensor.scale,
         (TENSOR,),
@@ -118,6 +123,110 @@ def test_state_is_read_in_the_backward_pass(device, apply, name):
     expected = gradient(fn, device, change)
     assert not torch.allclose(expected, gradient(fn, device))
     assert_close(gradient(pipeline.compile(fn), device, change), expected)
+
+
+def refill(t):
+    t.fill_(3.0)
+
+
+def give_new_data(t):
+    t.data = torch.full_like(t, 3.0)
+
+
+@either_way
+@pytest.mark.parametrize("change", [refill, give_new_data])
+@pytest.mark.parametrize("part", [lambda t: t, lambda t: t.detach()[:4]], ids=["whole", "a view"])
+def test_an_input_that_is_not_saved_is_read_in_the_backward_pass(device, apply, change, part):
+    def fn(x, t):
+        return apply(x, lambda g, t: g * (t * 2).sum(), part(t))
+
+    def outcome(fn):
+        t = torch.full((64,), 2.0, device=device)
+        return gradient(partial(fn, t=t), device, lambda _: change(t))
+
+    assert_close(outcome(pipeline.compile(fn)), outcome(fn))
+
+
+def test_a_buffer_that_each_call_updates_is_read_as_the_last_one_left_it(device):
+    def fn(x, count):
+        return in_function(x, times, count.add_(1))
+
+    def outcome(fn):
+        count = torch.zeros((), device=device)
+        return gradient(lambda x: fn(x, count) + fn(x, count), device)
+
+    assert_close(outcome(pipeline.compile(fn)), outcome(fn))
+
+
+class Accumulating(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return x * weight
+
+    @staticmethod
+    def backward(ctx, g):
+        x, weight = ctx.saved_tensors
+        if weight.grad is None:
+            return g * weight, None
+        weight.grad.add_(g * x)
+        return g * weight, None
+
+
+@pytest.mark.parametrize("has_gradient", [False, True])
+def test_the_gradient_of_a_saved_weight_is_read_in_the_backward_pass(device, has_gradient):
+    def fn(x, weight):
+        return Accumulating.apply(x.sin(), weight).cos()
+
+    def outcome(fn):
+        weight = leaf(device)
+        weight.grad = torch.zeros_like(weight) if has_gradient else None
+        y = fn(leaf(device), weight)
+        weight.grad = torch.ones_like(weight)
+        y.sum().backward()
+        return weight.grad
+
+    assert_close(outcome(pipeline.compile(fn)), outcome(fn))
+
+
+def in_dtype_of_product(g):
+    product = g[:, None] @ g[None]
+    return g.to(product.dtype) @ product
+
+
+def by_autocast(g):
+    return g * 3 if torch.is_autocast_enabled(g.device.type) else g
+
+
+@either_way
+@pytest.mark.parametrize("rule", [in_dtype_of_product, by_autocast])
+def test_the_backward_pass_is_traced_outside_autocast(device, apply, rule):
+    @torch.autocast(torch.device(device).type)
+    def fn(x):
+        return apply(x, rule)
+
+    assert_close(gradient(pipeline.compile(fn, **STRICT), device), gradient(fn, device))
+
+
+def test_the_backward_pass_may_ask_for_the_forward_autocast(device):
+    kind = torch.device(device).type
+
+    class Casting(torch.autograd.Function):
+        @staticmethod
+        @torch.amp.custom_fwd(device_type=kind)
+        def forward(ctx, x):
+            return x * 1
+
+        @staticmethod
+        @torch.amp.custom_bwd(device_type=kind)
+        def backward(ctx, g):
+            return by_autocast(g) * (g[None] @ g[:, None]).element_size()
+
+    @torch.autocast(kind)
+    def fn(x):
+        return Casting.apply(x.sin()).cos()
+
+    assert_close(gradient(pipeline.compile(fn, **STRICT), device), gradient(fn, device))
 
 
 class Scaled(torch.nn.Module):
@@ -294,7 +403,7 @@ class Usual(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, frozen, mode):
         ctx.save_for_backward(x)
-        ctx.sizes, ctx.frozen, ctx.mode = list(x.shape), frozen, mode
+        ctx.sizes, ctx.frozen, ctx.mode, ctx.mask = list(x.shape), frozen, mode, x > 0
         return x.sin()
 
     @staticmethod
@@ -305,14 +414,14 @@ class Usual(torch.autograd.Function):
         terms = [g * n for n in (math.pi, SCALE, Derived.scale, ctx.frozen.scale)]
         slope = torch.nn.functional.silu(x).to(torch.float32) * torch.finfo(x.dtype).bits
         g = sum(terms) if ctx.mode is Mode.FAST and ctx.needs_input_grad[0] else g
-        return (g * slope).view(ctx.sizes), None, None
+        return (g * slope * ctx.mask).view(ctx.sizes), None, None
 
 
 def test_constants_do_not_break_the_graph(device):
     frozen = Frozen(5.0)
 
     def fn(x):
-        return Usual.apply(x * 2, frozen, Mode.FAST) + 1
+        return Usual.apply(x, frozen, Mode.FAST) + 1
 
     with recording() as record:
         got = gradient(pipeline.compile(fn, options={"fallback": "error"}), device)
