@@ -13,12 +13,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import filterfalse
+from types import ModuleType
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from torch._dynamo import variables
 from torch._dynamo.current_scope_id import current_scope_id
+from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables.lists import DequeVariable
 from torch._dynamo.variables.misc import AutogradFunctionContextVariable
@@ -103,7 +105,7 @@ class Reads:
     def _note_value(self, tx: Any, value: Any) -> None:
         self._values.append(value)
         op, name = tx.current_instruction.opname, tx.current_instruction.argval
-        if op == "LOAD_GLOBAL" and name in tx.f_globals:
+        if op == "LOAD_GLOBAL" and name in tx.f_globals and not _is_library(tx.f_globals[name]):
             self._variables.append(_Variable(tx.f_globals, name, tx.f_globals))
         elif op == "LOAD_DEREF" and self._is_older(cell := tx.symbolic_locals[name]):
             self._has_state |= not (cell.source and isinstance(value, _CODE))  # of a decorator
@@ -140,6 +142,10 @@ def _is_users(module: str | None) -> bool:
     return (module or "").partition(".")[0] not in _LIBRARIES
 
 
+def _is_library(x: Any) -> bool:
+    return isinstance(x, ModuleType) and not _is_users(x.__name__)
+
+
 def _is_mutable(x: Any) -> bool:
     if not isinstance(x, variables.UserDefinedObjectVariable):
         return isinstance(x, _CONTAINERS)
@@ -157,7 +163,7 @@ def checked(gm: GraphModule, run: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _call(run: Callable[..., Any], read: Sequence[_Variable], *inputs: Any) -> Any:
-    check = partial(_check, read, [x.read() for x in read])
+    check = partial(_before_node, read, [x.read() for x in read])
     first = torch.autograd._get_sequence_nr()
     outputs = run(*inputs)
     pending = [node for node, _ in map(engine.edge_of, (*outputs, *inputs))]
@@ -171,8 +177,16 @@ def _call(run: Callable[..., Any], read: Sequence[_Variable], *inputs: Any) -> A
     return outputs
 
 
+def _before_node(read: Sequence[_Variable], values: Sequence[Any], _: Any) -> None:
+    if not torch.compiler.is_dynamo_compiling():  # compiled autograd traces every hook
+        _check(read, values)
+
+
+skip_code(_before_node.__code__)
+
+
 @torch.compiler.disable
-def _check(read: Sequence[_Variable], values: Sequence[Any], _: Any) -> None:
+def _check(read: Sequence[_Variable], values: Sequence[Any]) -> None:
     is_literal = variables.ConstantVariable.is_literal
     for x, old in zip(read, values):
         if (new := x.read()) is not old and not (is_literal([old, new]) and old == new):
