@@ -31,9 +31,9 @@ from pipeline.runtime.codegen import Contract
 from pipeline.runtime.folding import Folder, Folding
 from pipeline.runtime.graph import CompiledGraph, Entry
 from pipeline.runtime.reach import Reach
-from pipeline.runtime.tensors import PLAIN_TYPES
 from pipeline.targets import cubin
 from pipeline.torch_private import (
+    PLAIN_TYPES,
     autograd,
     caching,
     checkpoints,

@@ -185,7 +185,7 @@ class Generator:
 
     def _check_kind(self, value: int, contents: Buffer | Expr | None, name: str) -> None:
         if isinstance(contents, Buffer):
-            rank, plain = len(contents.shape), self.refer(tensors.PLAIN_TYPES, "plain")
+            rank, plain = len(contents.shape), self.refer(torch_private.PLAIN_TYPES, "plain")
             self.line(f"if type(_v{value}) not in {plain} or _v{value}.ndim != {rank}:")
             self.line(f"    {self.refer(tensors.require_tensor)}(_v{value}, {rank}, {name!r})")
         elif isinstance(contents, Expr):

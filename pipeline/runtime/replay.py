@@ -226,6 +226,6 @@ def _exact(value: Any) -> Any:
         return value
     if type(value) in (float, bool):
         return repr(value)
-    if type(value) in tensors.PLAIN_TYPES and value.is_cpu and not value.ndim:
+    if type(value) in torch_private.PLAIN_TYPES and value.is_cpu and not value.ndim:
         return value.dtype, repr(value.item())
     raise TypeError(tensors.describe(value))

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from pipeline.errors import PipelineError
-from pipeline.torch_private import layout_check, reinterpret_tensor, strided_as
+from pipeline.torch_private import PLAIN_TYPES, layout_check, reinterpret_tensor, strided_as
 
 Tensor = torch.Tensor
 Sizes = tuple[int, ...]
@@ -26,8 +26,6 @@ DTYPES = {
     "complex<f32>": torch.complex64,
     "complex<f64>": torch.complex128,
 }
-# Subclasses may have no memory of their own to give a kernel.
-PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
 _SEQUENCES = tuple, list
 
 

@@ -160,6 +160,8 @@ def traced_triton_call(call: Any) -> tuple[Any, dict[str, Any]]:
 # Tensors
 
 is_view = torch.Tensor._is_view
+# Subclasses may have no memory of their own to give a kernel.
+PLAIN_TYPES = frozenset((torch.Tensor, torch.nn.Parameter))
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:

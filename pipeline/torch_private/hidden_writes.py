@@ -14,10 +14,11 @@ from torch._dynamo.eval_frame import skip_code
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from pipeline.torch_private import PLAIN_TYPES
+
 Notice = Callable[[torch.UntypedStorage], None]
 
 _data = vars(torch._C.TensorBase)["data"]
-_PLAIN = torch.Tensor, torch.nn.Parameter
 
 
 def watch(
@@ -79,7 +80,7 @@ def _after(using: Callable[[Any], None], function: Callable[..., Any]) -> Callab
 def _tell(notice: Notice, x: Any) -> None:
     if isinstance(x, torch.Tensor):
         with torch._C.DisableTorchFunction():
-            if type(x) not in _PLAIN and is_traceable_wrapper_subclass(x):
+            if type(x) not in PLAIN_TYPES and is_traceable_wrapper_subclass(x):
                 for name in x.__tensor_flatten__()[0]:
                     _tell(notice, getattr(x, name))
             elif torch._C._has_storage(x):

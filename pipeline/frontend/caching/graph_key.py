@@ -19,9 +19,8 @@ from pipeline.frontend.capture.decompositions import decompositions
 from pipeline.frontend.capture.user_rules import USER_RULES
 from pipeline.options import Options
 from pipeline.pass_manager.inserted import INSERTED
-from pipeline.runtime.tensors import PLAIN_TYPES
 from pipeline.targets import cache, triton_private
-from pipeline.torch_private import autograd, caching
+from pipeline.torch_private import PLAIN_TYPES, autograd, caching
 
 _HIGHER_ORDER = ("cond", "while_loop", "tag_activation_checkpoint")
 _ATTENTION = re.compile("attention|transformer|sdp")  # in the names of the functions that run it

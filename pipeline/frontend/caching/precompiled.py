@@ -18,9 +18,8 @@ from pipeline.frontend.caching.graph_cache import Compiled, Slot, revive
 from pipeline.frontend.capture import overlaps
 from pipeline.options import Options
 from pipeline.runtime.graph import CompiledGraph, Entry
-from pipeline.runtime.tensors import PLAIN_TYPES
 from pipeline.targets import cache
-from pipeline.torch_private import caching, guards
+from pipeline.torch_private import PLAIN_TYPES, caching, guards
 
 EntryMaker = Callable[[Options, CompiledGraph], Entry]
 

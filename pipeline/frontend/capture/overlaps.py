@@ -19,8 +19,8 @@ from pipeline.errors import PipelineError, UnsupportedError
 from pipeline.frontend.capture.functionalization import StorageError
 from pipeline.frontend.fx.nodes import example_of, fake_of, fakes_in, leaves, name_of, storages
 from pipeline.frontend.fx.writes import Writes
-from pipeline.runtime.tensors import PLAIN_TYPES, Tensor, byte_range
-from pipeline.torch_private import autograd, is_dense, outputs
+from pipeline.runtime.tensors import Tensor, byte_range
+from pipeline.torch_private import PLAIN_TYPES, autograd, is_dense, outputs
 
 log = logging.getLogger(__name__)
 
