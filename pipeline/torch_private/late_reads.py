@@ -76,8 +76,8 @@ class Reads:
 
         def calling(builtin: Any, tx: Any, args: Any, kwargs: Any) -> Any:
             result = call(builtin, tx, args, kwargs)
-            if builtin.fn in (getattr, hasattr) and _is_users(tx.f_globals.get("__name__")):
-                self._note_attribute(args[0], args[1].as_python_constant())
+            if _is_users(tx.f_globals.get("__name__")):
+                self._note_call(builtin.fn, args)
             return result
 
         with (
@@ -109,6 +109,12 @@ class Reads:
             self._variables.append(_Variable(tx.f_globals, name, tx.f_globals))
         elif op == "LOAD_DEREF" and self._is_older(cell := tx.symbolic_locals[name]):
             self._has_state |= not (cell.source and isinstance(value, _CODE))  # of a decorator
+
+    def _note_call(self, builtin: Any, args: Sequence[Any]) -> None:
+        if builtin in (getattr, hasattr):
+            self._note_attribute(args[0], args[1].as_python_constant())
+        elif builtin is setattr and isinstance(args[0], AutogradFunctionContextVariable):
+            self._has_state |= not args[2].is_constant_none()  # for the next pass; None only frees
 
     def _note_attribute(self, owner: Any, name: str) -> None:
         if isinstance(owner, variables.TensorVariable):

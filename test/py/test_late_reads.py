@@ -189,6 +189,29 @@ def test_the_gradient_of_a_saved_weight_is_read_in_the_backward_pass(device, has
     assert_close(outcome(pipeline.compile(fn)), outcome(fn))
 
 
+class Counting(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.passes = 0
+        return x * 1
+
+    @staticmethod
+    def backward(ctx, g):
+        ctx.passes += 1
+        return g * ctx.passes
+
+
+def test_a_backward_pass_may_leave_a_value_for_the_next(device):
+    def fn(x):
+        return Counting.apply(x.sin()).cos().sum()
+
+    def outcome(fn):
+        y = fn(x := leaf(device))
+        return [torch.autograd.grad(y, x, retain_graph=True) for _ in range(2)]
+
+    assert_close(outcome(pipeline.compile(fn)), outcome(fn))
+
+
 def in_dtype_of_product(g):
     product = g[:, None] @ g[None]
     return g.to(product.dtype) @ product
@@ -414,7 +437,8 @@ class Usual(torch.autograd.Function):
         terms = [g * n for n in (math.pi, SCALE, Derived.scale, ctx.frozen.scale)]
         slope = torch.nn.functional.silu(x).to(torch.float32) * torch.finfo(x.dtype).bits
         g = sum(terms) if ctx.mode is Mode.FAST and ctx.needs_input_grad[0] else g
-        return (g * slope * ctx.mask).view(ctx.sizes), None, None
+        mask, ctx.mask = ctx.mask, None
+        return (g * slope * mask).view(ctx.sizes), None, None
 
 
 def test_constants_do_not_break_the_graph(device):
