@@ -1,17 +1,20 @@
 """Makes what a user's `Function` gives in its backward pass depend on all that it is given.
 
 Such a gradient may be made up, as for an auxiliary loss. It must count exactly when eager would
-have run that `Function`, which nothing else in a traced graph tells.
+have run that `Function`, which nothing else in a traced graph tells. The same holds for the zeros
+that a few of PyTorch's own formulas give, as that of `x ** 0` does.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._functorch._aot_autograd.functional_utils import from_fun
 from torch.autograd.function import BackwardCFunction
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.fx import Node
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass, transform_subclass
 
 from pipeline.torch_private.engine import edge_of, edges_from
@@ -33,20 +36,23 @@ def is_users(node: Any) -> bool:
 
 def tying(graph: Callable[..., Any], *inputs: Any) -> Any:
     """Runs the graph as it is traced."""
+    given = set(map(edge_of, inputs))
     outputs = graph(*inputs)
-    roots = map(edge_of, (*outputs, *inputs))  # it may have written to an input
-    for node in filter(is_users, {node for node, _ in edges_from(roots)}):
-        node.register_prehook((step := Step(node._sequence_nr())).begin)
-        node.register_hook(step.end)
+    roots = list(map(edge_of, (*outputs, *inputs)))  # it may have written to an input
+    has_several = len({edge for edge in roots if edge[0]} - given) > 1
+    for node in {node for node, _ in edges_from(roots)}:
+        if is_users(node) or (has_several and get_proxy_mode()):
+            node.register_prehook((step := Step(node._sequence_nr())).begin)
+            node.register_hook(step.end if is_users(node) else step.tie_constants)
     return outputs
 
 
 @dataclass
 class Step:
-    """Goes around the traced backward pass of a `Function`, or a hook."""
+    """Goes around the traced backward pass of one of autograd's nodes, or a hook."""
 
     number: int
-    before: Any = None  # the last op that was traced before the backward pass of the `Function`
+    before: Any = None  # the last op that was traced before that pass
 
     def begin(self, _: Any) -> None:
         if mode := get_proxy_mode():
@@ -55,10 +61,30 @@ class Step:
     def end(self, gradients: Sequence[Any], given: Sequence[Any]) -> tuple[Any, ...]:
         parts = [part for x in given for part in _parts(x)]
         results = tuple(_tie(x, parts) for x in gradients)
-        op = self.before
-        while op and (op := op.next).op != "root":
+        for op in self._ops():
             op.meta["seq_nr"] = self.number  # tracing gives those of all `Function`s one number
         return results
+
+    def tie_constants(self, gradients: Sequence[Any], given: Sequence[Any]) -> tuple[Any, ...]:
+        parts = [part for x in given for part in _parts(x)]
+        reached, sources = _ops_of(parts), [_ops_of(_parts(x)) for x in gradients]
+        for op in self._ops():
+            if not reached.isdisjoint(op.all_input_nodes):
+                reached.add(op)
+        pairs = zip(gradients, sources)
+        return tuple(_tie(x, parts) if reached and own - reached else x for x, own in pairs)
+
+    def _ops(self) -> Iterator[Node]:
+        op = self.before
+        while op and (op := op.next).op != "root":
+            yield op
+
+
+def _ops_of(tensors: Sequence[Tensor]) -> set[Node]:
+    mode: Any = get_proxy_mode()
+    traced: list[Any] = list(map(from_fun, tensors))
+    slots = (get_proxy_slot(x, mode.tracer, None) for x in traced)
+    return {slot.proxy.node for slot in slots if slot}
 
 
 def _tie(x: Any, given: list[Tensor]) -> Any:

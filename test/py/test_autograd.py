@@ -35,6 +35,30 @@ def test_an_unused_output_adds_nothing_to_a_gradient(randn, dynamic):
     check_steps(steps, fn, dynamic)
 
 
+# PyTorch's formulas give `y` zeros that are not computed from the gradient of the result.
+CONSTANT_SLOPES = {
+    "an empty part of a cat": lambda x, y: torch.cat([x, y[4:]]),
+    "a power of zero": lambda x, y: y**0,
+    "the sign of copysign": torch.copysign,
+}
+
+
+@pytest.mark.parametrize("name", CONSTANT_SLOPES)
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_a_constant_gradient_counts_only_if_its_output_is_used(randn, device, name, is_shared):
+    def fn(x, w):
+        return x * 2 + (w if is_shared else 1), CONSTANT_SLOPES[name](x, w.sqrt())
+
+    def steps(fn):
+        gradients = []
+        for used, value in [(0, 0.0), (1, 1.0)]:  # at zero, the root's slope makes NaN of zeros
+            inputs = randn(4), torch.full((4,), value, device=device, requires_grad=True)
+            gradients += torch.autograd.grad(fn(*inputs)[used].sum(), inputs, allow_unused=True)
+        return gradients
+
+    check_steps(steps, fn)
+
+
 def test_a_graph_that_leads_only_to_an_unused_output_gives_no_gradient(randn):
     x, w = randn(4), randn(4)
     root = pipeline.compile(lambda x, w: (x * w * 0).sqrt(), fullgraph=True)(x, w)
