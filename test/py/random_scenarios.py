@@ -84,6 +84,8 @@ class Referee(TorchDispatchMode):
                 if any(x.untyped_storage() is target.untyped_storage() for x in others):
                     raise Undefined(op)
         result = op(*args, **kwargs)
+        if op._schema.is_mutable and "_foreach_" in str(op):  # under a mode it counts no version
+            torch.autograd.graph.increment_version(args[0])
         is_new = isinstance(result, torch.Tensor) and not op.is_view and "empty" not in str(op)
         if is_new and result.is_floating_point() and not basic.largest(result) < LARGEST:
             raise Undefined(op)
