@@ -195,7 +195,7 @@ def _trace(
         fixes["backward_pass_autocast"] = "off"  # or the gradients of float32 regions lose bits
     with (
         autograd.functorch_config.patch(fixes),
-        outputs.as_in_eager() as unseen,
+        outputs.as_in_eager() as merged,
         outputs.around_graph(compiled.histories.note),
         outputs.around_graph(ties.tying),
         tangents.watched(),
@@ -205,9 +205,7 @@ def _trace(
     ):
         wrapped = trace(gm, example_inputs)
     examples.clear()  # AOTAutograd keeps the functions above for as long as the graph lives
-    if unseen:
-        wrapped = overlaps.counting_writes(wrapped, unseen)
-    wrapped = compiled.histories.around(wrapped)
+    wrapped = compiled.histories.around(overlaps.unmerged(wrapped, merged))
     if not unwrapped:
         return autograd.without_overrides(wrapped) if overrides else wrapped
     # AOTAutograd's wrappers have next to nothing to do here, and would take as long as a launch.

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import copy
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial, wraps
 from operator import is_
 from typing import Any
@@ -21,23 +21,30 @@ from pipeline.torch_private import strided_as, tensor_hooks, ties
 from pipeline.torch_private.engine import edge_of
 
 
-@contextmanager
-def as_in_eager() -> Iterator[list[int]]:
-    """The context for a trace. It gives a list, which gets the inputs whose writes autograd misses.
+@dataclass
+class Merged:
+    """Inputs that AOTAutograd has merged into one tensor, which may count its versions by itself.
 
-    Those are merged with others into a new tensor, which counts its versions by itself. Their
-    positions count from the end, since the graph's own tensors come before its inputs.
+    Their positions count from the end, since the graph's own tensors come before its inputs.
     """
-    unseen: list[int] = []
+
+    unseen: list[int] = field(default_factory=list)  # those whose writes autograd misses
+    returned: dict[int, int] = field(default_factory=dict)  # by the number of the output
+
+
+@contextmanager
+def as_in_eager() -> Iterator[Merged]:
+    """The context for a trace, which fills in what it gives."""
+    found = Merged()
     with (
         taking_views(),
         around_graph(_keeping_histories),
         _in_their_places(),
-        _merged_inputs_apart(unseen),
+        _merged_inputs_apart(found),
         patch.object(analysis, "ViewMetaSequence", lambda output: output),
         patch.object(analysis, "OutputAliasInfo", _described),
     ):
-        yield unseen
+        yield found
 
 
 @contextmanager
@@ -164,7 +171,7 @@ def _described(*, view_meta_sequence: Any, **fields: Any) -> OutputAliasInfo:
 
 
 @contextmanager
-def _merged_inputs_apart(unseen: list[int]) -> Iterator[None]:
+def _merged_inputs_apart(found: Merged) -> Iterator[None]:
     """For a returned input, AOTAutograd may give the whole base into which it has merged that."""
     original = runtime_wrappers.create_synthetic_base_metadata
 
@@ -174,14 +181,13 @@ def _merged_inputs_apart(unseen: list[int]) -> Iterator[None]:
             info = meta.input_info[at]
             is_counted = info.mutates_data and not info.mutations_hidden_from_autograd
             if is_counted and inputs[at]._base is None:
-                unseen.append(at - len(places))
-        meta, view = copy(meta), OutputType.alias_of_input
-        meta.output_info = [
-            replace(info, output_type=view)
-            if info.output_type is OutputType.is_input and info.base_idx in merged
-            else info
-            for info in meta.output_info
-        ]
+                found.unseen.append(at - len(places))
+        meta = copy(meta)
+        meta.output_info = list(meta.output_info)
+        for at, info in enumerate(meta.output_info):
+            if info.output_type is OutputType.is_input and info.base_idx in merged:
+                found.returned[at] = info.base_idx - len(places)
+                meta.output_info[at] = replace(info, output_type=OutputType.alias_of_input)
         return original(meta, places, inputs, *args)
 
     with patch.object(runtime_wrappers, "create_synthetic_base_metadata", described):

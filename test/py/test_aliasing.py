@@ -227,6 +227,21 @@ def test_autograd_sees_a_write_to_inputs_that_overlap_and_are_no_views(randn, is
         loss.backward()
 
 
+@pytest.mark.parametrize("is_later", [False, True])
+def test_a_written_weight_that_overlaps_an_input_is_returned_itself(device, is_later):
+    fn = pipeline.compile(lambda x, w: (w.mul_(2), w[:2], x + 1), fullgraph=True)
+    w = torch.ones(4, device=device, requires_grad=True)
+    with torch.no_grad():
+        if is_later:
+            fn(torch.ones_like(w), w)
+        whole, part, _ = fn(w.detach(), w)
+    assert whole is w and part.requires_grad
+    loss = (w * w).sum()
+    part.detach().add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
 def test_autograd_sees_a_write_through_another_output(randn):
     y, row = pipeline.compile(lambda x: ((y := x.sin()), y[0]), fullgraph=True)(randn(2, 4))
     loss = (y * randn(4, grad=True)).sum()

@@ -67,20 +67,25 @@ def check_returned_views(gm: GraphModule) -> None:
             raise StorageError("cannot return a detached input to which a write gave a gradient")
 
 
-def counting_writes(compiled: Function, positions: Sequence[int]) -> Function:
-    """Has autograd see the call's writes to those inputs, and later ones through its outputs."""
+def unmerged(compiled: Function, merged: outputs.Merged) -> Function:
+    """Returns such inputs themselves. Autograd sees the writes to them, through outputs too."""
 
     def call(*inputs: Any) -> Any:
-        written = [inputs[at] for at in positions if at >= -len(inputs)]
+        written = [inputs[at] for at in merged.unseen if at >= -len(inputs)]
         torch.autograd.graph.increment_version(written)  # before the call can save one
         owners = {x.untyped_storage(): x for x in written}
         results = list(compiled(*inputs))
         for at, y in enumerate(results):
-            if is_dense(y) and not y.requires_grad and y.untyped_storage() in owners:
-                results[at] = outputs.taken_from(owners[y.untyped_storage()].detach(), y)
+            if at in merged.returned and merged.returned[at] >= -len(inputs):
+                results[at] = inputs[merged.returned[at]]
+                continue
+            is_view = is_dense(y) and y.untyped_storage() in owners
+            if is_view and y.is_leaf and not any(y is x for x in inputs):
+                view = outputs.taken_from(owners[y.untyped_storage()].detach(), y)
+                results[at] = view.requires_grad_(y.requires_grad)
         return results
 
-    return call
+    return call if merged.unseen or merged.returned else compiled
 
 
 def anchored_positions(gm: GraphModule) -> list[int]:
