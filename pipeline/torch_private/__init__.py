@@ -16,6 +16,7 @@ from torch._dynamo.convert_frame import compile_lock
 from torch._higher_order_ops import auto_functionalize
 from torch._inductor import inductor_prims
 from torch._subclasses.fake_tensor import unset_fake_temporarily as unset_fake_temporarily
+from torch.fx import Graph, GraphModule
 from torch.utils import _pytree
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._sympy.printers import PythonPrinter
@@ -138,6 +139,11 @@ def result_count(op: Any) -> int:
 def higher_order_name(target: Any) -> str:
     """Such as "cond"; empty for any other kind of target."""
     return target.name() if isinstance(target, torch._ops.HigherOrderOperator) else ""
+
+
+def graphs_of(gm: GraphModule) -> list[Graph]:
+    """Its own graph, and those of its higher-order ops at any depth."""
+    return [module.graph for module in gm.modules() if isinstance(module, GraphModule)]
 
 
 def mutated_names(op: Any) -> list[str]:

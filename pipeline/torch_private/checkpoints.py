@@ -18,7 +18,7 @@ from torch._dynamo.variables.higher_order_ops import CheckpointHigherOrderVariab
 from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch.fx import GraphModule
 
-from pipeline.torch_private import engine
+from pipeline.torch_private import engine, graphs_of
 from pipeline.torch_private.function_wiring import (
     break_if_allowed,
     example_value,
@@ -37,8 +37,7 @@ def as_functions() -> Any:
 
 def skip_frame_with_one(gm: GraphModule) -> None:
     """For a graph that PyTorch is to run, in which a checkpoint would compute nothing again."""
-    graphs = (module.graph for module in gm.modules() if isinstance(module, GraphModule))
-    targets = (node.target for graph in graphs for node in graph.nodes)
+    targets = (node.target for graph in graphs_of(gm) for node in graph.nodes)
     if tag_activation_checkpoint in targets and may_break(InstructionTranslator.current_tx()):
         raise SkipFrame("PyTorch runs its checkpoints")
 

@@ -29,7 +29,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.fx import Graph, GraphModule, Node, Proxy
 
 from pipeline.errors import UnsupportedError
-from pipeline.torch_private import engine
+from pipeline.torch_private import engine, graphs_of
 
 _KEY = "late_reads"
 _LIBRARIES = {"torch", "triton", "numpy"}
@@ -162,8 +162,7 @@ def _is_mutable(x: Any) -> bool:
 
 def checked(gm: GraphModule, run: Callable[..., Any]) -> Callable[..., Any]:
     """Has each call's backward pass compare the variables that it reads with their old values."""
-    graphs = (module.graph for module in gm.modules() if isinstance(module, GraphModule))
-    found = (x for graph in graphs for x in graph.output_node().meta.get(_KEY, ()))
+    found = (x for graph in graphs_of(gm) for x in graph.output_node().meta.get(_KEY, ()))
     distinct = list({(id(x.owner), x.name): x for x in found}.values())
     return partial(_call, run, distinct) if distinct else run
 

@@ -36,12 +36,12 @@ def is_users(node: Any) -> bool:
 
 def tying(graph: Callable[..., Any], *inputs: Any) -> Any:
     """Runs the graph as it is traced."""
-    given = set(map(edge_of, inputs))
+    before = set(map(edge_of, inputs))
     outputs = graph(*inputs)
     roots = list(map(edge_of, (*outputs, *inputs)))  # it may have written to an input
-    has_several = len({edge for edge in roots if edge[0]} - given) > 1
+    may_go_unused = get_proxy_mode() and len({edge for edge in roots if edge[0]} - before) > 1
     for node in {node for node, _ in edges_from(roots)}:
-        if is_users(node) or (has_several and get_proxy_mode()):
+        if is_users(node) or may_go_unused:
             node.register_prehook((step := Step(node._sequence_nr())).begin)
             node.register_hook(step.end if is_users(node) else step.tie_constants)
     return outputs

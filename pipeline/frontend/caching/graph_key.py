@@ -123,7 +123,7 @@ def _target(gm: GraphModule, node: Node) -> Any:
 
 
 def _targets(gm: GraphModule) -> list[Any]:
-    graphs = (module.graph for module in gm.modules() if isinstance(module, GraphModule))
+    graphs = torch_private.graphs_of(gm)
     return [node.target for graph in graphs for node in graph.nodes if node.op != "placeholder"]
 
 

@@ -68,7 +68,7 @@ def check_returned_views(gm: GraphModule) -> None:
 
 
 def unmerged(compiled: Function, merged: outputs.Merged) -> Function:
-    """Returns such inputs themselves. Autograd sees the writes to them, through outputs too."""
+    """Returns a merged input itself, and has autograd see the writes to it, through outputs too."""
 
     def call(*inputs: Any) -> Any:
         written = [inputs[at] for at in merged.unseen if at >= -len(inputs)]

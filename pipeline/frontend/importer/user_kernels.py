@@ -63,8 +63,8 @@ def traceable(target: str, direct_calls: bool = False) -> Iterator[None]:
 
 def guard_constants(gm: GraphModule) -> None:
     """Makes conditions of what heuristics have computed from symbolic sizes."""
-    for module in gm.modules():
-        for node in _calls(module.graph) if isinstance(module, GraphModule) else ():
+    for graph in torch_private.graphs_of(gm):
+        for node in _calls(graph):
             _configs(node.kwargs)
 
 
