@@ -39,7 +39,7 @@ _NAMESPACES = (
     variables.UserDefinedClassVariable,
     variables.UserFunctionVariable,
 )
-_CODE = variables.AutogradFunctionVariable, *_NAMESPACES
+_SETTABLE = "grad", "requires_grad"
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,8 +107,8 @@ class Reads:
         op, name = tx.current_instruction.opname, tx.current_instruction.argval
         if op == "LOAD_GLOBAL" and name in tx.f_globals and not _is_library(tx.f_globals[name]):
             self._variables.append(_Variable(tx.f_globals, name, tx.f_globals))
-        elif op == "LOAD_DEREF" and self._is_older(cell := tx.symbolic_locals[name]):
-            self._has_state |= not (cell.source and isinstance(value, _CODE))  # of a decorator
+        elif op == "LOAD_DEREF" and self._is_older(tx.symbolic_locals[name]):
+            self._has_state |= not _decorates(tx.funcvar, value)
 
     def _note_call(self, builtin: Any, args: Sequence[Any]) -> None:
         if builtin in (getattr, hasattr):
@@ -118,7 +118,7 @@ class Reads:
 
     def _note_attribute(self, owner: Any, name: str) -> None:
         if isinstance(owner, variables.TensorVariable):
-            is_settable = name == "grad" or not hasattr(owner.python_type(), name)
+            is_settable = name in _SETTABLE or not hasattr(owner.python_type(), name)
             self._has_state |= is_settable and bool(owner.source)
         elif isinstance(owner, _NAMESPACES):
             real = owner.fn if isinstance(owner, variables.UserFunctionVariable) else owner.value
@@ -142,6 +142,12 @@ def _memory(nodes: Iterable[Node]) -> set[torch.UntypedStorage]:
     fakes = (node.meta.get("example_value") for node in nodes)
     tensors = (x for x in fakes if isinstance(x, torch.Tensor))
     return {x.untyped_storage() for x in tensors if torch._C._has_storage(x)}
+
+
+def _decorates(wrapper: Any, value: Any) -> bool:
+    """Whether `functools.wraps` made the one from the other, whose variable then stays as it is."""
+    both = all(isinstance(x, variables.UserFunctionVariable) for x in (wrapper, value))
+    return both and getattr(wrapper.fn, "__wrapped__", None) is value.fn
 
 
 def _is_users(module: str | None) -> bool:

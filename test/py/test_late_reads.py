@@ -189,6 +189,65 @@ def test_the_gradient_of_a_saved_weight_is_read_in_the_backward_pass(device, has
     assert_close(outcome(pipeline.compile(fn)), outcome(fn))
 
 
+class Branching(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(weight)
+        return x * 1
+
+    @staticmethod
+    def backward(ctx, g):
+        return g * 3 if ctx.saved_tensors[0].requires_grad else g, None
+
+
+@pytest.mark.parametrize("at_call", [False, True])
+def test_whether_a_saved_weight_is_frozen_is_read_in_the_backward_pass(device, at_call):
+    def fn(x, weight):
+        return Branching.apply(x.sin(), weight).cos()
+
+    def outcome(fn):
+        weight = leaf(device).requires_grad_(at_call)
+        return gradient(
+            partial(fn, weight=weight), device, lambda _: weight.requires_grad_(not at_call)
+        )
+
+    assert_close(outcome(pipeline.compile(fn)), outcome(fn))
+
+
+class Tripling:
+    apply = staticmethod(lambda g: g * 3)
+
+
+class Halving:
+    apply = staticmethod(lambda g: g / 2)
+
+
+@either_way
+@pytest.mark.parametrize(
+    ("old", "new", "use"),
+    [
+        (Tripling.apply, Halving.apply, lambda code, g: code(g)),
+        (Tripling, Halving, lambda code, g: code.apply(g)),
+        (torch, torch.special, lambda code, g: g * len(code.__name__)),
+    ],
+    ids=["a function", "a class", "a module"],
+)
+def test_code_in_an_enclosing_variable_is_read_in_the_backward_pass(device, apply, old, new, use):
+    def outcome(wrap):
+        code = old
+
+        def rebind(_):
+            nonlocal code
+            code = new
+
+        def fn(x):
+            return apply(x, lambda g, use=use: use(code, g))
+
+        return gradient(wrap(fn), device, rebind)
+
+    assert_close(outcome(pipeline.compile), outcome(lambda fn: fn))
+
+
 class Counting(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
