@@ -58,7 +58,8 @@ def _own_cache(tmp_path, monkeypatch):
 
 def compiled(fn, dynamic=False):
     torch._dynamo.reset()
-    return pipeline.compile(fn, fullgraph=True, dynamic=dynamic, options={"fallback": "error"})
+    options = {"fallback": "error", "interpret": True}
+    return pipeline.compile(fn, fullgraph=True, dynamic=dynamic, options=options)
 
 
 def untouched(*shape, dtype=torch.bfloat16, high=None):
@@ -203,8 +204,9 @@ def test_workload(workload):
 def test_product(name):
     (workload,) = (workload for workload in PRODUCTS if workload.name == name)
     fn, args = workload.build(untouched)
+    options = {"products": "generate", "interpret": True}
     with kernels_unrun() as texts:
-        pipeline.compile(fn, dynamic=workload.dynamic, options={"products": "generate"})(*args)
+        pipeline.compile(fn, dynamic=workload.dynamic, options=options)(*args)
     proved, findings = prove(texts)
     assert any("kern.contract" in text for text in texts)
     assert not [finding.message for finding in findings]
