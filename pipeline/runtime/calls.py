@@ -7,21 +7,34 @@ from typing import Any
 
 import torch
 
-from pipeline import symbolic
-from pipeline.runtime import products  # noqa: F401 (defines an op that plans call)
-from pipeline.runtime.source import Source
+from pipeline import symbolic, torch_private
+from pipeline.runtime import products, tensors
+from pipeline.runtime.source import Source, tuple_of
 
 # These bindings parse their arguments faster than `torch.ops` does.
 _DIRECT: dict[str, Callable[..., Any]] = {
     f"aten.{name}.default": getattr(torch, name)
     for name in ("mm", "bmm", "addmm", "baddbmm", "_addmm_activation", "convolution")
-}
+} | {"pipeline.wide_mm.default": products.multiply_wide}
 
 
 def resolve(target: str, constants: Mapping[str, Any]) -> Any:
     if target in constants:
         return constants[target]
-    return _DIRECT.get(target) or reduce(getattr, target.split("."), torch.ops)
+    return reduce(getattr, target.split("."), torch.ops)
+
+
+def statement(
+    source: Source, target: str, given: str, results: Sequence[str], constants: Mapping[str, Any]
+) -> str:
+    """The line that calls `target` with the arguments `given`, and names each result."""
+    op = resolve(target, constants)
+    call = f"{source.refer(_DIRECT.get(target) or torch_private.binding_of(op), target)}({given})"
+    if not results:
+        return call
+    if torch_private.is_overload(op) and torch_private.returns_no_list(op):
+        return f"{', '.join(results)} = {call}"
+    return f"{tuple_of(results)} = {source.refer(tensors.leaves)}({call})"
 
 
 def arguments(
@@ -58,8 +71,3 @@ def arguments(
     if kwargs:  # as a dict, since a name such as "from" is a keyword
         texts.append("**{" + ", ".join(f"{k!r}: {decode(v)}" for k, v in kwargs.items()) + "}")
     return ", ".join(texts)
-
-
-def returns_one_leaf(target: str) -> bool:
-    """Whether the result is known to need no flattening."""
-    return target in _DIRECT

@@ -275,16 +275,10 @@ class Generator:
 
     def _call(self, step: Step) -> None:
         target, operands = step.attributes["target"], [f"_v{value}" for value in step.operands]
-        function = self.refer(calls.resolve(target, self.constants), target)
         encoded = step.attributes["arguments"]
         arguments = calls.arguments(self.source, encoded, operands, self.constants, self._place)
-        call, results = f"{function}({arguments})", [f"_v{value}" for value in step.results]
-        if not results:
-            self.line(call)
-        elif calls.returns_one_leaf(target):
-            self.line(f"{results[0]} = {call}")
-        else:
-            self.line(f"{tuple_of(results)} = {self.refer(tensors.leaves)}({call})")
+        results = [f"_v{value}" for value in step.results]
+        self.line(calls.statement(self.source, target, arguments, results, self.constants))
         self.live.update(step.results)
         self.source.bind((f"_v{value}", self.plan.values[value]) for value in step.results)
         # A library's sizes and types are as traced; only its choice of strides may not be.

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from pipeline.dialects.kern import ALIGNMENT
+from pipeline.torch_private import reinterpret_tensor as view
 
 
-def _wide_mm(a: Tensor, b: Tensor) -> Tensor:
+def multiply_wide(a: Tensor, b: Tensor) -> Tensor:
     (rows, depth), columns = a.shape, b.shape[1]
     sets = ALIGNMENT // a.itemsize
     shift, each = -columns % sets, rows // sets
@@ -22,16 +23,16 @@ def _wide_mm(a: Tensor, b: Tensor) -> Tensor:
     (a_row, a_step), (b_step, b_column) = a.stride(), b.stride()
     # Set i is rows i, i + sets, ... from column i * shift on.
     torch.bmm(
-        a.as_strided((sets, each, depth), (a_row, sets * a_row, a_step)),
-        b.as_strided((sets, depth, width), (shift * b_column, b_step, b_column)),
-        out=result.as_strided((sets, each, width), (columns + shift, sets * columns, 1)),
+        view(a, (sets, each, depth), (a_row, sets * a_row, a_step), 0),
+        view(b, (sets, depth, width), (shift * b_column, b_step, b_column), 0),
+        out=view(result, (sets, each, width), (columns + shift, sets * columns, 1), 0),
     )
     # The first and the last `edge` columns are a batch of two.
     edges = torch.bmm(
-        a.as_strided((2, rows, depth), (0, a_row, a_step)),
-        b.as_strided((2, depth, edge), ((columns - edge) * b_column, b_step, b_column)),
+        view(a, (2, rows, depth), (0, a_row, a_step), 0),
+        view(b, (2, depth, edge), ((columns - edge) * b_column, b_step, b_column), 0),
     )
-    result.as_strided((2, rows, edge), (columns - edge, columns, 1)).copy_(edges)
+    view(result, (2, rows, edge), (columns - edge, columns, 1), 0).copy_(edges)
     if rows % sets:
         torch.mm(a[each * sets :], b, out=result[each * sets :])
     return result
@@ -39,5 +40,5 @@ def _wide_mm(a: Tensor, b: Tensor) -> Tensor:
 
 _library = torch.library.Library("pipeline", "FRAGMENT")
 _library.define("wide_mm(Tensor a, Tensor b) -> Tensor")
-_library.impl("wide_mm", _wide_mm, "CompositeExplicitAutograd")
+_library.impl("wide_mm", multiply_wide, "CompositeExplicitAutograd")
 wide_mm = torch.ops.pipeline.wide_mm.default

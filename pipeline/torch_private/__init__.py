@@ -136,6 +136,16 @@ def result_count(op: Any) -> int:
     return len(op._schema.returns)
 
 
+def returns_no_list(op: Any) -> bool:
+    kinds = (str(result.type) for result in op._schema.returns)
+    return all(kind in ("Tensor", "Optional[Tensor]", "int", "float", "bool") for kind in kinds)
+
+
+def binding_of(op: Any) -> Callable[..., Any]:
+    """What an overload calls. One that takes objects of TorchScript has more to do."""
+    return op._op if type(op) is torch._ops.OpOverload else op
+
+
 def higher_order_name(target: Any) -> str:
     """Such as "cond"; empty for any other kind of target."""
     return target.name() if isinstance(target, torch._ops.HigherOrderOperator) else ""
