@@ -18,7 +18,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch._dynamo import variables
+from torch._dynamo import polyfills, variables
 from torch._dynamo.current_scope_id import current_scope_id
 from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
@@ -39,7 +39,7 @@ _NAMESPACES = (
     variables.UserDefinedClassVariable,
     variables.UserFunctionVariable,
 )
-_SETTABLE = "grad", "requires_grad"
+_SETTABLE = "grad", "_grad", "requires_grad"
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,7 +76,8 @@ class Reads:
 
         def calling(builtin: Any, tx: Any, args: Any, kwargs: Any) -> Any:
             result = call(builtin, tx, args, kwargs)
-            if _is_users(tx.f_globals.get("__name__")):
+            module = tx.f_globals.get("__name__") or ""
+            if _is_users(module) or module.startswith(polyfills.__name__):  # such as `attrgetter`
                 self._note_call(builtin.fn, args)
             return result
 

@@ -6,6 +6,7 @@ import math
 import os
 import sys
 from functools import partial, wraps
+from operator import attrgetter
 from types import ModuleType, SimpleNamespace
 
 import pytest
@@ -79,6 +80,11 @@ times.scale = 2.0
 STATE = {
     "a flag": (lambda g: g * 3 if FLAG else g, (), lambda p: p.setattr(HERE, "FLAG", True)),
     "a global's item": (lambda g: g * TABLE["scale"], (), lambda p: p.setitem(TABLE, "scale", 3.0)),
+    "by attrgetter": (
+        lambda g, tensor: g * attrgetter("scale")(tensor),
+        (TENSOR,),
+        lambda p: p.setattr(TENSOR, "scale", 3.0),
+    ),
     "a global's attribute": (
         lambda g: g * HOLDER.scale,
         (),
