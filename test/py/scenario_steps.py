@@ -129,7 +129,9 @@ def rounded(d, a, x):
 
 
 def batch_norm(d, a, x):
-    if x.ndim > 1 and x.dtype == torch.float32:
+    """Eager's gradient on the CPU is wrong where a size of 1 obscures a channels-last layout."""
+    is_obscure = x.ndim > 3 and 1 in x.shape and not x.is_contiguous()
+    if x.ndim > 1 and x.dtype == torch.float32 and not is_obscure:
         mean, variance = (d.new_input([x.shape[1]], x.dtype, is_private=True) for _ in range(2))
         d.return_only(f"F.batch_norm({a}, {mean}, {variance}, training=True, eps=1.0)")
 

@@ -44,6 +44,20 @@ def test_batch_norm(device, dtype, training):
     check(fn, x, *tensors(device, torch.float32, 6, 6), *statistics, backward=True)
 
 
+@pytest.mark.parametrize("strides", [(24, 1, 1, 6), (36, 1, 1, 6), (1, 1, 1, 6)])
+def test_batch_norm_with_any_stride_where_the_size_is_1(device, strides):
+    """On the CPU, eager's gradient is right only for a contiguous copy of these."""
+
+    def fn(x):
+        return F.batch_norm(x, None, None, training=True)
+
+    x = torch.randn(36, device=device).as_strided((1, 6, 1, 6), strides).requires_grad_()
+    tangent = torch.randn(x.shape, device=device)
+    compiled = pipeline.compile(fn, fullgraph=True, options={"fallback": "error"})
+    got, want = (torch.autograd.grad(y, x, tangent)[0] for y in (compiled(x), fn(x.contiguous())))
+    assert_equal(got, want)
+
+
 def test_norms_without_running_statistics(device):
     def fn(x, y):
         return F.batch_norm(x, None, None, training=True), F.instance_norm(y)
