@@ -8,7 +8,7 @@ constant, so the pass only checks that it was.
 
 import enum
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -46,13 +46,11 @@ _SETTABLE = "grad", "_grad", "requires_grad"
 class _Variable:
     owner: Any  # a module, a class or a function; or the dictionary of a function's globals
     name: str
-    namespace: Mapping[str, Any]
+    read: Callable[[], Any]
 
     def __str__(self) -> str:
-        return f"{getattr(self.owner, '__name__', self.namespace.get('__name__'))}.{self.name}"
-
-    def read(self) -> Any:
-        return self.namespace.get(self.name)
+        owner = self.owner.get("__name__") if isinstance(self.owner, dict) else self.owner.__name__
+        return f"{owner}.{self.name}"
 
 
 class Reads:
@@ -107,9 +105,14 @@ class Reads:
         self._values.append(value)
         op, name = tx.current_instruction.opname, tx.current_instruction.argval
         if op == "LOAD_GLOBAL" and name in tx.f_globals and not _is_library(tx.f_globals[name]):
-            self._variables.append(_Variable(tx.f_globals, name, tx.f_globals))
+            self._variables.append(_Variable(tx.f_globals, name, partial(tx.f_globals.get, name)))
         elif op == "LOAD_DEREF" and self._is_older(tx.symbolic_locals[name]):
-            self._has_state |= not _decorates(tx.funcvar, value)
+            if _decorates(tx.funcvar, value) and name in tx.f_code.co_freevars:
+                wrapper = tx.funcvar.fn
+                cell = wrapper.__closure__[wrapper.__code__.co_freevars.index(name)]
+                self._variables.append(_Variable(wrapper, name, lambda: cell.cell_contents))
+            else:
+                self._has_state = True
 
     def _note_call(self, builtin: Any, args: Sequence[Any]) -> None:
         if builtin in (getattr, hasattr):
@@ -125,7 +128,7 @@ class Reads:
             real = owner.fn if isinstance(owner, variables.UserFunctionVariable) else owner.value
             if _is_users(getattr(real, "__module__", real.__name__)):
                 holders: Any = map(vars, real.__mro__ if isinstance(real, type) else [real])
-                self._variables.append(_Variable(real, name, ChainMap(*holders)))
+                self._variables.append(_Variable(real, name, partial(ChainMap(*holders).get, name)))
 
     def _is_assigned(self, x: _Variable) -> bool:
         """Whether the graph may have assigned it. Dynamo does that only after the graph's call."""
@@ -146,7 +149,7 @@ def _memory(nodes: Iterable[Node]) -> set[torch.UntypedStorage]:
 
 
 def _decorates(wrapper: Any, value: Any) -> bool:
-    """Whether `functools.wraps` made the one from the other, whose variable then stays as it is."""
+    """Whether `functools.wraps` made the one from the other, which is then likely a constant."""
     both = all(isinstance(x, variables.UserFunctionVariable) for x in (wrapper, value))
     return both and getattr(wrapper.fn, "__wrapped__", None) is value.fn
 

@@ -387,6 +387,27 @@ def test_a_changed_constant_is_an_error(device, apply, name):
     assert_close(gradient(compiled, device), gradient(fn, device))
 
 
+@either_way
+def test_a_decorated_function_that_is_replaced_is_an_error(device, apply):
+    rule = Tripling.apply
+
+    @wraps(rule)
+    def decorated(g):
+        return rule(g)
+
+    def rebind(_):
+        nonlocal rule
+        rule = Halving.apply
+
+    def fn(x):
+        return apply(x, decorated)
+
+    compiled = pipeline.compile(fn)
+    with pytest.raises(pipeline.UnsupportedError, match=r"\.rule has changed"):
+        gradient(compiled, device, rebind)
+    assert_close(gradient(compiled, device), gradient(fn, device))
+
+
 def scaled(x):
     return in_function(x, lambda g: g * SCALE)
 
